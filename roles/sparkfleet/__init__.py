@@ -1,0 +1,1 @@
+"""The controller side of sparkfleet: pyinfra roles and the command line."""
