@@ -1,0 +1,1 @@
+"""Inventory and stack, as validated and frozen settings."""

@@ -1,0 +1,1 @@
+"""The node agent. Runs on the system Python, outside any release: standard library only."""
