@@ -1,0 +1,161 @@
+"""The tables of a stack file. `stack.py` reads the file and words the errors."""
+
+import re
+from pathlib import PurePosixPath
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.version import InvalidVersion, Version
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def _like(pattern: str, expected: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{text!r} is not {expected}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _machine(value: object) -> object:
+    name = _lower(value)
+    return {"arm64": "aarch64", "amd64": "x86_64"}.get(name, name) if isinstance(name, str) else name
+
+
+def _version(text: str) -> str:
+    try:
+        return str(Version(text))
+    except InvalidVersion:
+        raise ValueError(f'{text!r} is not one exact version, such as "0.35.0"') from None
+
+
+def _requirement(text: str) -> str:
+    try:
+        requirement = Requirement(text)
+    except InvalidRequirement:
+        raise ValueError(f'{text!r} is not a requirement, such as "transformers==5.25.1"') from None
+    if requirement.url:
+        raise ValueError(f"{requirement.name} names a URL; give it a [sources.{requirement.name}] table")
+    return str(requirement)
+
+
+def _inside(text: str) -> str:
+    path = PurePosixPath(text)
+    if path.is_absolute() or ".." in path.parts:
+        raise ValueError(f"{text!r} is not a folder inside the source")
+    return text
+
+
+def _location(text: str) -> str:
+    url = urlsplit(text)
+    if url.password or (url.username and url.scheme in ("http", "https")):
+        raise ValueError("holds credentials; put them in ~/.netrc or git's credential store")
+    return text
+
+
+Lower = BeforeValidator(_lower)
+Text = Annotated[str, _like(r"[^\x00]*", "text")]
+Name = Annotated[str, _like(r"[A-Za-z0-9]([\w.-]*[A-Za-z0-9])?", "a package name")]
+AptName = Annotated[str, Lower, _like(r"[a-z0-9][a-z0-9+.:=~-]+", "the name of an apt package")]
+ExactVersion = Annotated[str, AfterValidator(_version)]
+RequirementText = Annotated[str, AfterValidator(_requirement)]
+Location = Annotated[str, _like(r"[^-\x00-\x1f][^\x00-\x1f]*", "a URL or a path"), AfterValidator(_location)]
+Subfolder = Annotated[Text, AfterValidator(_inside)]
+Variables = dict[Annotated[str, _like(r"[A-Za-z_][A-Za-z0-9_]*", "the name of a variable")], Text]
+Sha256 = Annotated[str, Lower, _like(r"[0-9a-f]{64}", "a sha256 of 64 hex digits")]
+Commit = Annotated[
+    str, Lower, _like(r"[0-9a-f]{40}", "a commit of 40 hex digits (a tag or a branch can move)")
+]
+Machine = Annotated[Literal["aarch64", "x86_64"], BeforeValidator(_machine)]
+PythonVersion = Annotated[str, _like(r"3\.(1[1-9]|[2-9]\d)", 'a Python from 3.11 on, such as "3.12"')]
+Verdict = Literal["applies", "applied", "not-needed", "not-applicable"]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Source(Table):
+    """A PyPI release (`version`), an archive with its hash, or a git commit."""
+
+    version: ExactVersion | None = None
+    archive: Location | None = None
+    sha256: Sha256 | None = None
+    git: Location | None = None
+    commit: Commit | None = None
+    distribution: Name | None = None  # its name on the index, where that is not the table's
+    based_on: ExactVersion | None = None  # the release whose dependencies a fork has
+    subdirectory: Subfolder = ""
+    env: Variables = {}  # for its build
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        given = [key for key in ("version", "archive", "sha256", "git", "commit") if getattr(self, key)]
+        if given not in (["version"], ["archive", "sha256"], ["git", "commit"]):
+            found = " and ".join(given) or "none of these"
+            raise ValueError(f"needs version, or archive and sha256, or git and commit; it has {found}")
+        if not self.needs_build and (self.based_on or self.subdirectory):
+            raise ValueError("based_on and subdirectory are for git commits and source archives")
+        return self
+
+    @property
+    def pin(self) -> str:
+        """What fixes its content: the version, the archive's hash or the commit."""
+        return self.version or self.sha256 or self.commit or ""
+
+    @property
+    def needs_build(self) -> bool:
+        return bool(self.git or (self.archive and not urlsplit(self.archive).path.endswith(".whl")))
+
+
+class PatchEntry(Table):
+    """A bundled patch (`name`) or the operator's own (`path`, as written: relative to the stack file)."""
+
+    name: Annotated[str, Lower] | None = None
+    path: Text | None = None
+    source: str | None = None
+    expect: Annotated[Verdict, Lower] = "applies"
+    env: Variables = {}
+    root: Subfolder = ""
+    timeout: Annotated[float, Field(gt=0, le=86400, strict=True)] | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if bool(self.name) == bool(self.path):
+            raise ValueError("needs either name (a bundled patch) or path (a diff or a script)")
+        if self.path and not self.source:
+            raise ValueError('needs the source that it changes, such as source = "vllm"')
+        return self
+
+
+class Engine(Table):
+    args: tuple[Text, ...] = ()
+    env: Variables = {}
+
+
+class Cuda(Table):
+    driver: Annotated[str, _like(r"\d{3}", 'a driver branch, such as "580"')] = "580"
+    toolkit: Annotated[str, _like(r"\d\d\.\d", 'a CUDA version, such as "13.0"')] = "13.0"
+    arch: Annotated[str, Lower, _like(r"\d\d?\.\d[af]?", 'a compute capability, such as "12.1a"')] = "12.1a"
+
+
+class StackFile(Table):
+    format: Annotated[int, Field(strict=True, ge=1, le=1)]
+    machine: Machine
+    python: PythonVersion
+    device: Annotated[Literal["cuda", "cpu"], Lower] = "cuda"
+    glibc: Annotated[str, _like(r"2\.(17|28|3[1-9]|40)", "2.17, 2.28, or 2.31 to 2.40")] | None = None
+    packages: tuple[AptName, ...] = ()
+    requires: tuple[RequirementText, ...] = ()
+    overrides: tuple[RequirementText, ...] = ()
+    exclude: tuple[Name, ...] = ()
+    sources: dict[Name, Source] = {}
+    patches: tuple[PatchEntry, ...] = ()
+    engine: Engine = Engine()
+    cuda: Cuda = Cuda()
