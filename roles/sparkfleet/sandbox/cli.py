@@ -1,0 +1,54 @@
+"""`sparkfleet sandbox` and `sparkfleet demo`."""
+
+import os
+import shutil
+
+import click
+
+from sparkfleet.sandbox import machine
+from sparkfleet.sandbox.instance import Sandbox
+from sparkfleet_runtime.errors import InputError, SparkfleetError
+
+
+@click.group()
+def sandbox() -> None:
+    """Four practice hosts on this machine. Needs Linux, and root or sudo.
+
+    SPARKFLEET_SANDBOX=NAME selects another, independent sandbox.
+    """
+
+
+@sandbox.command()
+@click.option(
+    "--package", "packages", multiple=True, metavar="NAME", help="Add an apt package to the mirror."
+)
+def up(packages: tuple[str, ...]) -> None:
+    """Start spark-1 to spark-4. Hosts that are running are kept."""
+    Sandbox().up(packages=packages)
+
+
+@sandbox.command()
+def down() -> None:
+    """Stop the hosts and delete their disks. Downloads stay in the cache."""
+    machine.require()
+    Sandbox().down()
+
+
+@sandbox.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def run(command: tuple[str, ...]) -> None:
+    """Run COMMAND on the sandbox's network, with its inventory selected.
+
+    \b
+      sparkfleet sandbox run -- pyinfra inventories/lab.py deploys/serve.py --dry
+      sparkfleet sandbox run -- ssh spark-3 systemctl status
+    """
+    machine.require()
+    instance = Sandbox()
+    if not instance.is_up:
+        raise SparkfleetError("The sandbox is not up. Start it with `sparkfleet sandbox up`.")
+    env = instance.environment()
+    if not shutil.which(command[0], path=env["PATH"]):
+        raise InputError(f"{command[0]}: no such command on this machine.")
+    argv = instance.command(command, env)
+    os.execvpe(argv[0], argv, env)

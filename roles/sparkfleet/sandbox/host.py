@@ -1,0 +1,108 @@
+"""One sandbox host: its identity, its power switch and its cables."""
+
+import json
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from sparkfleet.sandbox import cgroups, network
+from sparkfleet.sandbox.machine import output, sudo, tail
+from sparkfleet.sandbox.wiring import Interface
+
+_BOOT = Path(__file__).with_name("boot.sh")
+
+
+class Host:
+    def __init__(self, folder: Path, hub: str) -> None:
+        self.name = folder.name
+        self.folder = folder
+        self.files = folder / "files"  # Copied over the image before the first boot.
+        self.binds: dict[str, Path] = {}  # Path on the host -> this machine's, mounted read-only.
+        self.hub = hub
+        self.namespace = f"{hub}.{self.name}"
+        self._cgroup = f"{hub}/{self.name}"
+
+    @property
+    def interfaces(self) -> list[Interface]:
+        return [Interface(**fields) for fields in self._read("interfaces.json")]
+
+    @property
+    def address(self) -> str:
+        return str(self.interfaces[0].address).partition("/")[0]
+
+    @property
+    def public_key(self) -> str:
+        return (self.files / "etc/ssh/ssh_host_ed25519_key.pub").read_text().strip()
+
+    @property
+    def powered(self) -> bool:
+        return bool(cgroups.processes(self._cgroup))
+
+    def create(self, image: Path, interfaces: Sequence[Interface], authorized_key: Path) -> None:
+        for name in ("etc/ssh", "home/spark/.ssh"):
+            (self.files / name).mkdir(parents=True)
+        (self.folder / "image").symlink_to(image)
+        (self.folder / "interfaces.json").write_text(json.dumps([asdict(item) for item in interfaces]))
+        (self.folder / "network.ip").write_text(network.boot_commands(interfaces))
+        self.add_file("/etc/hostname", f"{self.name}\n")
+        self.add_file("/etc/hosts", f"127.0.0.1 localhost\n127.0.1.1 {self.name}\n::1 ip6-localhost\n")
+        self.add_file("/etc/machine-id", "")
+        self.add_file("/home/spark/.ssh/authorized_keys", authorized_key.read_text())
+        (self.files / "home/spark/.ssh").chmod(0o700)
+        generate_key(self.files / "etc/ssh/ssh_host_ed25519_key")
+
+    def add_file(self, path: str, text: str, mode: int = 0o644) -> None:
+        """Before the first boot only."""
+        target = self.files / path.lstrip("/")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_text(text)
+        target.chmod(mode)
+
+    def add_tree(self, folder: Path) -> None:
+        """Lays a folder over the host's root. Before the first boot only."""
+        shutil.copytree(folder, self.files, symlinks=True, dirs_exist_ok=True)
+
+    def save_binds(self) -> None:
+        options = [f"--bind-ro={_escaped(source)}:{_escaped(path)}" for path, source in self.binds.items()]
+        (self.folder / "options.json").write_text(json.dumps(options))
+
+    def power_on(self) -> None:
+        self.power_off()
+        groups = cgroups.folders(self._cgroup)
+        sudo("mkdir", "-p", *groups)
+        options = (f"--machine={self.name}", *self._read("options.json"))
+        namespace = network.NAMESPACES / self.namespace
+        sudo("sh", _BOOT, "start", *groups, "--", namespace, *options, cwd=self.folder)
+
+    def power_off(self) -> None:
+        """Like pulling the plug. The disk stays."""
+        cgroups.destroy(self._cgroup)
+
+    def boot_log(self) -> str:
+        return tail((self.folder / "boot.log").read_text(errors="replace"))
+
+    def init_process(self) -> int | None:
+        """This machine's id for the host's process 1."""
+        for folder in cgroups.folders(self._cgroup):
+            members = folder / "payload/init.scope/cgroup.procs"
+            if members.exists() and (ids := members.read_text().split()):
+                return int(ids[0])
+        return None
+
+    def ports(self, *names: str) -> Mapping[str, str]:
+        """The hub's port for each named interface, or for all of them."""
+        ports = {item.name: network.port(self.name, index) for index, item in enumerate(self.interfaces)}
+        return {name: ports[name] for name in names or ports}
+
+    def _read(self, name: str) -> Any:
+        return json.loads((self.folder / name).read_text())
+
+
+def generate_key(path: Path) -> None:
+    output("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "sparkfleet-sandbox", "-f", path)
+
+
+def _escaped(path: str | Path) -> str:
+    return str(path).replace("\\", "\\\\").replace(":", "\\:")

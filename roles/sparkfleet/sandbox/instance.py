@@ -1,0 +1,134 @@
+"""A sandbox: some hosts, their network, and the folder that holds their keys and disks."""
+
+import hashlib
+import os
+import re
+import subprocess
+import sysconfig
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+from sparkfleet.release.cache import cache_dir
+from sparkfleet.sandbox import access, cgroups, machine, network, wiring
+from sparkfleet.sandbox.host import Host, generate_key
+from sparkfleet.sandbox.image import Image
+from sparkfleet_runtime.errors import InputError, SparkfleetError
+
+MAX_HOSTS = 40
+# What every deploy installs, whatever the stack.
+_ALWAYS_OFFERED = ("nftables", "rsync")
+_BOOT_TIMEOUT_S = 180
+
+
+class Sandbox:
+    def __init__(self, name: str | None = None) -> None:
+        self.name = name or os.environ.get("SPARKFLEET_SANDBOX") or "default"
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}", self.name):
+            raise InputError(f"SPARKFLEET_SANDBOX is {self.name!r}. Use up to 40 letters, digits, - and _.")
+        self.folder = cache_dir("sandbox") / "instances" / self.name
+        self.wheelhouse = cache_dir("sandbox/wheels")
+        self.inventory = self.folder / "hosts.yml"
+        # Namespaces and cgroups are machine-wide, so their names also tell users' caches apart.
+        self.hub = f"sparkfleet-{self.name}-{hashlib.sha256(bytes(self.folder)).hexdigest()[:6]}"
+
+    @property
+    def hosts(self) -> list[Host]:
+        folders = sorted(self.folder.glob("spark-*"), key=lambda folder: (len(folder.name), folder.name))
+        return [Host(folder, self.hub) for folder in folders]
+
+    @property
+    def is_up(self) -> bool:
+        """The inventory is written last, and the namespace is gone once this machine has restarted."""
+        return self.inventory.exists() and (network.NAMESPACES / self.hub).exists()
+
+    def up(
+        self,
+        hosts: int = 4,
+        *,
+        fabric: wiring.Fabric = wiring.switch,
+        packages: Iterable[str] = (),
+        prepare: Callable[[Host], None] | None = None,
+        variables: Mapping[str, object] | None = None,
+    ) -> None:
+        """Starts fresh hosts in place of any old ones. `prepare` sees each host before its first boot."""
+        if not 1 <= hosts <= MAX_HOSTS:
+            raise InputError(f"A sandbox has 1 to {MAX_HOSTS} hosts, not {hosts}.")
+        machine.require()
+        machine.install_tools()
+        image = Image()
+        image.build()
+        image.offer([*_ALWAYS_OFFERED, *packages])
+        self.down()
+        try:
+            self._create(image, hosts, fabric, prepare)
+            self.start(self.hosts)
+            self.write_inventory(self.inventory, variables)
+        except BaseException:
+            self.down()
+            raise
+
+    def down(self) -> None:
+        """Finds everything by name, not from a record, so that it also clears up after a crash."""
+        self.inventory.unlink(missing_ok=True)
+        cgroups.destroy(self.hub)
+        network.destroy(self.hub)
+        if self.folder.exists():
+            machine.remove(self.folder)
+
+    def start(self, hosts: Sequence[Host]) -> None:
+        for host in hosts:
+            host.power_on()
+        for host in hosts:
+            self.wait_for_ssh(host)
+
+    def wait_for_ssh(self, host: Host) -> None:
+        deadline = time.monotonic() + _BOOT_TIMEOUT_S
+        env = self.environment()
+        command = self.command(["ssh", "-n", host.name, "true"], env)
+        while (attempt := subprocess.run(command, env=env, capture_output=True, text=True)).returncode:
+            if not host.powered or time.monotonic() > deadline:
+                raise SparkfleetError(
+                    f"{host.name} did not start: {attempt.stderr.strip()}\n{host.boot_log()}"
+                )
+            time.sleep(0.2)
+
+    def write_inventory(
+        self,
+        path: Path,
+        variables: Mapping[str, object] | None = None,
+        host_variables: Mapping[str, Mapping[str, object]] | None = None,
+    ) -> Path:
+        access.write_inventory(path, self.folder, self.hosts, variables or {}, host_variables or {})
+        return path
+
+    def environment(self) -> dict[str, str]:
+        path = [str(self.folder / "bin"), sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]
+        return {
+            **os.environ,
+            "ANSIBLE_INVENTORY": os.environ.get("ANSIBLE_INVENTORY") or str(self.inventory),
+            "PATH": os.pathsep.join(path),
+            "SPARKFLEET_SANDBOX": self.name,
+        }
+
+    def command(self, argv: Sequence[str], env: Mapping[str, str]) -> list[str]:
+        """A command line that runs `argv` as the sandbox's controller. Start it with `env`."""
+        return machine.in_namespace(network.NAMESPACES / self.hub, list(argv), env)
+
+    def _create(
+        self, image: Image, count: int, fabric: wiring.Fabric, prepare: Callable[[Host], None] | None
+    ) -> None:
+        # Private: the hosts' disks hold set-uid programs, and the key gives root on them.
+        self.folder.mkdir(parents=True, mode=0o700)
+        self.wheelhouse.chmod(0o755)
+        generate_key(self.folder / "id_ed25519")
+        for number in range(1, count + 1):
+            host = Host(self.folder / f"spark-{number}", self.hub)
+            interfaces = [wiring.management(number), *fabric(number, count)]
+            host.create(image.root, interfaces, self.folder / "id_ed25519.pub")
+            host.binds.update({"/mirror/apt": image.mirror, "/mirror/wheels": self.wheelhouse})
+            if prepare:
+                prepare(host)
+            host.save_binds()
+        access.write_ssh_settings(self.folder, self.hosts)
+        network.create(self.hub, {host.name: host.interfaces for host in self.hosts})

@@ -1,0 +1,36 @@
+"""Sandbox fixtures for every test folder. tests/sandbox/lab.py says what a lab can do."""
+
+from contextlib import ExitStack
+from functools import cache
+
+import pytest
+
+from sparkfleet.sandbox import machine
+from tests.sandbox.lab import started
+
+_obstacle = cache(machine.obstacle)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"new_lab", "new_module_lab"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.sandbox)
+        if item.get_closest_marker("sandbox"):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("sandbox") and (reason := _obstacle()):
+        pytest.skip(reason)
+
+
+def _lab_factory():
+    with ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(started(*args, **options))
+
+
+# Each is a function with the arguments of `started`; its labs last for one test, or for one module.
+new_lab = pytest.fixture(_lab_factory, name="new_lab")
+new_module_lab = pytest.fixture(_lab_factory, name="new_module_lab", scope="module")

@@ -1,0 +1,152 @@
+"""A sandbox with the handles that tests need. Get one from the `new_lab` fixture, or `with started()`.
+
+lab = new_lab(hosts=4, packages=["iputils-ping"])     # bare hosts; also fabric=, prepare=, variables=
+lab = new_lab(wheels=True, model=True)                # with what a real serve.py needs
+lab.on("spark-2", "cat", "/etc/hostname").stdout      # as root on a host; works with its links cut
+lab.run("ssh", "spark-2", "true")                     # on the controller
+lab.deploy("deploys/serve.py", "-y", variables={"sparkfleet_api_port": 8001})
+
+`prepare(host)` runs before a host's first boot: `host.add_file(path, text, mode)`, `host.add_tree(folder)`,
+`host.binds["/sys/class"] = folder`. `fabric` is `wiring.switch`, `wiring.ring` or a function like them.
+"""
+
+import itertools
+import os
+import shlex
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from sparkfleet.sandbox import machine
+from sparkfleet.sandbox.image import Image
+from sparkfleet.sandbox.instance import Sandbox
+
+PROJECT = Path(__file__).parents[2]
+_numbers = itertools.count(1)
+
+
+class Lab(Sandbox):
+    def __init__(self, name=None):
+        super().__init__(name or f"test-{os.getpid()}-{next(_numbers)}")
+        self.variables = {}  # In every inventory that `deploy` writes.
+
+    def host(self, name):
+        return {host.name: host for host in self.hosts}[name]
+
+    def environment(self):
+        # Whatever the developer's shell selects, a test must never reach real hosts.
+        return {**super().environment(), "ANSIBLE_INVENTORY": str(self.inventory)}
+
+    def popen(self, *argv, env=None, cwd=PROJECT, **options):
+        """Starts a command on the controller; its output is text, with stderr in stdout."""
+        env = self.environment() | {name: str(value) for name, value in (env or {}).items()}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        command = self.command([str(word) for word in argv], env)
+        return subprocess.Popen(command, env=env, cwd=cwd, text=True, **pipes | options)
+
+    def run(self, *argv, check=True, input="", timeout=1200, **options):
+        """Runs a command on the controller."""
+        return _finish(self.popen(*argv, **options), input, check, timeout)
+
+    def on(self, host, *argv, check=True, input="", timeout=600):
+        """Runs a command as root on a host, from its console. One string is a shell line."""
+        argv = ("sh", "-c", argv[0]) if len(argv) == 1 else argv
+        init = self.host(host).init_process()
+        assert init, f"{host} is not running"
+        env = ("env", "-i", f"PATH={machine.SYSTEM_PATH}", "HOME=/root", "DEBIAN_FRONTEND=noninteractive")
+        command = machine.as_root("nsenter", "--all", f"--target={init}", *env, *argv)
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        return _finish(subprocess.Popen(command, text=True, **pipes), input, check, timeout)
+
+    def install(self, host, *packages):
+        Image().offer(packages)
+        self.on(host, f"apt-get update && apt-get install -y --no-install-recommends {shlex.join(packages)}")
+
+    def start_deploy(self, deploy, *args, variables=None, host_variables=None, env=None, **options):
+        """Starts `pyinfra inventories/lab.py DEPLOY ARGS`, with these variables added to the inventory."""
+        path = self.folder / f"inventory-{next(_numbers)}.yml"
+        self.write_inventory(path, self.variables | (variables or {}), host_variables)
+        env = {"ANSIBLE_INVENTORY": path} | (env or {})
+        return self.popen("pyinfra", "inventories/lab.py", deploy, *args, env=env, **options)
+
+    def deploy(self, deploy, *args, check=True, input="", timeout=1200, **options):
+        return _finish(self.start_deploy(deploy, *args, **options), input, check, timeout)
+
+    def cut(self, host, *interfaces):
+        """Pulls the cables of the named interfaces, or all. The host sees no carrier."""
+        for port in self.host(host).ports(*interfaces).values():
+            machine.sudo("ip", "-netns", self.hub, "link", "set", port, "down")
+
+    def restore(self, host, *interfaces):
+        for port in self.host(host).ports(*interfaces).values():
+            machine.sudo("ip", "-netns", self.hub, "link", "set", port, "up")
+
+    def shape(self, rate):
+        """Limits every link, each way, to a rate as tc spells it: "400mbit". None lifts the limit."""
+        queue = ("tbf", "rate", rate, "burst", "256k", "latency", "50ms") if rate else ("pfifo",)
+        for host in self.hosts:
+            for interface, port in host.ports().items():
+                for namespace, device in ((host.namespace, interface), (self.hub, port)):
+                    machine.sudo("tc", "-netns", namespace, "qdisc", "replace", "dev", device, "root", *queue)
+
+    def reboot(self, *names):
+        """Reboots hosts in good order, and waits for SSH. For a power cut: `host.power_off()`, `start`."""
+        before = {name: self.host(name).init_process() for name in names}
+        for name in names:
+            self.on(name, "systemctl", "reboot", check=False)
+        for name in names:
+            host = self.host(name)
+            wait_until(lambda host=host: host.init_process() not in (None, before[host.name]), timeout=180)
+            self.wait_for_ssh(host)
+
+    @contextmanager
+    def forward(self, host, port):
+        """Yields http://127.0.0.1:N, which leads from this process to 127.0.0.1:PORT on the host."""
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            local = probe.getsockname()[1]
+        env = self.environment()
+        proxy = shlex.join(self.command(["ssh", "-W", "127.0.0.1:22", host], env)).replace("%", "%%")
+        options = [f"ProxyCommand={proxy}", "ExitOnForwardFailure=yes", "LogLevel=QUIET"]
+        command = ["ssh", *(f"-o{option}" for option in options), f"-L127.0.0.1:{local}:127.0.0.1:{port}"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen([*command, host, "echo ready; cat"], env=env, **pipes) as tunnel:
+            try:
+                assert tunnel.stdout.readline() == b"ready\n", f"no tunnel to {host}"
+                yield f"http://127.0.0.1:{local}"
+            finally:
+                tunnel.terminate()
+
+
+@contextmanager
+def started(hosts=4, *, wheels=False, model=False, packages=(), variables=None, **options):
+    """A fresh lab, taken down afterwards. `wheels` fetches what the sandbox stack's release is built from."""
+    lab = Lab()
+    lab.variables = dict(variables or {})
+    try:
+        lab.up(hosts, packages=packages, variables=lab.variables, **options)
+        yield lab
+    finally:
+        lab.down()
+
+
+def wait_until(condition, timeout=60, interval=0.2):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout} s"
+        time.sleep(interval)
+    return result
+
+
+def _finish(process, input, check, timeout):
+    with process:
+        try:
+            out, err = process.communicate(input, timeout)
+        except BaseException:
+            process.kill()
+            raise
+    assert not (check and process.returncode), (
+        f"{process.args} exited {process.returncode}:\n{out}{err or ''}"
+    )
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
