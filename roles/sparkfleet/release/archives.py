@@ -7,8 +7,10 @@ import tarfile
 import tempfile
 import zipfile
 from collections.abc import Callable
+from http.client import HTTPException
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
+from urllib.request import urlopen
 
 from sparkfleet.release.cache import cache_dir
 from sparkfleet.release.index import Origin, Platform, hide_credentials, sha256, wheel
@@ -72,25 +74,14 @@ def _once(pin: str, make: Callable[[Path], object]) -> Path:
 
 
 def _download(source: Source, base: Path, folder: Path) -> Path:
-    import requests  # slow to import, and a cached source does not need it
-
     location = str(source.archive)
     url = urlsplit(location)
     file = folder / Path(unquote(url.path) if url.scheme else location).name
     try:
-        if url.scheme in ("http", "https"):
-            # The hash is that of the file as published, so it must not be inflated on the way.
-            with requests.get(
-                location, stream=True, timeout=60, headers={"Accept-Encoding": "identity"}
-            ) as r:
-                r.raise_for_status()
-                with file.open("wb") as out:
-                    out.writelines(r.iter_content(1 << 20))
-        else:
-            shutil.copyfile(
-                unquote(url.path) if url.scheme == "file" else base / os.path.expanduser(location), file
-            )
-    except OSError as error:
+        address = location if url.scheme else (base / os.path.expanduser(location)).as_uri()
+        with urlopen(address, timeout=60) as response, file.open("wb") as out:
+            shutil.copyfileobj(response, out)
+    except (OSError, HTTPException) as error:
         raise SparkfleetError(f"Cannot get {location}: {error}. Check the archive's location.") from None
     if (found := sha256(file)) != source.sha256:
         raise SparkfleetError(

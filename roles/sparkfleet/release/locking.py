@@ -47,7 +47,7 @@ def resolve(stack: Stack, *, upgrade: bool = False) -> str:
         if failure:
             raise SparkfleetError(f"{stack.path}: its pins cannot be met on {platform}. uv said:\n{failure}")
         pins = parse_lock((folder / "lock.txt").read_text(), f"{stack.path}, as resolved")
-    return f"# {stack.path.name} for {platform}. Written by `sparkfleet stack lock`.\n{format_lock(pins.values())}"
+    return f"# For {platform}. Written by `sparkfleet stack lock`.\n{format_lock(pins.values())}"
 
 
 def _current(stack: Stack) -> str:

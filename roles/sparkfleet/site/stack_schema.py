@@ -55,7 +55,7 @@ def _inside(text: str) -> str:
 def _location(text: str) -> str:
     url = urlsplit(text)
     if url.password or (url.username and url.scheme in ("http", "https")):
-        raise ValueError("holds credentials; put them in ~/.netrc or git's credential store")
+        raise ValueError("holds credentials; use git's credential store, or a local copy of the archive")
     return text
 
 
