@@ -124,6 +124,13 @@ def started(hosts=4, *, wheels=False, model=False, packages=(), variables=None, 
     """A fresh lab, taken down afterwards. `wheels` fetches what the sandbox stack's release is built from."""
     lab = Lab()
     lab.variables = dict(variables or {})
+    if wheels or model:
+        # Imported late, so that collecting any test does not load these libraries.
+        from sparkfleet.sandbox import supplies
+    if wheels:
+        packages = [*packages, *supplies.fetch_release_inputs(lab.wheelhouse, PROJECT).packages]
+    if model:
+        lab.variables.setdefault("sparkfleet_model", str(supplies.model()))
     try:
         lab.up(hosts, packages=packages, variables=lab.variables, **options)
         yield lab

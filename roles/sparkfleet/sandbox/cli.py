@@ -22,9 +22,20 @@ def sandbox() -> None:
 @click.option(
     "--package", "packages", multiple=True, metavar="NAME", help="Add an apt package to the mirror."
 )
-def up(packages: tuple[str, ...]) -> None:
-    """Start spark-1 to spark-4. Hosts that are running are kept."""
-    Sandbox().up(packages=packages)
+@click.option("--bare", is_flag=True, help="Hosts only: fetch no wheels and write no model.")
+def up(packages: tuple[str, ...], bare: bool) -> None:
+    """Start spark-1 to spark-4, ready for deploys/serve.py. Hosts that are running are kept."""
+    instance = Sandbox()
+    if bare:
+        instance.ensure_up(packages)
+    else:
+        # Imported here: `run` and `down` should not wait for these libraries.
+        from sparkfleet.sandbox import supplies
+
+        supplies.bring_up(instance, packages)
+    for host in instance.hosts:
+        click.echo(f"{host.name}  {host.address}")
+    click.echo(f"Inventory: {instance.inventory}\nTry: sparkfleet sandbox run -- ssh spark-1")
 
 
 @sandbox.command()
@@ -52,3 +63,11 @@ def run(command: tuple[str, ...]) -> None:
         raise InputError(f"{command[0]}: no such command on this machine.")
     argv = instance.command(command, env)
     os.execvpe(argv[0], argv, env)
+
+
+@click.command()
+def demo() -> None:
+    """Start the sandbox, deploy a tiny model to its four hosts, and chat with it."""
+    from sparkfleet.sandbox.demo import run_demo
+
+    run_demo(Sandbox())

@@ -1,6 +1,7 @@
 """One sandbox host: its identity, its power switch and its cables."""
 
 import json
+import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -12,6 +13,17 @@ from sparkfleet.sandbox.machine import output, sudo, tail
 from sparkfleet.sandbox.wiring import Interface
 
 _BOOT = Path(__file__).with_name("boot.sh")
+_STAGE = "/mirror/binds"
+_BINDS_UNIT = f"""\
+[Unit]
+DefaultDependencies=no
+Before=sysinit.target
+[Service]
+Type=oneshot
+RemainAfterExit=yes
+ExecStart=/bin/sh -e {_STAGE}.sh
+"""
+_BINDS_WANTED = "[Unit]\nWants=sandbox-binds.service\n"
 
 
 class Host:
@@ -65,8 +77,16 @@ class Host:
         shutil.copytree(folder, self.files, symlinks=True, dirs_exist_ok=True)
 
     def save_binds(self) -> None:
-        options = [f"--bind-ro={_escaped(source)}:{_escaped(path)}" for path, source in self.binds.items()]
+        # nspawn mounts /proc and /sys over its own binds, so the host moves those into place as it boots.
+        late = [path for path in self.binds if path.startswith(("/proc/", "/sys/"))]
+        targets = {path: f"{_STAGE}{path}" if path in late else path for path in self.binds}
+        options = [f"--bind-ro={_escaped(self.binds[path])}:{_escaped(targets[path])}" for path in targets]
         (self.folder / "options.json").write_text(json.dumps(options))
+        if late:
+            mounts = "\n".join(shlex.join(["mount", "--bind", targets[path], path]) for path in late)
+            self.add_file(f"{_STAGE}.sh", mounts + "\n")
+            self.add_file("/etc/systemd/system/sandbox-binds.service", _BINDS_UNIT)
+            self.add_file("/etc/systemd/system/sysinit.target.d/binds.conf", _BINDS_WANTED)
 
     def power_on(self) -> None:
         self.power_off()

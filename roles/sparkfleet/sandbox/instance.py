@@ -68,6 +68,18 @@ class Sandbox:
             self.down()
             raise
 
+    def ensure_up(self, packages: Iterable[str] = (), variables: Mapping[str, object] | None = None) -> None:
+        """Like `up`, but keeps hosts that exist, and powers on those that are off."""
+        machine.require()
+        with machine.locked(self.folder.parent):
+            if not self.is_up:
+                self.up(packages=packages, variables=variables)
+                return
+            Image().offer(packages)
+            self.start([host for host in self.hosts if not host.powered])
+            if variables:
+                self.write_inventory(self.inventory, variables)
+
     def down(self) -> None:
         """Finds everything by name, not from a record, so that it also clears up after a crash."""
         self.inventory.unlink(missing_ok=True)

@@ -1,0 +1,76 @@
+"""What a deploy to the sandbox needs, fetched beforehand because the sandbox has no route out."""
+
+import hashlib
+import platform
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import sparkfleet
+from sparkfleet.release import archives, wheelhouse
+from sparkfleet.release.cache import cache_dir
+from sparkfleet.sandbox import machine
+from sparkfleet.sandbox.image import Image
+from sparkfleet.sandbox.instance import Sandbox
+from sparkfleet.site.project import template_dir
+from sparkfleet.site.stack import Stack, load_stack
+from sparkfleet_runtime.errors import SparkfleetError
+
+INVENTORY = "inventories/lab.py"
+DEPLOY = "deploys/serve.py"
+_STACK = "inventories/stacks/sandbox.toml"
+
+
+def project() -> Path:
+    """The current folder if it is a project, else the one that sparkfleet carries."""
+    return Path.cwd() if Path(INVENTORY).is_file() and Path(DEPLOY).is_file() else template_dir()
+
+
+def bring_up(sandbox: Sandbox, packages: Sequence[str] = ()) -> None:
+    """Four hosts that are ready for `serve.py`. Running ones are kept, and their supplies renewed."""
+    machine.require()
+    machine.install_tools()
+    with ThreadPoolExecutor() as pool:
+        inputs = pool.submit(fetch_release_inputs, sandbox.wheelhouse, project())
+        Image().build()
+        variables = {"sparkfleet_model": str(model())}
+        packages = [*inputs.result().packages, *packages]
+    sandbox.ensure_up(packages, variables)
+
+
+def fetch_release_inputs(folder: Path, project: Path) -> Stack:
+    """Caches the sandbox stack's sources, and puts its wheels in `folder`."""
+    stack = load_stack(project / _STACK if (project / _STACK).exists() else template_dir() / _STACK)
+    if stack.machine != platform.machine():
+        raise SparkfleetError(
+            f"The sandbox stack is for {stack.machine} and this machine is {platform.machine()}. "
+            f"Run the sandbox on {stack.machine}."
+        )
+    with machine.locked(folder):
+        wheelhouse.fill(stack, folder, say=machine.say)
+    for name in stack.sources:
+        archives.fetch(stack, name)
+    return stack
+
+
+def model() -> Path:
+    """The output of `sparkfleet artifact synth`, cached for as long as the code that writes it stands."""
+    package = Path(sparkfleet.__file__).parent
+    code = sorted(
+        path for path in package.glob("artifacts/**/*.py") if "synth" in str(path.relative_to(package))
+    )
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in code)).hexdigest()
+    folder = cache_dir("sandbox/models") / digest[:12]
+    with machine.locked(folder.parent):
+        if not folder.exists():
+            machine.say("Writing a tiny random GLM-5.3-Flash")
+            for stale in folder.parent.glob("partial-*"):
+                shutil.rmtree(stale)
+            with tempfile.TemporaryDirectory(prefix="partial-", dir=folder.parent) as scratch:
+                draft = Path(scratch, "model")
+                machine.output(sys.executable, "-m", "sparkfleet", "artifact", "synth", draft)
+                draft.rename(folder)
+    return folder

@@ -1,0 +1,104 @@
+"""`sparkfleet sandbox`, as a user types it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from sparkfleet.__main__ import main
+from sparkfleet.sandbox import cgroups, machine, network
+from sparkfleet.sandbox.image import Image
+from sparkfleet.sandbox.instance import Sandbox
+from tests.sandbox.lab import wait_until
+
+COMMAND = [sys.executable, "-m", "sparkfleet", "sandbox"]
+
+
+@pytest.fixture
+def sandbox(monkeypatch):
+    monkeypatch.setenv("SPARKFLEET_SANDBOX", f"test-{os.getpid()}-cli")
+    monkeypatch.delenv("ANSIBLE_INVENTORY", raising=False)
+    yield Sandbox()
+    Sandbox().down()
+
+
+def call(*args, **env):
+    return subprocess.run([*COMMAND, *args], env=os.environ | env, capture_output=True, text=True)
+
+
+def traces(sandbox):
+    paths = [sandbox.folder, *cgroups.folders(sandbox.hub), *network.NAMESPACES.glob(f"{sandbox.hub}*")]
+    mounts = [line for line in Path("/proc/mounts").read_text().splitlines() if sandbox.name in line]
+    return [path for path in paths if path.exists()] + mounts
+
+
+def alive(process):
+    try:
+        return Path(f"/proc/{process}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+@pytest.mark.sandbox
+def test_up_run_down(sandbox):
+    assert "sparkfleet sandbox up" in call("run", "--", "true").stderr
+    assert call("up", "--bare").returncode == 0
+    assert call("run", "--", "ssh", "spark-3", "touch kept; hostname; exit 7").returncode == 7
+
+    show = ("run", "--", "printenv", "ANSIBLE_INVENTORY")
+    inventory = yaml.safe_load(Path(call(*show).stdout.strip()).read_text())
+    assert inventory["sparks"]["hosts"]["spark-4"] == {"ansible_host": "10.77.0.14"}
+    assert call(*show, ANSIBLE_INVENTORY="mine.ini").stdout == "mine.ini\n"
+    ping = call("run", "--", "ansible", "spark-2", "-m", "ping", ANSIBLE_SSH_ARGS="-oControlMaster=no")
+    assert '"ping": "pong"' in ping.stdout, ping.stderr
+    assert call("run", "--", "no-such-program").returncode == 2
+
+    sandbox.hosts[2].power_off()
+    assert call("up", "--bare").returncode == 0
+    assert call("run", "--", "ssh", "spark-3", "ls").stdout == "kept\n"
+
+    processes = cgroups.processes(sandbox.hub)
+    assert len(processes) > 4
+    assert traces(sandbox)
+    assert call("down").returncode == 0
+    assert traces(sandbox) == []
+    assert not any(map(alive, processes))
+    assert call("down").returncode == 0
+
+
+@pytest.mark.sandbox
+@pytest.mark.parametrize("stage", ["spark-2", "spark-1/boot.log", "spark-4/boot.log"])
+def test_down_clears_up_after_a_killed_up(sandbox, stage):
+    machine.install_tools()
+    Image().build()
+    with subprocess.Popen([*COMMAND, "up", "--bare"]) as up:
+        wait_until((sandbox.folder / stage).exists, timeout=300, interval=0.002)
+        up.kill()
+    assert call("down").returncode == 0
+    assert traces(sandbox) == []
+
+
+@pytest.mark.parametrize("command", [["sandbox", "up", "--bare"], ["sandbox", "run", "true"], ["demo"]])
+@pytest.mark.parametrize("lacking", ["Linux", "root"])
+def test_a_machine_that_cannot_is_told_in_one_line(monkeypatch, tmp_path, command, lacking):
+    monkeypatch.setenv("SPARKFLEET_CACHE", str(tmp_path))
+    monkeypatch.setattr(
+        machine, "sys", type("System", (), {"platform": "linux" if lacking == "root" else "darwin"})
+    )
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    monkeypatch.setattr(machine.shutil, "which", lambda name, path=None: None if name == "sudo" else name)
+    result = CliRunner().invoke(main, command)
+    assert result.exit_code == 1
+    [line] = result.output.splitlines()
+    assert f"needs {lacking}" in line
+
+
+@pytest.mark.parametrize("name", ["../other", "two words", "a.b", "x" * 41])
+def test_a_name_that_could_reach_another_sandbox_is_refused(name):
+    result = CliRunner().invoke(main, ["sandbox", "up"], env={"SPARKFLEET_SANDBOX": name})
+    assert result.exit_code == 2
+    assert "SPARKFLEET_SANDBOX" in result.output
