@@ -1,0 +1,86 @@
+"""Series planned against pinned archives, kept so that a deploy which changes nothing runs no patch."""
+
+import base64
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any
+
+from sparkfleet.patches.files import Edit, File
+from sparkfleet.patches.git import unified_diff
+from sparkfleet.patches.planner import plan_series
+from sparkfleet.patches.scripts import INHERITED, Script
+from sparkfleet.patches.trees import open_tree, walk
+from sparkfleet.patches.verdicts import Outcome, Patch, Verdict
+from sparkfleet.release.cache import cache_dir
+
+_MOST_NEIGHBOURS = 5000
+
+
+def plan(archive: Path, patches: Sequence[Patch], machine: str) -> list[tuple[Outcome, str]]:
+    """Each patch's outcome and diff. `archive` lies in the cache, where its path holds its hash."""
+    key = _key(archive, patches, machine)
+    path = cache_dir("patches") / f"{key}.json"
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return [_decode(item) for item in json.loads(path.read_bytes())]
+
+    series = plan_series(open_tree(archive), patches, machine)
+    results = [
+        (outcome, unified_diff(outcome.changes).decode(errors="replace")) for outcome in series.outcomes
+    ]
+    # A conflict may be a passing one, such as a time limit on a busy machine.
+    if key and series.fits:
+        with NamedTemporaryFile("w", dir=path.parent, delete=False) as stream:
+            json.dump([_encode(*result) for result in results], stream)
+        os.replace(stream.name, path)
+    return results
+
+
+def _key(archive: Path, patches: Sequence[Patch], machine: str) -> str | None:
+    # This package's own code covers the bundled patches, and the format of the stored plan.
+    code = [
+        hashlib.sha256(file.read_bytes()).hexdigest() for file in sorted(Path(__file__).parent.rglob("*.py"))
+    ]
+    inputs: list[object] = [code, sys.version, str(archive), machine, [(p.name, p.digest) for p in patches]]
+    scripts = [patch for patch in patches if isinstance(patch, Script)]
+    inputs += [sorted(item for item in script.env.items() if item[0] not in INHERITED) for script in scripts]
+    for folder in sorted({Path(script.origin).parent for script in scripts}):
+        if (neighbours := _neighbours(folder)) is None:
+            return None
+        inputs.append(neighbours)
+    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+
+
+def _neighbours(folder: Path) -> list[object] | None:
+    """A script may import or read what lies beside it. None if that cannot be told quickly."""
+    try:
+        found = {path: (folder / path).stat() for path in islice(walk(folder), _MOST_NEIGHBOURS)}
+    except OSError:
+        return None
+    stamps: list[object] = [(path, s.st_size, s.st_ctime_ns) for path, s in sorted(found.items())]
+    return [str(folder), *stamps] if len(found) < _MOST_NEIGHBOURS else None
+
+
+def _encode(outcome: Outcome, diff: str) -> dict[str, object]:
+    files = {
+        path: [
+            file and [base64.b64encode(file.content).decode(), file.mode]
+            for file in (edit.before, edit.after)
+        ]
+        for path, edit in outcome.changes.items()
+    }
+    return outcome.as_json() | {"files": files, "diff": diff}
+
+
+def _decode(data: dict[str, Any]) -> tuple[Outcome, str]:
+    changes = {
+        path: Edit(*(state and File(base64.b64decode(state[0]), state[1]) for state in states))
+        for path, states in data["files"].items()
+    }
+    return Outcome(data["name"], Verdict(data["verdict"]), data["reason"], changes), data["diff"]

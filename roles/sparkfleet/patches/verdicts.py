@@ -1,0 +1,73 @@
+"""What a patch is, and what planning one gives."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import TYPE_CHECKING, Protocol
+
+from sparkfleet.patches.files import ChangeSet, File
+from sparkfleet_runtime.errors import SparkfleetError
+
+if TYPE_CHECKING:
+    from sparkfleet.patches.scratch import Scratch
+    from sparkfleet.patches.trees import Tree
+
+
+class Verdict(StrEnum):
+    APPLIES = "applies"
+    APPLIED = "applied"
+    NOT_NEEDED = "not-needed"
+    NOT_APPLICABLE = "not-applicable"
+    CONFLICT = "conflict"
+
+
+class Conflict(SparkfleetError):
+    """The tree has a shape that the patch does not know. The message is the verdict's reason."""
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """A patch's own answer. `files` holds the wanted states; None deletes."""
+
+    verdict: Verdict
+    reason: str
+    files: dict[str, File | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A patch's place in a planned series. Only `applies` comes with changes."""
+
+    name: str
+    verdict: Verdict
+    reason: str
+    changes: ChangeSet = field(default_factory=dict)
+
+    def as_json(self) -> dict[str, object]:
+        files = sorted(self.changes)
+        return {"name": self.name, "verdict": self.verdict.value, "reason": self.reason, "files": files}
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a patch is planned against."""
+
+    tree: "Tree"
+    machine: str
+    scratch: "Scratch"
+
+
+class Patch(Protocol):
+    @property
+    def name(self) -> str:
+        """As the operator wrote it."""
+
+    @property
+    def origin(self) -> str:
+        """The bundled name or the absolute path: the same for every version of one patch."""
+
+    @property
+    def digest(self) -> str:
+        """The same for every copy of one version."""
+
+    def plan(self, target: Target) -> Proposal:
+        """Raises Conflict, or InputError if the tree does not hold the package at all."""
