@@ -46,6 +46,13 @@ class Lab(Sandbox):
         command = self.command([str(word) for word in argv], env)
         return subprocess.Popen(command, env=env, cwd=cwd, text=True, **pipes | options)
 
+    def signal(self, process, number):
+        """Signals the command behind `popen` or `start_deploy`. Unless we are root, sudo is in between."""
+        target = process.pid
+        while Path(f"/proc/{target}/comm").read_text() == "sudo\n":
+            target = int(Path(f"/proc/{target}/task/{target}/children").read_text().split()[0])
+        os.kill(target, number)
+
     def run(self, *argv, check=True, input="", timeout=1200, **options):
         """Runs a command on the controller."""
         return _finish(self.popen(*argv, **options), input, check, timeout)
@@ -122,6 +129,7 @@ class Lab(Sandbox):
 @contextmanager
 def started(hosts=4, *, wheels=False, model=False, packages=(), variables=None, **options):
     """A fresh lab, taken down afterwards. `wheels` fetches what the sandbox stack's release is built from."""
+    remove_abandoned_labs()
     lab = Lab()
     lab.variables = dict(variables or {})
     if wheels or model:
@@ -138,6 +146,14 @@ def started(hosts=4, *, wheels=False, model=False, packages=(), variables=None, 
         lab.down()
 
 
+def remove_abandoned_labs():
+    """A test run that was killed could not take its labs down."""
+    for folder in Lab().folder.parent.glob("test-*-*"):
+        owner = folder.name.split("-")[1]
+        if owner.isdigit() and not Path("/proc", owner).exists():
+            Lab(folder.name).down()
+
+
 def wait_until(condition, timeout=60, interval=0.2):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
@@ -151,7 +167,7 @@ def _finish(process, input, check, timeout):
         try:
             out, err = process.communicate(input, timeout)
         except BaseException:
-            process.kill()
+            process.terminate()
             raise
     assert not (check and process.returncode), (
         f"{process.args} exited {process.returncode}:\n{out}{err or ''}"

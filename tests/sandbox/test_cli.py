@@ -82,6 +82,19 @@ def test_down_clears_up_after_a_killed_up(sandbox, stage):
     assert traces(sandbox) == []
 
 
+@pytest.mark.sandbox
+def test_down_clears_up_after_a_killed_image_build(monkeypatch, tmp_path):
+    monkeypatch.setenv("SPARKFLEET_CACHE", str(tmp_path))
+    with subprocess.Popen([*COMMAND, "up", "--bare"]) as up:
+        wait_until(lambda: list(Image().folder.glob("partial-*/root/etc")), timeout=300)
+        builders = cgroups.processes(Image().cgroup)
+        up.kill()
+    assert builders
+    assert call("down").returncode == 0
+    assert list(Image().folder.iterdir()) == []
+    assert not any(map(alive, builders))
+
+
 @pytest.mark.parametrize("command", [["sandbox", "up", "--bare"], ["sandbox", "run", "true"], ["demo"]])
 @pytest.mark.parametrize("lacking", ["Linux", "root"])
 def test_a_machine_that_cannot_is_told_in_one_line(monkeypatch, tmp_path, command, lacking):

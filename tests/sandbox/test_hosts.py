@@ -1,5 +1,6 @@
 """The hosts behave like machines: these are the properties that other tests and the manual rely on."""
 
+import signal
 import urllib.request
 
 import pytest
@@ -93,6 +94,13 @@ def test_a_hosts_loopback_can_be_reached(lab):
     wait_until(lambda: ":8000" in lab.on("spark-4", "ss -ltn").stdout)
     with lab.forward("spark-4", 8000) as url:
         assert urllib.request.urlopen(f"{url}/hostname").read() == b"spark-4\n"
+
+
+def test_a_signal_reaches_the_controllers_command(lab):
+    with lab.popen("sh", "-c", "echo ready; exec sleep 600") as command:
+        assert command.stdout.readline() == "ready\n"
+        lab.signal(command, signal.SIGKILL)
+        assert command.wait(60) in (-signal.SIGKILL, 128 + signal.SIGKILL)
 
 
 def test_a_ring_joins_neighbours_only_and_hosts_can_be_dressed_before_boot(new_lab, tmp_path):

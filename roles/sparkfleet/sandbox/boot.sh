@@ -1,24 +1,10 @@
 #!/bin/sh
-# Powers one host on and keeps it running across reboots. Run as root, in the host's folder.
-# Usage: boot.sh start CGROUP... -- NETWORK_NAMESPACE NSPAWN_OPTION...
+# Boots one host, again at each reboot. Arguments go to systemd-nspawn.
+# Runs as root in the host's folder and network namespace, and in a mount namespace of its own.
 set -eu
 umask 022
 
-if [ "$1" = start ]; then
-    shift
-    # Before anything else, so that whoever empties these cgroups has stopped the host.
-    while [ "$1" != -- ]; do
-        echo $$ >"$1/cgroup.procs"
-        shift
-    done
-    namespace=$2
-    shift 2
-    exec setsid --fork nsenter --net="$namespace" unshare --mount sh "$0" supervise "$@" \
-        </dev/null >>boot.log 2>&1
-fi
-shift
-
-# From here on, mounts are private and vanish with the host. nspawn keeps its own state under /run.
+# Mounts are private and vanish with the host, and so does the state that nspawn keeps under /run.
 mount -t tmpfs tmpfs /run
 rm -rf work
 mkdir -p upper work root

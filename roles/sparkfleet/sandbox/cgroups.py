@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from sparkfleet.sandbox.machine import as_root
+from sparkfleet.sandbox.machine import Word, as_root
 from sparkfleet_runtime.errors import SparkfleetError
 
 _ROOT = Path("/sys/fs/cgroup")
@@ -28,6 +28,14 @@ def processes(group: str) -> set[int]:
                 with suppress(OSError):
                     found.update(map(int, members.read_text().split()))
     return found - {0}
+
+
+def inside(group: str, *argv: Word) -> list[Word]:
+    """A command line for root that joins the group before anything else, so that `destroy` ends all of it."""
+    join = (
+        'while [ "$1" != -- ]; do mkdir -p "$1"; echo $$ > "$1/cgroup.procs"; shift; done; shift; exec "$@"'
+    )
+    return ["sh", "-ec", join, "-", *folders(group), "--", *argv]
 
 
 def destroy(group: str) -> None:

@@ -6,6 +6,7 @@ import shutil
 import click
 
 from sparkfleet.sandbox import machine
+from sparkfleet.sandbox.image import Image
 from sparkfleet.sandbox.instance import Sandbox
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 
@@ -43,6 +44,7 @@ def down() -> None:
     """Stop the hosts and delete their disks. Downloads stay in the cache."""
     machine.require()
     Sandbox().down()
+    Image().discard_killed_build()
 
 
 @sandbox.command(context_settings={"allow_interspersed_args": False})

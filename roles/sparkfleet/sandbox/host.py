@@ -13,6 +13,8 @@ from sparkfleet.sandbox.machine import output, sudo, tail
 from sparkfleet.sandbox.wiring import Interface
 
 _BOOT = Path(__file__).with_name("boot.sh")
+# sudo hangs up its terminal on leaving, which can come before setsid has got away from it.
+_DETACH = """umask 022; trap '' HUP; exec setsid --fork "$@" < /dev/null >> boot.log 2>&1"""
 _STAGE = "/mirror/binds"
 _BINDS_UNIT = f"""\
 [Unit]
@@ -90,11 +92,9 @@ class Host:
 
     def power_on(self) -> None:
         self.power_off()
-        groups = cgroups.folders(self._cgroup)
-        sudo("mkdir", "-p", *groups)
-        options = (f"--machine={self.name}", *self._read("options.json"))
-        namespace = network.NAMESPACES / self.namespace
-        sudo("sh", _BOOT, "start", *groups, "--", namespace, *options, cwd=self.folder)
+        enter = ("nsenter", f"--net={network.NAMESPACES / self.namespace}", "unshare", "--mount")
+        boot = ("sh", _BOOT, f"--machine={self.name}", *self._read("options.json"))
+        sudo(*cgroups.inside(self._cgroup, "sh", "-c", _DETACH, "-", *enter, *boot), cwd=self.folder)
 
     def power_off(self) -> None:
         """Like pulling the plug. The disk stays."""

@@ -3,9 +3,11 @@
 import hashlib
 import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from sparkfleet.release.cache import cache_dir
+from sparkfleet.sandbox import cgroups
 from sparkfleet.sandbox.machine import KEYRING, locked, output, remove, say, sudo
 
 _SOURCES = "etc/apt/debian.list"  # in the image: the mirrors that mmdebstrap chose
@@ -42,6 +44,7 @@ class Image:
         self.folder = cache_dir("sandbox") / f"image-{recipe[:12]}"
         self.root = self.folder / "root"
         self.mirror = self.folder / "apt"
+        self.cgroup = f"sparkfleet-image.{hashlib.sha256(bytes(self.folder)).hexdigest()[:6]}"
 
     def build(self) -> None:
         if self.root.exists():
@@ -64,26 +67,35 @@ class Image:
                 _replace(self.mirror / "Packages", index)
                 _replace(self.folder / "offered", "\n".join(sorted(wanted | self._offered())))
 
+    def discard_killed_build(self) -> None:
+        if self.folder.exists():
+            with suppress(BlockingIOError), locked(self.folder, wait=False):
+                self._discard_partial()
+
+    def _discard_partial(self) -> None:
+        cgroups.destroy(self.cgroup)
+        remove(*self.folder.glob("partial-*"))
+
     def _offered(self) -> set[str]:
         record = self.folder / "offered"
         return set(record.read_text().split()) if record.exists() else set()
 
     def _bootstrap(self) -> None:
-        remove(*self.folder.glob("partial-*"))
+        self._discard_partial()
         work = Path(tempfile.mkdtemp(prefix="partial-", dir=self.folder))
         try:
             (work / "customize.sh").write_text(_CUSTOMIZE)
             # mmdebstrap ignores this machine's apt settings, among them its proxy.
             proxy = output("apt-config", "dump", "--no-empty", "Acquire::http", "Acquire::https")
             (work / "apt.conf").write_text(proxy)
-            # In namespaces of its own, its mounts and children end with it, and it ends with us.
-            contained = ("setpriv", "--pdeathsig=KILL", "unshare", "--mount-proc", "--pid", "--kill-child")
+            # In namespaces of its own, its mounts and children end with it.
+            contained = cgroups.inside(self.cgroup, "unshare", "--mount-proc", "--pid", "--kill-child")
             hooks = ("--aptopt=./apt.conf", '--customize-hook=chroot "$1" sh -e < customize.sh')
             arguments = (*_OPTIONS, *hooks, "--skip=check/signed-by", "bookworm", "root")
-            sudo(*contained, "mmdebstrap", *arguments, cwd=work)
+            sudo(*contained, "mmdebstrap", *arguments, cwd=work, doing="Building the image")
             sudo("mv", work / "root", self.root)
         finally:
-            remove(work)
+            self._discard_partial()
 
     def _download(self, packages: list[str]) -> None:
         """This machine's apt, pointed at the image's sources and state, whatever release it runs itself."""
@@ -108,8 +120,9 @@ class Image:
             "Acquire::Retries": "3",
         }
         apt = ("apt-get", "-c", config, *(f"-o{name}={value}" for name, value in settings.items()))
-        output(*apt, "update", "--error-on=any")
-        output(*apt, "install", "--yes", "--download-only", "--no-install-recommends", "--", *packages)
+        output(*apt, "update", "--error-on=any", doing="Reading Debian's package lists")
+        download = ("install", "--yes", "--download-only", "--no-install-recommends", "--", *packages)
+        output(*apt, *download, doing="Downloading from Debian 12")
 
 
 def _replace(path: Path, text: str) -> None:

@@ -1,7 +1,7 @@
 """The machine that carries the sandbox: what it must offer, and running commands on it as root."""
 
-import fcntl
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -20,6 +20,7 @@ _PACKAGE_OF = {
     "dpkg-scanpackages": "dpkg-dev",
     "ip": "iproute2",
     "mmdebstrap": "mmdebstrap",
+    "mount": "mount",
     "rsync": "rsync",
     "ssh": "openssh-client",
 }
@@ -69,17 +70,16 @@ def in_namespace(namespace: Path, argv: list[str], env: Mapping[str, str]) -> li
     return ["sudo", f"--preserve-env={names}", *enter, *user, "env", f"PATH={env['PATH']}", *argv]
 
 
-def output(*argv: Word, stdin: str = "", cwd: Path | None = None) -> str:
+def output(*argv: Word, stdin: str = "", cwd: Path | None = None, doing: str = "") -> str:
     words = [str(word) for word in argv]
     done = subprocess.run(words, input=stdin, cwd=cwd, capture_output=True, text=True, errors="replace")
     if done.returncode:
-        program = next(word for word in words if word not in ("sudo", "env") and "=" not in word)
-        raise SparkfleetError(f"{program} failed:\n{tail(done.stdout + done.stderr)}")
+        raise SparkfleetError(f"{doing or shlex.join(words)} failed:\n{tail(done.stdout + done.stderr)}")
     return done.stdout
 
 
-def sudo(*argv: Word, stdin: str = "", cwd: Path | None = None) -> str:
-    return output(*as_root(*argv), stdin=stdin, cwd=cwd)
+def sudo(*argv: Word, stdin: str = "", cwd: Path | None = None, doing: str = "") -> str:
+    return output(*as_root(*argv), stdin=stdin, cwd=cwd, doing=doing)
 
 
 def remove(*folders: Path) -> None:
@@ -88,14 +88,18 @@ def remove(*folders: Path) -> None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Waits for other processes that work in `folder`. Locking the folder itself leaves no file behind."""
+def locked(folder: Path, wait: bool = True) -> Iterator[None]:
+    """Keeps other processes from working in `folder`. Without `wait`, raises BlockingIOError if one is."""
+    import fcntl  # Not on Windows, which should get as far as `obstacle`.
+
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
+            if not wait:
+                raise
             say(f"Waiting for another command that is working in {folder}")
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
