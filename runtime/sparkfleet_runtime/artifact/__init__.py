@@ -1,0 +1,24 @@
+"""Reads EXL3 model folders, with the standard library only.
+
+The controller's check, the node's check and the model loader share this parser, and so its messages.
+"""
+
+from sparkfleet_runtime.artifact.files import ArtifactError
+from sparkfleet_runtime.artifact.folder import Artifact, open_artifact
+from sparkfleet_runtime.artifact.manifest import publisher_hashes
+from sparkfleet_runtime.artifact.packed import Cut, Expert, Projection, RankExperts, Span
+from sparkfleet_runtime.artifact.report import Report, check
+
+__all__ = [
+    "Artifact",
+    "ArtifactError",
+    "Cut",
+    "Expert",
+    "Projection",
+    "RankExperts",
+    "Report",
+    "Span",
+    "check",
+    "open_artifact",
+    "publisher_hashes",
+]

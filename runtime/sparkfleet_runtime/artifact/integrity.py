@@ -1,0 +1,80 @@
+"""Checks of whole files: against the publisher's sizes and hashes, and those that vLLM opens itself."""
+
+import codecs
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from sparkfleet_runtime.artifact.config import CONFIG
+from sparkfleet_runtime.artifact.files import (
+    AGAIN,
+    ArtifactError,
+    collecting,
+    exists,
+    opened,
+    read_object,
+)
+from sparkfleet_runtime.artifact.index import INDEX, Index
+from sparkfleet_runtime.artifact.manifest import Claim, Published
+
+_TOKENIZER, _TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+_SERVING_JSON = (_TOKENIZER, _TOKENIZER_CONFIG, "generation_config.json", "processor_config.json")
+_CHAT_TEMPLATE = "chat_template.jinja"
+
+
+def check_claims(root: Path, claims: dict[str, Claim], deep: bool, problems: list[str]) -> None:
+    def disagreement(path: str) -> str | None:
+        source, size, sha256 = claims[path]
+        try:
+            with opened(root, path) as (file, found):
+                if size not in (None, found):
+                    return f"{path}: {found:,} bytes, {source} says {size:,}. {AGAIN}"
+                if deep and (digest := hashlib.file_digest(file, "sha256").hexdigest()) != sha256:
+                    return f"{path}: its sha256 is {digest}, {source} says {sha256}. {AGAIN}"
+        except ArtifactError as error:
+            return str(error)
+        return None
+
+    # One core hashes more slowly than an NVMe disk reads.
+    with ThreadPoolExecutor(4) as pool:
+        found = list((pool.map if deep else map)(disagreement, sorted(claims)))
+    for problem in filter(None, found):
+        if not any(earlier.startswith(problem) for earlier in problems):
+            problems.append(problem)
+
+
+def check_coverage(published: Published, index: Index, problems: list[str]) -> None:
+    """The manifest and the index must describe the same model."""
+    if published.tensor_count not in (None, index.tensor_count):
+        problems.append(
+            f"{INDEX}: names {index.tensor_count:,} tensors, "
+            f"{published.manifest} says {published.tensor_count:,}. {AGAIN}"
+        )
+    listed = {path for path, claim in published.claims.items() if claim.source == published.manifest}
+    if listed:
+        problems.extend(
+            f"{published.manifest}: does not list {file}, which {INDEX} uses. {AGAIN}"
+            for file in sorted({str(Path(file)) for file in index.files} - listed)
+        )
+
+
+def check_serving_files(root: Path, problems: list[str], warnings: list[str]) -> None:
+    if not exists(root, CONFIG):
+        problems.append(f"{CONFIG}: the file is missing. {AGAIN}")
+    if not exists(root, _TOKENIZER):
+        if exists(root, _TOKENIZER_CONFIG):
+            problems.append(f"{_TOKENIZER}: the file is missing. {AGAIN}")
+        else:
+            warnings.append("There is no tokenizer. To serve, add the model's or give vLLM --tokenizer.")
+    for name in (CONFIG, *_SERVING_JSON, _CHAT_TEMPLATE):
+        if not exists(root, name):
+            continue
+        with collecting(problems):
+            if name in _SERVING_JSON:
+                read_object(root, name, unique=False)
+            with opened(root, name) as (file, _):
+                if name != _CHAT_TEMPLATE and file.read(3) == codecs.BOM_UTF8:
+                    warnings.append(
+                        f"{name}: starts with a byte order mark, which transformers cannot read. "
+                        "To serve, save it as UTF-8 without one."
+                    )

@@ -1,0 +1,119 @@
+"""Reads one routed layer: finds each expert's tensors, and holds every other account against them."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sparkfleet_runtime.artifact.config import Config
+from sparkfleet_runtime.artifact.files import AGAIN, ArtifactError, collecting, inside
+from sparkfleet_runtime.artifact.index import INDEX, Index, Locations, expert_prefix
+from sparkfleet_runtime.artifact.listings import BITMAP, bitmap_tiers, name_experts, sidecar_files
+from sparkfleet_runtime.artifact.packed import Expert, RankExperts
+from sparkfleet_runtime.artifact.shard import Stored, read_header
+from sparkfleet_runtime.artifact.tensors import PROJECTIONS, LayerTensors
+
+
+@dataclass
+class LayerReader:
+    """Notes every problem and goes on, so that the check can list what the loader stops at."""
+
+    root: Path
+    config: Config
+    index: Index | None
+    bitmap: dict[str, Any] | None
+    layer: int
+
+    def __post_init__(self) -> None:
+        self.problems: list[str] = []
+        self._headers: dict[str, dict[str, Stored]] = {}
+
+    def read(self, ranks: Iterable[int]) -> list[RankExperts]:
+        """The experts of each rank, or nothing if there are problems."""
+        count, tiers, listed = self.config.num_experts, {}, {}
+        with collecting(self.problems):
+            if self.bitmap is not None:
+                tiers = bitmap_tiers(self.bitmap, self.layer, count, self.problems)
+        with collecting(self.problems):
+            listed = sidecar_files(self.root, self.layer, count, self.index is not None, self.problems)
+        locations = self._through_index(self.index, listed) if self.index else self._through_sidecars(listed)
+
+        found: list[RankExperts] = []
+        with collecting(self.problems):
+            if locations:
+                tensors = LayerTensors(self.root, self.config, self.layer, locations, self._headers)
+                found = [self._rank(tensors, sorted(locations), rank, tiers) for rank in ranks]
+        if not self.problems:
+            self._count_k4(found[0])
+        return [] if self.problems else found
+
+    def _through_index(self, index: Index, listed: dict[int, str]) -> Locations:
+        """Only what the index names is ever read, which keeps shadow copies out."""
+        indexed, count = index.experts[self.layer], self.config.num_experts
+        if missing := [expert for expert in range(count) if expert not in indexed]:
+            self._note(INDEX, missing, "is missing")
+        if extra := sorted(expert for expert in indexed if expert >= count):
+            self._note(INDEX, extra, f"is not one of 0 to {count - 1}")
+        files = {expert: set(indexed[expert].values()) for expert in range(count) if expert in indexed}
+        self._open(files)
+        readable = [expert for expert in files if files[expert] <= self._headers.keys()]
+        names = {file: Path(file).name for file in (*self._headers, *listed.values())}
+        for expert in readable:
+            if expert in listed and names[listed[expert]] not in {names[file] for file in files[expert]}:
+                self._note(INDEX, [expert], f"is in {min(files[expert])}, the sidecars say {listed[expert]}")
+        return {expert: indexed[expert] for expert in readable}
+
+    def _through_sidecars(self, listed: dict[int, str]) -> Locations:
+        if not listed and not self.problems:
+            self.problems.append(
+                f"layers/layer-{self.layer:02}-part-*.json: layer {self.layer} has no sidecars, "
+                f"and there is no {INDEX}. {AGAIN}"
+            )
+        self._open({expert: {file} for expert, file in listed.items()})
+        prefixes = {expert_prefix(self.layer, expert): expert for expert in listed}
+        locations: Locations = defaultdict(dict)
+        for file, header in self._headers.items():
+            for name in header:
+                tail = name.partition(".mlp.experts.")[2].partition(".")[2]
+                expert = prefixes.get(name.removesuffix(tail))
+                # A copy in another file than the sidecars name is a shadow.
+                if expert is not None and listed[expert] == file:
+                    locations[expert][tail] = file
+        for file in self._headers:
+            if absent := [expert for expert in listed if listed[expert] == file and expert not in locations]:
+                self._note(file, absent, "is missing, though the sidecar lists it")
+        return dict(locations)
+
+    def _open(self, files: dict[int, set[str]]) -> None:
+        held = defaultdict(list)
+        for expert in sorted(files):
+            for file in files[expert]:
+                held[file].append(expert)
+        for file, experts in sorted(held.items()):
+            try:
+                self._headers[file] = read_header(self.root, inside(file, INDEX))
+            except ArtifactError as error:
+                self.problems.append(f"{error} It should hold {name_experts(self.layer, experts)}.")
+
+    def _rank(self, tensors: LayerTensors, ids: list[int], rank: int, tiers: dict[int, int]) -> RankExperts:
+        experts = []
+        for expert in ids:
+            try:
+                gate, up, down = (tensors.projection(expert, p, rank, tiers.get(expert)) for p in PROJECTIONS)
+                experts.append(Expert(gate, up, down))
+            except ArtifactError as error:
+                self.problems.append(str(error))
+        return RankExperts(self.layer, rank, self.config.hidden_size, tensors.width, tuple(experts))
+
+    def _count_k4(self, experts: RankExperts) -> None:
+        found = sum(all(projection.k == 4 for projection in expert) for expert in experts)
+        if self.config.k4_count not in (None, found):
+            source = BITMAP if self.bitmap is not None else "config.json"
+            self.problems.append(
+                f"{source}: layer {self.layer} has {found} K4 experts, "
+                f"{self.config.k4_source} {self.config.k4_count}. {AGAIN}"
+            )
+
+    def _note(self, source: str, experts: list[int], what: str) -> None:
+        self.problems.append(f"{source}: {name_experts(self.layer, experts)} {what}. {AGAIN}")

@@ -1,0 +1,143 @@
+"""The sizes and hashes that an artifact's publisher gives, in any of the three manifest schemas."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sparkfleet_runtime.artifact.files import (
+    AGAIN,
+    ArtifactError,
+    collecting,
+    exists,
+    inside,
+    is_count,
+    read_object,
+    show,
+)
+
+_MANIFESTS = ("EXL3_MANIFEST.json", "exl3-manifest.json")
+_NEWEST_SCHEMA = 2
+_FINISHED = ("COMPLETE", "STRUCTURAL_PASS", "PASS")
+# Key -> the field of a row that names the file, and the folder that a bare name is in.
+_ROWS = {
+    "files": ("path", ""),
+    "quantized_shards": ("name", "layers/"),
+    "retained_shards": ("name", "retained/"),
+}
+_METADATA = {
+    "config_sha256": "config.json",
+    "model_index_sha256": "model.safetensors.index.json",
+    "chat_template_sha256": "chat_template.jinja",
+    "tier_bitmap_sha256": "tier_bitmap.json",
+}
+_SIDECARS = (
+    "layers/layer-*-part-*.json",
+    "layer-*-part-*.json",
+    "retained/retained-*.safetensors.json",
+    "retained-*.safetensors.json",
+)
+
+
+class Claim(NamedTuple):
+    source: str
+    size: int | None
+    sha256: str
+
+
+@dataclass
+class Published:
+    manifest: str | None = None
+    tensor_count: int | None = None
+    claims: dict[str, Claim] = field(default_factory=dict)
+
+
+def publisher_hashes(root: str | os.PathLike[str]) -> dict[str, tuple[int, str]]:
+    """Relative path -> (bytes, sha256). Where the publisher gives no size, it is that on disk, or 0."""
+    folder, problems = Path(root), list[str]()
+    claims = read_published(folder, problems).claims
+    if problems:
+        raise ArtifactError(problems[0])
+    return {
+        path: (size_on_disk(folder / path) if claim.size is None else claim.size, claim.sha256)
+        for path, claim in claims.items()
+    }
+
+
+def size_on_disk(path: Path) -> int:
+    return os.path.getsize(path) if os.path.isfile(path) else 0
+
+
+def read_published(root: Path, problems: list[str]) -> Published:
+    published = Published(manifest=next((name for name in _MANIFESTS if exists(root, name)), None))
+    if published.manifest:
+        with collecting(problems):
+            _read_manifest(root, published.manifest, published, problems)
+    # Sidecars are large, so they speak only for shards that the manifest leaves out.
+    listed = {Path(path).name for path in published.claims}
+    for sidecar, shard in _sidecars(root):
+        if Path(shard).name not in listed:
+            with collecting(problems):
+                row = read_object(root, sidecar, unique=False)
+                if row.get("sha256") is not None:
+                    published.claims[shard] = _claim(sidecar, shard, row.get("bytes"), row["sha256"])
+    return published
+
+
+def _read_manifest(root: Path, source: str, published: Published, problems: list[str]) -> None:
+    manifest = read_object(root, source)
+    version = manifest.get("schema_version", 1)
+    if not is_count(version) or version > _NEWEST_SCHEMA:
+        raise ArtifactError(
+            f"{source}: schema_version is {show(version)}, and this sparkfleet reads 1 to {_NEWEST_SCHEMA}. "
+            "Upgrade sparkfleet."
+        )
+    if not manifest.keys() & _ROWS.keys():
+        raise ArtifactError(f"{source}: has none of the lists {', '.join(_ROWS)}. {AGAIN}")
+    if manifest.get("state", "COMPLETE") not in _FINISHED:
+        problems.append(
+            f"{source}: state is {show(manifest['state'])}, not {' or '.join(_FINISHED)}. "
+            "Use an artifact whose conversion finished."
+        )
+    if is_count(count := manifest.get("indexed_tensor_count")):
+        published.tensor_count = count
+    for name, folder, size, sha256 in _rows(root, source, manifest):
+        with collecting(problems):
+            path = inside(name, source)
+            path = path if "/" in path else folder + path
+            claim = _claim(source, path, size, sha256)
+            if published.claims.setdefault(path, claim) != claim:
+                raise ArtifactError(f"{source}: {path} is listed twice, with other contents. {AGAIN}")
+
+
+def _rows(root: Path, source: str, manifest: dict[str, Any]) -> Iterator[tuple[object, str, object, object]]:
+    for key, (name_field, folder) in _ROWS.items():
+        rows = manifest.get(key, [])
+        if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
+            raise ArtifactError(f"{source}: {key} is {show(rows)}, expected a list of objects. {AGAIN}")
+        for row in rows:
+            yield row.get(name_field), folder, row.get("bytes"), row.get("sha256")
+    metadata = dict(_METADATA)
+    # One release hashes this file without having the folder; nothing is loaded from it.
+    if exists(root, "retained/manifest.json"):
+        metadata["retained_manifest_sha256"] = "retained/manifest.json"
+    for key, path in metadata.items():
+        if manifest.get(key) is not None:
+            yield path, "", None, manifest[key]
+
+
+def _claim(source: str, path: str, size: object, sha256: object) -> Claim:
+    if not (size is None or is_count(size)):
+        raise ArtifactError(f"{source}: the size of {path} is {show(size)}, expected a number. {AGAIN}")
+    if not isinstance(sha256, str) or not re.fullmatch("[0-9a-fA-F]{64}", sha256):
+        raise ArtifactError(f"{source}: the sha256 of {path} is {show(sha256)}, not 64 hex digits. {AGAIN}")
+    return Claim(source, size, sha256.lower())
+
+
+def _sidecars(root: Path) -> Iterator[tuple[str, str]]:
+    for pattern in _SIDECARS:
+        for path in sorted(root.glob(pattern)):
+            name = str(path.relative_to(root))
+            yield name, name.removesuffix(".json").removesuffix(".safetensors") + ".safetensors"

@@ -1,0 +1,115 @@
+"""The check of a whole artifact: every problem, or else its tiers and sizes."""
+
+import os
+import re
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sparkfleet_runtime.artifact.config import TP_SIZE
+from sparkfleet_runtime.artifact.files import ArtifactError, collecting
+from sparkfleet_runtime.artifact.folder import Artifact, require_folder
+from sparkfleet_runtime.artifact.index import Index
+from sparkfleet_runtime.artifact.integrity import check_claims, check_coverage, check_serving_files
+from sparkfleet_runtime.artifact.layer import LayerReader
+from sparkfleet_runtime.artifact.listings import state_problem
+from sparkfleet_runtime.artifact.manifest import read_published, size_on_disk
+from sparkfleet_runtime.artifact.packed import RankExperts
+from sparkfleet_runtime.artifact.retained import read_retained
+
+_PROBLEMS_PER_LAYER = 100  # one wrong size in the config faults every expert on every rank
+_LAYER = re.compile(r"model\.language_model\.layers\.([0-9]{1,6})\.")
+
+
+@dataclass
+class Report:
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # the weights are sound, but serving needs more
+    layers: dict[str, dict[str, int]] = field(default_factory=dict)  # layer -> K, or "2/2/3" -> experts
+    size: int = 0  # bytes on disk
+    rank_bytes: int = 0  # weights in one rank's memory, at least
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def as_json(self) -> dict[str, Any]:
+        return {"ok": self.ok, **asdict(self)}
+
+
+def check(root: str | os.PathLike[str], deep: bool = False) -> Report:
+    """Reads metadata and headers; `deep` also hashes. Raises only if `root` is no folder."""
+    folder = require_folder(root)
+    report, index = Report(size=_size(folder)), None
+    try:
+        index = _check_model(Artifact(folder), report)
+    except ArtifactError as error:
+        report.problems.append(str(error))
+    published = read_published(folder, report.problems)
+    check_claims(folder, published.claims, deep, report.problems)
+    if index:
+        check_coverage(published, index, report.problems)
+    if deep and not published.claims:
+        report.warnings.append("Nothing was hashed: no manifest or sidecar gives hashes to compare with.")
+    report.problems = list(dict.fromkeys(report.problems))
+    return report
+
+
+def _check_model(artifact: Artifact, report: Report) -> Index | None:
+    # An index or bitmap that cannot be read is one problem; the other accounts can still be checked.
+    index, bitmap = None, None
+    with collecting(report.problems):
+        bitmap = artifact.bitmap
+    if bitmap is not None and (problem := state_problem(bitmap, "its tiers")):
+        report.problems.append(problem)
+    with collecting(report.problems):
+        index = artifact.index
+
+    rank_bytes = [0] * TP_SIZE
+    for layer in artifact.moe_layers:
+        reader = LayerReader(artifact.root, artifact.config, index, bitmap, layer)
+        for experts in reader.read(range(TP_SIZE)):
+            rank_bytes[experts.rank] += experts.rank_bytes
+            if experts.rank == 0:
+                report.layers[str(layer)] = _tiers(experts)
+        report.problems += reader.problems[:_PROBLEMS_PER_LAYER]
+        if more := reader.problems[_PROBLEMS_PER_LAYER:]:
+            report.problems.append(f"layer {layer}: {len(more):,} more problems are not listed.")
+    report.rank_bytes = max(rank_bytes) + _check_retained(artifact, index, report) // TP_SIZE
+    return index
+
+
+def _check_retained(artifact: Artifact, index: Index | None, report: Report) -> int:
+    """The bytes of the text model besides its experts: without vision and the MTP layer."""
+    problems: list[str] = []
+    shards = read_retained(artifact.root, artifact.config, index, problems)
+    report.problems += problems
+    if shards or problems:
+        check_serving_files(artifact.root, report.problems, report.warnings)
+    else:
+        report.warnings.append("The folder holds only routed experts. To serve, download the whole artifact.")
+    return sum(
+        stored.length
+        for tensors in shards.values()
+        for name, stored in tensors.items()
+        if not name.startswith("model.visual.")
+        and not ((match := _LAYER.match(name)) and int(match[1]) >= artifact.config.num_layers)
+    )
+
+
+def _tiers(experts: RankExperts) -> dict[str, int]:
+    counts = Counter((gate.k, up.k, down.k) for gate, up, down in experts)
+    return {
+        str(ks[0]) if len(set(ks)) == 1 else "/".join(map(str, ks)): count
+        for ks, count in sorted(counts.items())
+    }
+
+
+def _size(root: Path) -> int:
+    """Without hidden files: version control, download state and our own marks."""
+    size = 0
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        size += sum(size_on_disk(Path(folder, name)) for name in names if not name.startswith("."))
+    return size

@@ -1,0 +1,66 @@
+"""The header of a safetensors file. The library is not on bare nodes, and does not tell offsets."""
+
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sparkfleet_runtime.artifact.files import AGAIN, ArtifactError, opened, parse_object, show
+
+_HEADER_LIMIT = 100_000_000  # the format's own
+_ITEM_BYTES = {
+    **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),
+    **dict.fromkeys(("U16", "I16", "F16", "BF16"), 2),
+    **dict.fromkeys(("U32", "I32", "F32"), 4),
+    **dict.fromkeys(("U64", "I64", "F64"), 8),
+}
+
+
+class Stored(NamedTuple):
+    offset: int  # from the start of the file
+    length: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def read_header(root: Path, name: str) -> dict[str, Stored]:
+    """The tensors of a shard, which are known to fill the file exactly."""
+    with opened(root, name) as (file, size):
+        start = 8 + int.from_bytes(file.read(8), "little")
+        if size >= 8 and not 8 < start <= 8 + _HEADER_LIMIT:
+            raise ArtifactError(f"{name}: not a safetensors file. {AGAIN}")
+        if start > size:
+            raise ArtifactError(f"{name}: truncated at {size:,} bytes, inside its header. {AGAIN}")
+        header = parse_object(file.read(start - 8), f"{name}: its header")
+    header.pop("__metadata__", None)
+    tensors = {key: _stored(name, key, entry, start) for key, entry in header.items()}
+    _check_extent(name, tensors, start, size)
+    return tensors
+
+
+def _stored(name: str, key: str, entry: Any, start: int) -> Stored:
+    try:
+        dtype, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+        item_bytes = _ITEM_BYTES[dtype]
+        sound = len(shape) <= 8 and all(type(n) is int and 0 <= n < 1 << 63 for n in (begin, end, *shape))
+    except (KeyError, TypeError, ValueError):
+        sound = False
+    if not sound:
+        raise ArtifactError(f"{name}: the header describes {show(key)} as {show(entry)}. {AGAIN}")
+    if prod(shape) * item_bytes != end - begin:
+        raise ArtifactError(
+            f"{name}: {show(key)} has {end - begin:,} bytes, "
+            f"which does not fit dtype {dtype} and shape {list(shape)}. {AGAIN}"
+        )
+    return Stored(start + begin, end - begin, dtype, shape)
+
+
+def _check_extent(name: str, tensors: dict[str, Stored], start: int, size: int) -> None:
+    end = start
+    for offset, length, _, _ in sorted(tensors.values()):
+        if offset != end:
+            raise ArtifactError(f"{name}: tensors overlap or leave a gap at byte {end:,}. {AGAIN}")
+        end += length
+    if size < end:
+        raise ArtifactError(f"{name}: truncated, {size:,} of {end:,} bytes. {AGAIN}")
+    if size > end:
+        raise ArtifactError(f"{name}: {size:,} bytes, but its tensors end at {end:,}. {AGAIN}")
