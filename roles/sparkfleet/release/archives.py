@@ -30,8 +30,12 @@ def origin_of(settings: object) -> Origin:
 def fetch(stack: Stack, source_name: str, settings: object = None) -> Path:
     """The source's wheel or, for a git commit or a source archive, its folder. Treat either as read-only."""
     source = stack.source(source_name)
+    if source.is_tree:
+        if not (project := whole_tree(stack, source_name) / source.subdirectory).is_dir():
+            raise InputError(f"{stack.path}: {source_name} has no folder {source.subdirectory}. Check it.")
+        return project
     if not source.version:
-        return fetch_source(source, stack.path.parent)
+        return next(_once(source.pin, lambda folder: _download(source, stack.path.parent, folder)).iterdir())
     pin = Pin(stack.distribution(source_name), source.version)
     locked = read_lock(stack).get(pin.name) if stack.lock_path.exists() else None
     # The candidate of a bump is in no lock yet.
@@ -40,21 +44,14 @@ def fetch(stack: Stack, source_name: str, settings: object = None) -> Path:
     return wheel(pin, Platform.of(stack), origin_of(settings))
 
 
-def fetch_source(source: Source, base: Path) -> Path:
-    """An archive or a commit, within a stack or not. Paths are relative to `base`."""
+def whole_tree(stack: Stack, source_name: str) -> Path:
+    """A git commit's or a source archive's top folder, whatever its `subdirectory`."""
+    source, base = stack.source(source_name), stack.path.parent
     if source.git:
-        tree = _once(source.pin, lambda folder: _check_out(source, base, folder))
-    elif source.needs_build:
-        tree = _once(source.pin, lambda folder: _unpack(_download(source, base, folder.parent), folder))
-        if len(inside := list(tree.iterdir())) == 1 and inside[0].is_dir():
-            tree = inside[0]
-    else:
-        return next(_once(source.pin, lambda folder: _download(source, base, folder)).iterdir())
-    if not (tree / source.subdirectory).is_dir():
-        raise InputError(
-            f"{source.git or source.archive} has no folder {source.subdirectory}. Check the name."
-        )
-    return tree / source.subdirectory
+        return _once(source.pin, lambda folder: _check_out(source, base, folder))
+    tree = _once(source.pin, lambda folder: _unpack(_download(source, base, folder.parent), folder))
+    inside = list(tree.iterdir())
+    return inside[0] if len(inside) == 1 and inside[0].is_dir() else tree
 
 
 def _once(pin: str, make: Callable[[Path], object]) -> Path:

@@ -63,17 +63,19 @@ class Platform:
         newer = [f"manylinux_2_{minor}" for minor in range(int(self.glibc[2:]), 4, -1)]
         return [f"{name}_{self.machine}" for name in (*newer, "manylinux2014", "linux")]
 
-    def best(self, pin: Pin, files: Iterable[Path]) -> Path | None:
-        """The wheel of `pin` among `files` that an installer on this platform would take."""
+    def offered(self, files: Iterable[Path]) -> dict[tuple[str, Version], Path]:
+        """For each name and version among `files`, the wheel that an installer on this platform would take."""
         ranks, found = _ranks(self), []
         for file in files:
             try:
-                name, version, _, offered = parse_wheel_filename(file.name)
+                name, version, _, file_tags = parse_wheel_filename(file.name)
             except InvalidWheelFilename:
                 continue
-            if (name, version) == (pin.name, Version(pin.version)):
-                found += [(ranks[tag], file) for tag in offered if tag in ranks]
-        return min(found)[1] if found else None
+            found += [(ranks[tag], (str(name), version), file) for tag in file_tags if tag in ranks]
+        return {pin: file for _, pin, file in sorted(found, reverse=True)}
+
+    def best(self, pin: Pin, files: Iterable[Path]) -> Path | None:
+        return self.offered(files).get(pin.key)
 
 
 @cache
@@ -90,9 +92,13 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def cache_folder(pin: Pin) -> Path:
+    return cache_dir("wheels") / f"{pin.name}-{pin.version}"
+
+
 def cached_wheel(pin: Pin, platform: Platform) -> Path | None:
     """A wheel lies in a folder named by the hash that it had on arrival, so it is not read again."""
-    files = (cache_dir("wheels") / f"{pin.name}-{pin.version}").glob("*/*.whl")
+    files = cache_folder(pin).glob("*/*.whl")
     return platform.best(pin, (file for file in files if not pin.hashes or file.parent.name in pin.hashes))
 
 
@@ -141,7 +147,7 @@ def _keep(pin: Pin, file: Path | None, platform: Platform) -> None:
     digest = sha256(file)
     if pin.hashes and digest not in pin.hashes:
         raise SparkfleetError(f"{file.name} has sha256 {digest}, which is not locked. Check the index.")
-    folder = cache_dir("wheels") / f"{pin.name}-{pin.version}" / digest
+    folder = cache_folder(pin) / digest
     folder.mkdir(parents=True, exist_ok=True)
     file.replace(folder / file.name)
 
@@ -161,7 +167,7 @@ def _environment(origin: Origin) -> dict[str, str]:
 
 def _pip_download(folder: Path, platform: Platform, environment: Mapping[str, str]) -> str:
     """What pip said if it failed, else nothing."""
-    argv = [sys.executable, "-m", "pip", "download", "--quiet", "--no-input", "--disable-pip-version-check"]
+    argv = [sys.executable, "-m", "pip", "download", "--no-input", "--disable-pip-version-check"]
     argv += ["--no-deps", "--only-binary=:all:", "--implementation=cp", f"--python-version={platform.python}"]
     argv += [f"--platform={tag}" for tag in platform.tags]
     argv += ["--no-cache-dir", f"--dest={folder}", f"--requirement={folder / 'wanted.txt'}"]
@@ -169,6 +175,7 @@ def _pip_download(folder: Path, platform: Platform, environment: Mapping[str, st
     said = [
         line[:300] for line in done.stderr.splitlines() if line.strip() and not line.startswith("WARNING")
     ]
+    said += [line.strip() for line in done.stdout.splitlines() if "(constraint)" in line]
     return hide_credentials("\n".join(said[-8:]) or "nothing") if done.returncode else ""
 
 

@@ -63,11 +63,16 @@ def _requirements(stack: Stack, name: str) -> Iterator[str]:
         yield f"{distribution}=={version}"
     elif source.needs_build:
         yield from _dependencies(fetch(stack, name), distribution)
-    else:
+    elif not source.is_tree:
         yield f"{distribution} @ {fetch(stack, name).as_uri()}"
     if source.needs_build:
         # Builds use the locked environment: an extension must meet the very torch that it will run with.
-        yield from _project(fetch(stack, name)).get("build-system", {}).get("requires", ["setuptools"])
+        yield from build_requirements(fetch(stack, name))
+
+
+def build_requirements(tree: Path) -> list[str]:
+    # From 70.1 on, setuptools writes wheels by itself.
+    return _project(tree).get("build-system", {}).get("requires", ["setuptools>=70.1"])
 
 
 def _dependencies(tree: Path, distribution: str) -> list[str]:

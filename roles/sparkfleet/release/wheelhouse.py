@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,22 +17,10 @@ def fill(
     stack: Stack, folder: Path, *, verify: bool = False, say: Callable[[str], object] = lambda text: None
 ) -> list[Path]:
     """Add the locked wheels and uv's own to `folder`. Those already there are read only with `verify`."""
-    return fill_pins([*load_lock(stack).values(), UV], Platform.of(stack), folder, verify=verify, say=say)
-
-
-def fill_pins(
-    pins: Iterable[Pin],
-    platform: Platform,
-    folder: Path,
-    *,
-    verify: bool = False,
-    say: Callable[[str], object] = lambda text: None,
-) -> list[Path]:
+    pins, platform = [*load_lock(stack).values(), UV], Platform.of(stack)
     folder.mkdir(parents=True, exist_ok=True)
-    present: dict[str, list[Path]] = {}
-    for file in folder.glob("*.whl"):
-        present.setdefault(_key(file.name.partition("-")[0]), []).append(file)
-    files = {pin: platform.best(pin, present.get(_key(pin.name), [])) for pin in pins}
+    present = platform.offered(folder.glob("*.whl"))
+    files = {pin: present.get(pin.key) for pin in pins}
     for pin, found in files.items():
         if verify and found and sha256(found) not in pin.hashes:
             say(f"{found.name} does not have a locked hash: replacing it")
@@ -45,10 +33,6 @@ def fill_pins(
         say(f"Downloading {len(missing)} wheels for {platform}")
         _download_all(missing, platform)
     return [found or _place(wheel(pin, platform), folder) for pin, found in files.items()]
-
-
-def _key(name: str) -> str:
-    return name.lower().replace("-", "_").replace(".", "_")
 
 
 def _download_all(pins: list[Pin], platform: Platform) -> None:

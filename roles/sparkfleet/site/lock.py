@@ -23,6 +23,10 @@ class Pin:
     version: str
     hashes: tuple[str, ...] = ()
 
+    @property
+    def key(self) -> tuple[str, Version]:
+        return self.name, Version(self.version)
+
     def __str__(self) -> str:
         return f"{self.name}=={self.version}"
 

@@ -92,6 +92,7 @@ class Source(Table):
     distribution: Name | None = None  # its name on the index, where that is not the table's
     based_on: ExactVersion | None = None  # the release whose dependencies a fork has
     subdirectory: Subfolder = ""
+    build: bool = True  # or only put its folder on the path
     env: Variables = {}  # for its build
 
     @model_validator(mode="after")
@@ -100,8 +101,8 @@ class Source(Table):
         if given not in (["version"], ["archive", "sha256"], ["git", "commit"]):
             found = " and ".join(given) or "none of these"
             raise ValueError(f"needs version, or archive and sha256, or git and commit; it has {found}")
-        if not self.needs_build and (self.based_on or self.subdirectory):
-            raise ValueError("based_on and subdirectory are for git commits and source archives")
+        if not self.is_tree and (self.based_on or self.subdirectory or not self.build):
+            raise ValueError("based_on, subdirectory and build are for git commits and source archives")
         return self
 
     @property
@@ -111,6 +112,10 @@ class Source(Table):
 
     @property
     def needs_build(self) -> bool:
+        return self.is_tree and self.build
+
+    @property
+    def is_tree(self) -> bool:
         return bool(self.git or (self.archive and not urlsplit(self.archive).path.endswith(".whl")))
 
 

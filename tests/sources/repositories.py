@@ -1,0 +1,52 @@
+"""A small real project with a C extension, in a local git repository."""
+
+import subprocess
+
+PROJECT = {
+    "pyproject.toml": """
+[build-system]
+requires = ["setuptools==80.10.2"]
+build-backend = "setuptools.build_meta"
+[project]
+name = "fork"
+version = "1.0"
+""",
+    "setup.py": """
+import os
+from setuptools import Extension, setup
+macros = [("EXTRA", os.environ.get("FORK_EXTRA", "0"))]
+setup(packages=["fork"], ext_modules=[Extension("fork.native", ["native.c"], define_macros=macros)])
+""",
+    "fork/__init__.py": "NAME = 'upstream'\n",
+    "native.c": """#include <Python.h>
+#define BASE 100
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "native"};
+PyMODINIT_FUNC PyInit_native(void) {
+    PyObject *module = PyModule_Create(&definition);
+    PyModule_AddIntConstant(module, "answer", BASE + EXTRA);
+    return module;
+}
+""",
+}
+
+
+def git(folder, *args):
+    settings = [
+        "user.name=test",
+        "user.email=test@example.invalid",
+        "commit.gpgsign=false",
+        "tag.gpgsign=false",
+    ]
+    argv = ["git", *(word for setting in settings for word in ("-c", setting)), *args]
+    return subprocess.run(argv, cwd=folder, check=True, capture_output=True, text=True).stdout.strip()
+
+
+def commit(folder, files):
+    """Writes and commits `files`, and returns the commit."""
+    for path, text in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_text(text)
+    git(folder, "init", "--quiet")
+    git(folder, "add", ".")
+    git(folder, "commit", "--quiet", "--message=change")
+    return git(folder, "rev-parse", "HEAD")
