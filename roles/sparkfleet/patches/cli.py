@@ -89,3 +89,34 @@ _subcommand("check", local.check, "Give each patch's verdict. Writes nothing.")
 _subcommand("diff", local.check, "Print what apply would change, as `git apply` takes it.")
 _subcommand("apply", local.apply, "Apply the whole series or, if one patch conflicts, none of it.")
 _subcommand("revert", local.revert, "Restore the files that these patches changed, byte for byte.")
+
+
+@click.command()
+@click.argument("pins", metavar="NAME==VERSION...", nargs=-1, required=True)
+@click.option(
+    "--stack", "name", default="gb10", show_default=True, help="A name in inventories/stacks, or a path."
+)
+@click.option("--write", is_flag=True, help="If all is well, update the stack and its lock.")
+@_json
+def bump(pins: tuple[str, ...], name: str, write: bool, as_json: bool) -> None:
+    """Show what other pins would move, and whether the patches and the plugin still fit. Touches no host.
+
+    NAME is one of the stack's sources, or is in its `requires`. A git source takes NAME==COMMIT.
+    """
+    # Imported here, so that `patch` does not wait for pydantic.
+    from sparkfleet.patches.bumps import try_bump
+    from sparkfleet.site.stack import load_stack
+
+    is_path = name.lower().endswith(".toml") or "/" in name
+    stack = load_stack(name if is_path else Path("inventories/stacks", f"{name}.toml"))
+    result = try_bump(stack, pins)
+    written = write and not result.problems
+    if written:
+        result.write()
+    if as_json:
+        click.echo(json.dumps(result.as_json() | {"written": written}))
+    else:
+        hint = "" if result.problems else f" --write updates {stack.path.name} and its lock."
+        ending = f"Updated {stack.path} and its lock." if written else f"Nothing was written.{hint}"
+        click.echo(f"{result.as_text()}\n\n{ending}")
+    raise SystemExit(1 if result.problems else 0)

@@ -10,7 +10,7 @@ from sparkfleet.patches.trees import Tree
 
 def imported(folder: Path, package: str) -> set[str]:
     """The dotted names that the code under `folder` cannot do without."""
-    names = set()
+    names: set[str] = set()
     for file in folder.rglob("*.py"):
         nodes = list(_required(ast.parse(file.read_bytes())))
         bound: dict[str, str] = {}
@@ -30,7 +30,7 @@ def imported(folder: Path, package: str) -> set[str]:
 
 
 def exists(tree: Tree, dotted: str, seen: frozenset[str] = frozenset()) -> bool:
-    """A module, or a name in one. What lies inside a class or a compiled module cannot be told, and counts."""
+    """A module, or a name in one. What lies inside a class cannot be told from syntax, and counts."""
     if _source(tree, dotted) or tree.has_folder(dotted.replace(".", "/")):
         return True
     module, _, name = dotted.rpartition(".")

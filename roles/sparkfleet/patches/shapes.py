@@ -17,7 +17,7 @@ Placed = ast.stmt | ast.expr | ast.alias | ast.keyword
 
 def sha256(tree: Tree, path: str) -> str | None:
     file = tree.read(path)
-    return file and file.sha256
+    return file.sha256 if file else None
 
 
 def module_level(node: ast.AST) -> Iterator[ast.AST]:
