@@ -111,10 +111,18 @@ def test_write_moves_stack_and_lock_and_keeps_every_other_byte(stack, bom, endin
 )
 def test_a_bump_with_a_problem_exits_1_and_writes_nothing(stack, version, verdict, problem):
     before = snapshot(stack.parent)
-    report = bump(stack, f"vllm=={version}", "--write")
+    report = bump(stack, f"vllm=={version}", "helper==1.0", "--write")
     assert [(entry["expected"], entry["verdict"]) for entry in report["patches"]] == [("applies", verdict)]
     assert not report["ok"] and problem in report["problems"][0]
     assert snapshot(stack.parent) == before
+
+
+@pytest.mark.slow
+def test_a_plain_pin_that_stands_in_the_way_moves_too_but_a_range_holds(stack):
+    assert bump(stack, "vllm==6.0", "--write")["followed"] == ["helper"]
+    assert load_stack(stack).requires == ("helper==2.0",) and load_lock(load_stack(stack))
+    stack.write_text(STACK.replace("helper==1.0", "helper<2"))
+    assert not bump(stack, "vllm==6.0")["ok"]
 
 
 @pytest.mark.slow

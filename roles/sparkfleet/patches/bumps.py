@@ -23,6 +23,7 @@ class Bump:
     candidate: Stack
     lock: str
     moves: dict[str, tuple[str | None, str | None]]  # None: not in the stack
+    followed: list[str]  # pins in `requires` that had to move too
     patches: list[Planned]
     plugin_imports: dict[str, bool]  # whether each exists
     problems: list[str]
@@ -37,6 +38,7 @@ class Bump:
         return {
             "ok": not self.problems,
             "moves": [{"name": name, "from": old, "to": new} for name, (old, new) in self.moves.items()],
+            "followed": self.followed,
             "patches": [
                 item.outcome.as_json() | {"expected": item.listed.expected, "advice": _advice(item)}
                 for item in self.patches
@@ -51,7 +53,8 @@ class Bump:
             (item.outcome.name, item.listed.expected or "-", item.outcome.verdict, item.outcome.reason)
             for item in self.patches
         ]
-        notes = [f"{item.outcome.name}: {advice}" for item in self.patches if (advice := _advice(item))]
+        notes = [f"{name}: its pin in `requires` no longer fits, so it moves too." for name in self.followed]
+        notes += [f"{item.outcome.name}: {advice}" for item in self.patches if (advice := _advice(item))]
         if self.plugin_imports and all(self.plugin_imports.values()):
             notes.append(f"All {len(self.plugin_imports)} names that the plugin takes from vLLM exist.")
         parts = [
@@ -74,14 +77,28 @@ def try_bump(stack: Stack, pins: tuple[str, ...]) -> Bump:
     if missing := [name for name, there in plugin_imports.items() if not there]:
         problems.append(f"the plugin needs what this vLLM lacks: {', '.join(missing)}. Keep the current pin.")
     try:
-        lock = resolve(candidate)
+        candidate, lock, followed = _resolve(candidate, stack_edit.movable(candidate, pins))
         moves = _moves(_versions(stack, _locked(stack)), _versions(candidate, parse_lock(lock)))
     except InputError:
         raise
     except SparkfleetError as error:
         problems.append(str(error))
-        lock, moves = "", _moves(_versions(stack, {}), _versions(candidate, {}))
-    return Bump(candidate, lock, moves, patches, plugin_imports, problems)
+        lock, followed, moves = "", [], _moves(_versions(stack, {}), _versions(candidate, {}))
+    return Bump(candidate, lock, moves, followed, patches, plugin_imports, problems)
+
+
+def _resolve(stack: Stack, movable: list[str]) -> tuple[Stack, str, list[str]]:
+    """The stack, its lock, and those of the `movable` pins that stood in the way and were moved."""
+    try:
+        return stack, resolve(stack), []
+    except SparkfleetError as error:
+        blocking = [name for name in movable if f"you require {name}" in " ".join(str(error).split())]
+        if not blocking:
+            raise
+    rest = [name for name in movable if name not in blocking]
+    stack, lock, followed = _resolve(stack_edit.with_requirements(stack, dict.fromkeys(blocking)), rest)
+    versions = {name: pin.version for name, pin in parse_lock(lock).items() if name in blocking}
+    return stack_edit.with_requirements(stack, versions), lock, blocking + followed
 
 
 def _problem(item: Planned) -> str:

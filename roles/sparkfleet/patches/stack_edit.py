@@ -10,6 +10,7 @@ from typing import Any
 
 import tomlkit
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
@@ -34,6 +35,22 @@ def with_pins(stack: Stack, texts: Iterable[str]) -> Stack:
         move = _with_requirement if required and not is_source else Stack.with_source
         stack = move(stack, name, match[2])
     return stack
+
+
+def with_requirements(stack: Stack, versions: Mapping[str, str | None]) -> Stack:
+    """None leaves the version to the resolver."""
+    requirements = [Requirement(line) for line in stack.requires]
+    for requirement in requirements:
+        if (name := canonicalize_name(requirement.name)) in versions:
+            requirement.specifier = SpecifierSet(f"=={versions[name]}" if versions[name] else "")
+    return stack.model_copy(update={"requires": tuple(map(str, requirements))})
+
+
+def movable(stack: Stack, texts: Iterable[str]) -> list[str]:
+    """The plain pins in `requires` that the call does not name. A range or a build (+cpu) is a decision."""
+    named = {canonicalize_name(text.partition("=")[0].strip()) for text in texts}
+    plain = (line for line in stack.requires if re.fullmatch(r"==[\w.]+", str(Requirement(line).specifier)))
+    return [name for name in map(_name, plain) if name not in named]
 
 
 def write(stack: Stack, lock: str, expected: Mapping[int, str]) -> None:
@@ -64,14 +81,9 @@ def _name(line: str) -> str:
 
 def _with_requirement(stack: Stack, name: str, version: str) -> Stack:
     try:
-        pinned = Requirement(f"{name}=={Version(version)}").specifier
+        return with_requirements(stack, {name: str(Version(version))})
     except InvalidVersion:
         raise InputError(f"{name}: {version!r} is not one exact version, such as 5.25.1.") from None
-    requirements = [Requirement(line) for line in stack.requires]
-    for requirement in requirements:
-        if canonicalize_name(requirement.name) == name:
-            requirement.specifier = pinned
-    return stack.model_copy(update={"requires": tuple(map(str, requirements))})
 
 
 def _replace(contents: dict[Path, bytes]) -> None:
