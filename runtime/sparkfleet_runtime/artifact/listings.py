@@ -8,7 +8,7 @@ from sparkfleet_runtime.artifact.files import AGAIN, ArtifactError, is_count, re
 
 BITMAP = "tier_bitmap.json"
 TIERS = (2, 3, 4)
-_TIER_LISTS = {"tail_k2": 2, "tail_k3": 3, "keep_k4": 4}
+TIER_LISTS = {"tail_k2": 2, "tail_k3": 3, "keep_k4": 4}
 
 T = TypeVar("T")
 
@@ -30,13 +30,13 @@ def bitmap_tiers(bitmap: dict[str, Any], layer: int, count: int, problems: list[
     """Expert -> K."""
     layers = bitmap.get("layers")
     entry = layers.get(str(layer), layers.get(f"{layer:02}")) if isinstance(layers, dict) else None
-    if not isinstance(entry, dict) or not entry.keys() & {"expert_k", *_TIER_LISTS}:
+    if not isinstance(entry, dict) or not entry.keys() & {"expert_k", *TIER_LISTS}:
         raise ArtifactError(
-            f"{BITMAP}: layer {layer} has neither expert_k nor {'/'.join(_TIER_LISTS)}. {AGAIN}"
+            f"{BITMAP}: layer {layer} has neither expert_k nor {'/'.join(TIER_LISTS)}. {AGAIN}"
         )
     listed = [
         (expert, k)
-        for key, k in _TIER_LISTS.items()
+        for key, k in TIER_LISTS.items()
         for expert in _list(entry.get(key, []), BITMAP, layer, key)
     ]
     if "expert_k" not in entry:
@@ -49,8 +49,9 @@ def bitmap_tiers(bitmap: dict[str, Any], layer: int, count: int, problems: list[
             tiers[expert] = k
         else:
             problems.append(f"{BITMAP}: layer {layer} expert {expert} has K={show(k)}, not 2 to 4. {AGAIN}")
-    # Beside expert_k the lists may be partial, but must not contradict it.
-    for expert, k in _once(listed, BITMAP, layer, count, problems).items():
+    # Beside expert_k a list may be left out, but none may contradict it.
+    read = _once_each if entry.keys() >= TIER_LISTS.keys() else _once
+    for expert, k in read(listed, BITMAP, layer, count, problems).items():
         if tiers.get(expert, k) != k:
             problems.append(
                 f"{BITMAP}: layer {layer} expert {expert} has K={tiers[expert]} in expert_k, "

@@ -1,0 +1,141 @@
+"""Random weights for all but the routed experts, under the names and dtypes of the real checkpoint."""
+
+from collections.abc import Iterator
+from functools import partial
+from math import prod, sqrt
+
+import numpy as np
+
+from sparkfleet.artifacts.synth.model import (
+    CONV_KERNEL,
+    DENSE_WIDTH,
+    HEADS,
+    INDEX_DIM,
+    INDEX_POOL,
+    KDA_DIM,
+    MLA_DIM,
+    PATCH,
+    STREAMS,
+    VISION,
+    VOCABULARY,
+    Model,
+)
+from sparkfleet.artifacts.synth.shards import Tensor
+from sparkfleet.artifacts.synth.tokenizer import READABLE_IDS
+
+Shapes = dict[str, tuple[int, ...]]
+
+_FLOAT32 = ("A_log", "dt_bias", "e_score_correction_bias")
+
+
+def retained_tensors(model: Model) -> Iterator[Tensor]:
+    text: Shapes = {"embed_tokens.weight": (VOCABULARY, model.hidden), "norm.weight": (model.hidden,)}
+    for layer in range(model.layers):
+        text |= _under(f"layers.{layer}", _layer(model, layer))
+    shapes = _under("model.language_model", text) | _under("model.visual", _vision(model.hidden))
+    shapes["lm_head.weight"] = (VOCABULARY, model.hidden)
+    for name, shape in shapes.items():
+        dtype = "F32" if name.endswith(_FLOAT32) else "BF16"
+        yield Tensor(name, dtype, shape, partial(_data, model, name, dtype, shape))
+
+
+def _data(model: Model, name: str, dtype: str, shape: tuple[int, ...]) -> bytes:
+    mean, deviation = _distribution(name, shape)
+    values = mean + deviation * model.random(name).standard_normal(shape, np.float32)
+    if name == "lm_head.weight":
+        # Greedy answers are then printable, and never empty.
+        values[READABLE_IDS] *= 4
+    bits = values.astype("<f4").view("<u4")
+    return bits.tobytes() if dtype == "F32" else (bits >> 16).astype("<u2").tobytes()
+
+
+def _distribution(name: str, shape: tuple[int, ...]) -> tuple[float, float]:
+    """Activations stay near deviation 1, and no tensor is so plain that leaving it out would go unseen."""
+    if name.endswith("embed_tokens.weight"):
+        return 0.0, 1.0
+    if name.endswith("dt_bias"):
+        return -4.0, 1.0
+    if len(shape) > 1:
+        return 0.0, (0.5 if name == "lm_head.weight" else 1.0) / sqrt(prod(shape[1:]))
+    if name.endswith((".weight", "_scale")):
+        return 1.0, 0.1
+    return 0.0, 0.02
+
+
+def _layer(model: Model, layer: int) -> Shapes:
+    hidden, mixes = model.hidden, STREAMS * (STREAMS + 2)
+    shapes: Shapes = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
+    for site in ("hc_attn", "hc_ffn"):
+        shapes |= {f"{site}_base": (mixes,), f"{site}_fn": (mixes, STREAMS * hidden), f"{site}_scale": (3,)}
+    shapes |= _under("self_attn", _mla(hidden) if layer % 4 == 3 else _kda(hidden))
+    if layer not in model.moe_layers:
+        return shapes | _under("mlp", _mlp(hidden, DENSE_WIDTH))
+    shapes["mlp.gate.weight"] = (model.experts, hidden)
+    shapes["mlp.gate.e_score_correction_bias"] = (model.experts,)
+    return shapes | _under("mlp.shared_experts", _mlp(hidden, model.width))
+
+
+def _mlp(hidden: int, width: int) -> Shapes:
+    return {
+        "gate_proj.weight": (width, hidden),
+        "up_proj.weight": (width, hidden),
+        "down_proj.weight": (hidden, width),
+    }
+
+
+def _kda(hidden: int) -> Shapes:
+    width = HEADS * KDA_DIM
+    return {
+        **{f"{name}_proj.weight": (width, hidden) for name in "qkv"},
+        **{f"{name}_conv1d.weight": (width, 1, CONV_KERNEL) for name in "qkv"},
+        **{f"{name}_a_proj.weight": (KDA_DIM, hidden) for name in "fg"},
+        **{f"{name}_b_proj.weight": (width, KDA_DIM) for name in "fg"},
+        "A_log": (HEADS,),
+        "dt_bias": (width,),
+        "b_proj.weight": (HEADS, hidden),
+        "o_norm.weight": (KDA_DIM,),
+        "o_proj.weight": (hidden, width),
+    }
+
+
+def _mla(hidden: int) -> Shapes:
+    width = HEADS * MLA_DIM
+    return {
+        "q_a_proj.weight": (MLA_DIM, hidden),
+        "q_a_layernorm.weight": (MLA_DIM,),
+        "q_b_proj.weight": (width, MLA_DIM),
+        "kv_a_proj_with_mqa.weight": (MLA_DIM, hidden),
+        "kv_a_layernorm.weight": (MLA_DIM,),
+        "kv_b_proj.weight": (2 * width, MLA_DIM),
+        "o_proj.weight": (hidden, width),
+        "indexer.index_kpool_compress_ape": (INDEX_POOL, INDEX_DIM),
+        "indexer.index_kpool_compress_gate": (INDEX_DIM, hidden),
+        "indexer.k_norm.weight": (INDEX_DIM,),
+        "indexer.k_norm.bias": (INDEX_DIM,),
+        "indexer.weights_proj.weight": (HEADS, hidden),
+        "indexer.wk.weight": (INDEX_DIM, hidden),
+        "indexer.wq_b.weight": (HEADS * INDEX_DIM, MLA_DIM),
+    }
+
+
+def _vision(hidden: int) -> Shapes:
+    biased: Shapes = {
+        "patch_embed.proj.weight": (VISION, 3, 2, PATCH, PATCH),
+        "blocks.0.attn.qkv.weight": (3 * VISION, VISION),
+        "blocks.0.attn.proj.weight": (VISION, VISION),
+        **_under("blocks.0.mlp", _mlp(VISION, VISION)),
+        "downsample.weight": (hidden, VISION, 2, 2),
+        "merger.post_projection_norm.weight": (hidden,),
+    }
+    return {
+        **biased,
+        **{name.removesuffix("weight") + "bias": shape[:1] for name, shape in biased.items()},
+        **{f"blocks.0.attn.{name}_norm.weight": (VISION // HEADS,) for name in "qk"},
+        **{f"{name}.weight": (VISION,) for name in ("blocks.0.norm1", "blocks.0.norm2", "post_layernorm")},
+        **_under("merger", _mlp(hidden, VISION)),
+        "merger.proj.weight": (hidden, hidden),
+    }
+
+
+def _under(prefix: str, shapes: Shapes) -> Shapes:
+    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
