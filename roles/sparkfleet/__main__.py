@@ -13,6 +13,7 @@ _COMMANDS = {
     "demo": "sparkfleet.sandbox.cli",
     "patch": "sparkfleet.patches.cli",
     "sandbox": "sparkfleet.sandbox.cli",
+    "stack": "sparkfleet.sources.cli",
 }
 
 

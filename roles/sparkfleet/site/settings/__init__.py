@@ -1,0 +1,14 @@
+"""One host's settings. An inventory names each as `sparkfleet_<field>`."""
+
+from sparkfleet.site.settings.build import BuildSettings
+from sparkfleet.site.settings.core import CoreSettings
+from sparkfleet.site.settings.model import ModelSettings
+from sparkfleet.site.settings.serving import ServingSettings
+
+__all__ = ["PREFIX", "Settings"]
+
+PREFIX = "sparkfleet_"
+
+
+class Settings(CoreSettings, ModelSettings, ServingSettings, BuildSettings):
+    """Every section. docs/settings.md lists them in this order."""

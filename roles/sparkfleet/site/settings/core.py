@@ -1,0 +1,50 @@
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from sparkfleet.site.settings.fields import (
+    PER_HOST,
+    ControllerPath,
+    Count,
+    Names,
+    NodePath,
+    Section,
+    Text,
+    Word,
+    like,
+)
+
+_SHARED = "/ /bin /boot /dev /etc /home /lib /media /mnt /opt /proc /root /run /sbin /srv /sys /tmp /usr /var"
+
+
+def _own_folder(path: Path) -> Path:
+    if str(path) in _SHARED.split():
+        raise ValueError(f"{path} is the system's. Name a folder for sparkfleet alone, as /opt/sparkfleet is")
+    return path
+
+
+class CoreSettings(Section):
+    """Cluster"""
+
+    cluster: Annotated[Word, like(r"\w[\w.-]{0,62}", "a name of letters, digits, '.', '-' and '_'")] = "lab"
+    """The cluster that this host belongs to. Each cluster is four hosts."""
+
+    rank: Annotated[Count | None, PER_HOST] = None
+    """The host's tensor-parallel rank, 0 to 3; rank 0 serves the API. By default, its order in the
+    inventory."""
+
+    root: Annotated[NodePath, AfterValidator(_own_folder)] = Path("/opt/sparkfleet")
+    """The folder on each node that holds releases, artifacts and state."""
+
+    stack: Text = "gb10"
+    """A name in `inventories/stacks` (else among the bundled stacks), or the path of a stack file."""
+
+    skip_checks: Annotated[Names, PER_HOST] = ()
+    """Checks whose failure does not stop a deploy. A failed check prints its name."""
+
+    keep: Count = 2
+    """How many old releases and artifacts a node keeps. The current and the previous one always stay."""
+
+    status_json: ControllerPath | None = None
+    """A file on the controller to which `status.py` also writes its report, as JSON."""

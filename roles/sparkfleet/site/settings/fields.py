@@ -1,0 +1,116 @@
+"""What the sections of the settings are made of.
+
+A section's docstring is its heading in docs/settings.md, and each field's docstring its description.
+A field is the same on all nodes of a cluster unless it is marked `PER_HOST`. A validator's `ValueError` is
+shown after the setting's name. An `AfterValidator` sees one field; a rule about several is a `conflicts`.
+"""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+
+PER_HOST = "per host"
+
+
+@dataclass(frozen=True)
+class FromEnvironment:
+    """Marks a field that the controller's environment fills when the inventory does not."""
+
+    variable: str
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        use_attribute_docstrings=True,
+        hide_input_in_errors=True,
+        allow_inf_nan=False,
+        defer_build=True,  # Only `Settings` itself ever validates.
+    )
+
+    def conflicts(self) -> Iterator[str]:
+        """Mistakes that involve several of this section's fields. Do not call `super()`."""
+        return iter(())
+
+
+def like(pattern: str, expected: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"expected {expected}, found {text!r:.60}")
+        return text
+
+    return AfterValidator(check)
+
+
+def lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _no_control_characters(text: str) -> str:
+    if re.search(r"[\x00-\x1f\x7f]", text):
+        raise ValueError("holds a line break or another control character. Write it on one line")
+    return text
+
+
+def _strip(value: object) -> object:
+    return value.strip() if isinstance(value, str) else value
+
+
+def _secret(value: SecretStr) -> SecretStr:
+    # A vaulted value or a file's content usually ends in a newline.
+    return SecretStr(_no_control_characters(value.get_secret_value().strip()))
+
+
+def _not_a_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, found {str(value).lower()}")
+    return value
+
+
+def _word(value: object) -> object:
+    """Whole numbers only: YAML has already turned 1.10 into 1.1, and `on` into true."""
+    return str(value) if type(value) is int else value
+
+
+def _split(value: object) -> object:
+    try:
+        return shlex.split(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError("has a quote that is not closed") from None
+
+
+def _names(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _node_path(path: Path) -> Path:
+    _no_control_characters(str(path))
+    if not path.is_absolute() or ".." in path.parts:
+        raise ValueError(f"expected an absolute path on the node, found {str(path)!r:.60}")
+    return path
+
+
+def _controller_path(path: Path) -> Path:
+    return Path(os.path.expanduser(_no_control_characters(str(path)))).absolute()
+
+
+Text = Annotated[str, BeforeValidator(_strip), AfterValidator(_no_control_characters)]
+Secret = Annotated[SecretStr, AfterValidator(_secret)]
+Word = Annotated[str, BeforeValidator(_word), AfterValidator(_no_control_characters)]
+Words = Annotated[tuple[Word, ...], BeforeValidator(_split)]
+Names = Annotated[tuple[Annotated[Text, BeforeValidator(lower)], ...], BeforeValidator(_names)]
+Variables = dict[Annotated[str, like(r"[A-Za-z_][A-Za-z0-9_]*", "the name of a variable")], Word]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)]
+Number = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]
+Seconds = Annotated[float, Field(ge=0, le=7 * 86400), BeforeValidator(_not_a_flag)]
+# The service has no privilege to listen below 1024.
+Port = Annotated[int, Field(ge=1024, le=65535), BeforeValidator(_not_a_flag)]
+NodePath = Annotated[Path, AfterValidator(_node_path)]
+ControllerPath = Annotated[Path, AfterValidator(_controller_path)]
