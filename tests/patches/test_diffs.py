@@ -61,6 +61,11 @@ def test_paths_that_a_wheel_lacks_are_left_out_and_named(root, save):
     assert not (root / "tests").exists()
 
 
+def test_a_file_that_diff_only_names_is_pointed_out(root, save):
+    [entry] = patches("check", root, save("fix.diff", "Only in b/pkg: new.py\n" + RAISE))
+    assert "lacks the content of b/pkg/new.py" in entry["reason"]
+
+
 def test_new_files_may_lie_outside_the_package(root, save):
     before = snapshot(root)
     patch = save(
@@ -114,6 +119,7 @@ def test_a_link_out_of_the_tree_is_not_followed(root, save, tmp_path):
         (RAISE + "+forgotten = 1\n", "longer than its @@ line"),
         ("--- a/pkg/core.py\n+++ b/pkg/core.py\n@@ -2,0 +3 @@\n+x = 1\n", "no context"),
         (diff("other/core.py", CORE, RAISED), "does not hold other"),
+        (diff("other/new.py", None, CORE), "does not hold other"),
     ],
 )
 def test_a_broken_diff_or_a_wrong_root_is_an_error(root, save, content, message):

@@ -60,6 +60,13 @@ def _check_hunks(name: str, lines: list[bytes]) -> None:
                 )
 
 
+def unlisted(text: bytes) -> str:
+    """A remark on the files that `diff -r` names without their content, and that git passes over."""
+    lines = re.findall(rb"^Only in (.*): (?!__pycache__$|\.git$)(.*)$", text, re.MULTILINE)
+    names = ", ".join(os.fsdecode(b"/".join(line)) for line in lines[:6])
+    return f"; the diff lacks the content of {names} (make it with diff -ruN)" if lines else ""
+
+
 def listing(folder: Path, name: str, text: bytes, strip: int) -> Listing:
     """Raises InputError if git cannot read the diff at this depth."""
     paths: dict[str, None] = {}

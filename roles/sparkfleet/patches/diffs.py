@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from sparkfleet.patches.diff_text import Listing, listing
+from sparkfleet.patches.diff_text import Listing, listing, unlisted
 from sparkfleet.patches.files import File, plain_mode, unix_lines, with_execute_bit
 from sparkfleet.patches.git import git
 from sparkfleet.patches.trees import Folder, Tree, check_path, is_source_path, put
@@ -56,7 +56,7 @@ class Diff:
 
         forward = self._attempt(found, before, left_out)
         backward = self._attempt(found, before, left_out, "--reverse")
-        remark = _remark(left_out)
+        remark = _remark(left_out) + unlisted(self.text)
         # Repeated code can fit both ways. The way that fits nearer to the stated lines is the true one.
         if not backward.error and (forward.error or not forward.files or backward.offset < forward.offset):
             return Proposal(
@@ -101,8 +101,12 @@ class Diff:
         """Whether a missing file belongs to a part of the repository that this tree does not carry."""
         if self._has_top(tree, path):
             return _top(path) in _NOT_SHIPPED and path not in found.created
-        edited = (other for other in found.paths if other not in found.created)
-        return _top(path) in _NOT_SHIPPED or any(_top(other) == _top(path) for other in edited)
+        top = _top(path)
+        beside = [other for other in found.paths if _top(other) == top]
+        # New modules with no __init__.py are meant for a package that should be here already.
+        adds_modules = any(other != top and other.endswith(".py") for other in beside)
+        is_whole = found.created.issuperset(beside) and (not adds_modules or f"{top}/__init__.py" in beside)
+        return top in _NOT_SHIPPED or not is_whole
 
     def _nothing_left(self, tree: Tree, left_out: list[str]) -> Proposal:
         packages = sorted({_top(path) for path in left_out} - _NOT_SHIPPED)

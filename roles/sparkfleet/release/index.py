@@ -64,7 +64,7 @@ class Platform:
         return [f"{name}_{self.machine}" for name in (*newer, "manylinux2014", "linux")]
 
     def offered(self, files: Iterable[Path]) -> dict[tuple[str, Version], Path]:
-        """For each name and version among `files`, the wheel that an installer on this platform would take."""
+        """By name and version, the wheel among `files` that an installer on this platform would take."""
         ranks, found = _ranks(self), []
         for file in files:
             try:
