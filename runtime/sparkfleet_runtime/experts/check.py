@@ -1,0 +1,97 @@
+"""Prove a backend on this machine's device, with random weights and no artifact."""
+
+import math
+import os
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from multiprocessing import get_context
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .backends import Backend, candidates
+from .backends.reference import Reference
+from .samples import random_experts, random_inputs, relative_error
+
+TOLERANCE = 3e-3  # relative L2, against the reference in float64
+_LIMIT = 10.0
+_K = (4, 2, 3) * 4
+# (tokens, skew, dtype): decode and prefill take different kernels, and skew overfills an expert's batch.
+_CALLS = (
+    (1, 0, torch.float16),
+    (5, 0, torch.bfloat16),
+    (48, 1, torch.float16),
+    (600, 100, torch.bfloat16),
+)
+
+
+class Verdict(NamedTuple):
+    backend: str
+    ok: bool
+    error: float | None  # the worst relative error, where one was measured
+    reason: str
+
+
+def check(name: str, device: torch.device) -> Verdict:
+    """The verdict on the first candidate to pass, else on the last; its reason covers all that were tried."""
+    reasons = []
+    for backend in candidates(name):
+        # Native kernels can end their process or spoil its CUDA context, so each gets its own.
+        verdict = judge_apart(backend, device) if device.type == "cuda" else judge(backend, device)
+        reasons.append(f"{verdict.backend} {verdict.reason}")
+        if verdict.ok:
+            break
+    return verdict._replace(reason="; ".join(reasons))
+
+
+def judge(backend: type[Backend], device: torch.device) -> Verdict:
+    if obstacle := backend.obstacle(device):
+        return Verdict(backend.name, False, None, f"cannot run: {obstacle}")
+    try:
+        errors = list(_errors(backend, device))
+    except Exception as failure:  # whatever stops a backend is its verdict
+        summary = str(failure).partition("\n")[0]
+        return Verdict(backend.name, False, None, f"failed with {type(failure).__name__}: {summary}")
+    if not all(map(math.isfinite, errors)):
+        return Verdict(backend.name, False, None, "gave NaN or infinity")
+    error = max(errors)
+    where = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    reason = f"is {error:.1e} from the float64 reference on {where} (allowed: {TOLERANCE:.0e})"
+    return Verdict(backend.name, error <= TOLERANCE, error, reason)
+
+
+def judge_apart(backend: type[Backend], device: torch.device) -> Verdict:
+    # The child's standard output joins standard error, since libraries print as they load.
+    with ProcessPoolExecutor(1, get_context("spawn"), initializer=os.dup2, initargs=(2, 1)) as pool:
+        try:
+            return pool.submit(judge, backend, device).result()
+        except BrokenProcessPool:
+            return Verdict(backend.name, False, None, "crashed its process")
+
+
+def _errors(backend: type[Backend], device: torch.device) -> Iterator[float]:
+    # Kernels are picked by shape, so a GPU gets that of GLM-5.3-Flash.
+    hidden, width = (4096, 512) if device.type == "cuda" else (256, 128)
+    packed = random_experts(hidden, width, _K, device)
+    compute, exact = backend(packed, _LIMIT), Reference(packed, _LIMIT, torch.float64)
+    for tokens, skew, dtype in _CALLS:
+        states, ids, weights = random_inputs(packed, tokens, skew=skew, seed=tokens)
+        inputs = (states.to(dtype), ids, weights)
+        expected = exact(*inputs, torch.float64)
+        yield relative_error(compute(*inputs, torch.float32), expected)
+        if backend.capturable:
+            yield relative_error(replayed(compute, *inputs), expected)
+
+
+def replayed(compute: Backend, *inputs: Tensor) -> Tensor:
+    """The result of a CUDA graph that was captured on other inputs."""
+    states, ids, weights = static = [torch.zeros_like(tensor) for tensor in inputs]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = compute(states, ids, weights, torch.float32)
+    for target, source in zip(static, inputs, strict=True):
+        target.copy_(source)
+    graph.replay()
+    return out.clone()

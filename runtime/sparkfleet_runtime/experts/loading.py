@@ -1,0 +1,62 @@
+"""From where an artifact keeps one rank's experts to the packed form."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from ..artifact import Expert, RankExperts, Span
+from .packed import PackedExperts
+from .reading import Piece, read_pieces
+
+BATCH_BYTES = 64 << 20  # read at a time, which bounds the host memory in use
+THREADS = 8  # an SSD needs several requests in flight
+
+
+def load_experts(source: RankExperts, device: torch.device | str = "cpu") -> PackedExperts:
+    """Load what `open_artifact(root).experts(layer, rank)` found."""
+    k = [(expert.gate.k, expert.up.k, expert.down.k) for expert in source]
+    packed = PackedExperts.empty(source.hidden_size, source.width, k, device)
+    with ThreadPoolExecutor(THREADS) as pool:
+        for start, stop in _batches(source):
+            target = packed.select(start, stop)
+            if packed.device.type == "cpu":
+                _read(source.experts[start:stop], target, pool)
+            else:
+                staged = PackedExperts.empty(packed.hidden, packed.width, target.k, "cpu")
+                _read(source.experts[start:stop], staged, pool)
+                target.trellis.copy_(staged.trellis)
+                target.scales.copy_(staged.scales)
+    return packed
+
+
+def _batches(source: RankExperts) -> Iterator[tuple[int, int]]:
+    largest = max(sum(projection.trellis.length for projection in expert) for expert in source)
+    step = max(1, BATCH_BYTES // largest)
+    return ((start, min(start + step, len(source))) for start in range(0, len(source), step))
+
+
+def _read(experts: Sequence[Expert], into: PackedExperts, pool: Executor) -> None:
+    pieces, cuts = [], []
+    for span, target in _destinations(experts, into):
+        offset = span.offset
+        if span.cut is not None and span.cut.axis == 0:
+            offset, _ = next(span.runs())
+        elif span.cut is not None:
+            # The ranks' columns alternate every page or so: one large read beats hundreds of small ones.
+            axis, start, stop = span.cut
+            whole = target.new_empty(span.shape)
+            cuts.append((target, whole.narrow(axis, start, stop - start)))
+            target = whole
+        pieces.append(Piece(span.file, offset, target.numpy().data.cast("B")))
+    read_pieces(pieces, pool)
+    for target, part in cuts:
+        target.copy_(part)
+
+
+def _destinations(experts: Sequence[Expert], into: PackedExperts) -> Iterator[tuple[Span, Tensor]]:
+    for index, expert in enumerate(experts):
+        for projection, stored in enumerate(expert):
+            spans = (stored.trellis, stored.suh, stored.svh)
+            yield from zip(spans, into.projection(index, projection), strict=True)

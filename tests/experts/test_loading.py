@@ -1,0 +1,86 @@
+import os
+import shutil
+import subprocess
+
+import pytest
+import torch
+
+from sparkfleet_runtime.artifact import ArtifactError, open_artifact
+from sparkfleet_runtime.experts import TPRankEXL3Experts, load_experts, loading
+from sparkfleet_runtime.experts.samples import random_experts, random_inputs, relative_error
+from tests.experts.devices import CUDA
+from tests.experts.folders import BY_PROJECTION, LAYER, random_ranks, whole_layer, write_layer
+
+RANKS = random_ranks(BY_PROJECTION, hidden=512)
+
+
+@pytest.fixture
+def source(tmp_path):
+    return open_artifact(write_layer(tmp_path, RANKS)).experts(LAYER, 1)
+
+
+def assert_same(found, expected):
+    assert (found.k, found.offsets) == (expected.k, expected.offsets)
+    assert torch.equal(found.trellis.cpu(), expected.trellis)
+    assert torch.equal(found.scales.cpu(), expected.scales)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=CUDA)])
+@pytest.mark.parametrize("batch_bytes", [1, 300_000, loading.BATCH_BYTES])
+def test_loads_the_ranks_bytes_exactly(source, monkeypatch, device, batch_bytes):
+    monkeypatch.setattr(loading, "BATCH_BYTES", batch_bytes)
+    assert_same(load_experts(source, device), RANKS[1])
+
+
+def test_an_unsliced_layer_is_cut_into_ranks_that_sum_to_it(tmp_path):
+    whole = random_experts(256, 1024, BY_PROJECTION)
+    write_layer(tmp_path, [whole])
+    inputs = random_inputs(whole, 12, top_k=4)
+    found = sum(TPRankEXL3Experts(tmp_path, LAYER, r, "cpu", None, torch.float32)(*inputs) for r in range(4))
+    assert relative_error(found, whole_layer([whole], *inputs)) < 3e-6
+
+
+def test_reads_little_besides_this_rank_and_joins_neighbours(source, monkeypatch):
+    counts, preadv = [], os.preadv
+
+    def counted(*arguments):
+        counts.append(count := preadv(*arguments))
+        return count
+
+    monkeypatch.setattr(os, "preadv", counted)
+    monkeypatch.setattr("sparkfleet_runtime.experts.reading._PAGE", 4096)
+    load_experts(source)
+    assert source.rank_bytes <= sum(counts) < 1.2 * source.rank_bytes
+    assert len(counts) < len(list(source.spans())) / 2
+
+
+def test_goes_on_after_short_reads(source, monkeypatch):
+    preadv = os.preadv
+    monkeypatch.setattr(os, "preadv", lambda fd, buffers, at: preadv(fd, [buffers[0][:3001]], at))
+    assert_same(load_experts(source), RANKS[1])
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [(lambda file: os.truncate(file, 50_000), "ends before byte"), (os.remove, "cannot be read")],
+)
+def test_names_a_shard_that_changes_under_it(source, damage, message):
+    damage(source[1].gate.trellis.file)
+    with pytest.raises(ArtifactError, match=f"part-1.safetensors: {message}"):
+        load_experts(source)
+
+
+@pytest.mark.skipif(not shutil.which("fincore"), reason="needs fincore, from util-linux")
+def test_leaves_nothing_in_the_page_cache(source):
+    file = source[0].gate.trellis.file
+
+    def cached():
+        return int(subprocess.check_output(["fincore", "--bytes", "--noheadings", "--output=RES", file]))
+
+    with file.open("rb") as stream:
+        os.fsync(stream.fileno())
+        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if cached():
+        pytest.skip("this file system keeps files in memory")
+    load_experts(source)
+    assert cached() < source.rank_bytes / 20

@@ -1,0 +1,111 @@
+"""The CUDA backends at GLM-5.3-Flash's shape: 288 experts, hidden 4096, 512 wide on a rank."""
+
+import gc
+
+import pytest
+import torch
+
+from sparkfleet_runtime.experts import TPRankEXL3Experts
+from sparkfleet_runtime.experts.backends import BACKENDS
+from sparkfleet_runtime.experts.backends.reference import Reference
+from sparkfleet_runtime.experts.check import check, replayed
+from sparkfleet_runtime.experts.samples import random_experts, random_inputs, relative_error
+from tests.experts.devices import CUDA, KERNELS, on_cuda
+from tests.experts.folders import BY_PROJECTION, LAYER, random_ranks, whole_layer, write_layer
+
+pytestmark = [*CUDA, pytest.mark.slow]
+K = ((2, 3) * 7 + (4,) * 4) * 16
+each_kernel = pytest.mark.parametrize("name", [on_cuda(name) for name in KERNELS])
+each_capturable = pytest.mark.parametrize("name", [on_cuda(n) for n in KERNELS if BACKENDS[n].capturable])
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    return random_ranks(K, 4096, 512, "cuda")
+
+
+@pytest.fixture(scope="module")
+def folder(ranks, tmp_path_factory):
+    return write_layer(tmp_path_factory.mktemp("real"), ranks)
+
+
+@pytest.fixture
+def assert_close(record_property):
+    def compare(found, expected):
+        record_property("error", error := relative_error(found, expected))
+        assert error < 3e-3
+        # One dropped row among thousands hides in the overall error.
+        assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < 1e-2
+
+    return compare
+
+
+def exact(packed, *inputs):
+    return Reference(packed, 10.0, torch.float64)(*inputs, torch.float64)
+
+
+@each_kernel
+@pytest.mark.parametrize(
+    ("tokens", "skew"),
+    [(1, 0), (4, 0), (32, 0), (33, 1), (64, 100), (65, 0), (129, 100), (512, 1), (4096, 0), (4096, 100)],
+)
+def test_agrees_with_the_reference(ranks, name, tokens, skew, assert_close):
+    inputs = random_inputs(ranks[0], tokens, skew=skew)
+    assert_close(BACKENDS[name](ranks[0], 10.0)(*inputs, torch.float16), exact(ranks[0], *inputs))
+
+
+@each_kernel
+@pytest.mark.parametrize("top_k", [1, 8])
+def test_all_tokens_on_one_expert(ranks, name, top_k, assert_close):
+    states, ids, weights = random_inputs(ranks[0], 4096, top_k)
+    inputs = (states, ids.fill_(17), weights)
+    assert_close(BACKENDS[name](ranks[0], 10.0)(*inputs, torch.float16), exact(ranks[0], *inputs))
+
+
+@each_kernel
+@pytest.mark.parametrize("tokens", [3, 200])
+def test_k_by_projection(name, tokens, assert_close):
+    packed = random_experts(4096, 512, BY_PROJECTION * 2, "cuda")
+    inputs = random_inputs(packed, tokens)
+    assert_close(BACKENDS[name](packed, 10.0)(*inputs, torch.float16), exact(packed, *inputs))
+
+
+@each_capturable
+@pytest.mark.parametrize("tokens", [1, 48, 600])
+def test_a_graph_replays_with_new_routing(ranks, name, tokens, assert_close):
+    """Capture fails on any wait for the device, so this also shows that there is none."""
+    states, ids, weights = random_inputs(ranks[0], tokens, skew=2)
+    inputs = (states.bfloat16(), ids.int(), weights)
+    assert_close(replayed(BACKENDS[name](ranks[0], 10.0), *inputs), exact(ranks[0], *inputs))
+
+
+@each_kernel
+def test_four_ranks_from_a_folder_sum_to_the_whole_layer(ranks, folder, name, assert_close):
+    layers = [TPRankEXL3Experts(folder, LAYER, rank, "cuda", backend=name) for rank in range(4)]
+    for tokens in (2, 100):
+        inputs = random_inputs(ranks[0], tokens, skew=2)
+        assert_close(sum(layer(*inputs).float() for layer in layers), whole_layer(ranks, *inputs))
+
+
+@each_capturable
+def test_layers_share_scratch_and_unload_frees_it(ranks, folder, name):
+    def allocated():
+        gc.collect()
+        return torch.cuda.memory_allocated()
+
+    before = allocated()
+    first = TPRankEXL3Experts(folder, LAYER, 0, "cuda", backend=name)
+    with_first = allocated()
+    second = TPRankEXL3Experts(folder, LAYER, 1, "cuda", backend=name)
+    assert with_first - before < ranks[0].nbytes + (256 << 20)
+    assert allocated() - with_first < ranks[1].nbytes + (8 << 20)
+    first.unload()
+    second.unload()
+    assert allocated() == before
+
+
+@pytest.mark.parametrize("best", [on_cuda(KERNELS[0])])
+def test_auto_takes_the_best_backend(folder, best):
+    assert TPRankEXL3Experts(folder, LAYER, 0, "cuda").backend == best
+    verdict = check("auto", torch.device("cuda"))
+    assert (verdict.backend, verdict.ok) == (best, True), verdict.reason
