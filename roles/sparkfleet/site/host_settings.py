@@ -45,6 +45,8 @@ def _mentions_secret(annotation: object) -> bool:
 
 
 def _plain(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
     return value.get_secret_value() if isinstance(value, SecretStr) else value
 
 

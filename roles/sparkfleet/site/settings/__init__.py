@@ -4,10 +4,9 @@ from sparkfleet.site.settings.build import BuildSettings
 from sparkfleet.site.settings.core import CoreSettings
 from sparkfleet.site.settings.model import ModelSettings
 from sparkfleet.site.settings.serving import ServingSettings
+from sparkfleet.site.wording import PREFIX
 
 __all__ = ["PREFIX", "Settings"]
-
-PREFIX = "sparkfleet_"
 
 
 class Settings(CoreSettings, ModelSettings, ServingSettings, BuildSettings):
