@@ -105,17 +105,16 @@ def bump(pins: tuple[str, ...], name: str, write: bool, as_json: bool) -> None:
     """
     # Imported here, so that `patch` does not wait for pydantic.
     from sparkfleet.patches.bumps import try_bump
-    from sparkfleet.site.stack import load_stack
+    from sparkfleet.site.stack import find_stack
 
-    is_path = name.lower().endswith(".toml") or "/" in name
-    stack = load_stack(name if is_path else Path("inventories/stacks", f"{name}.toml"))
-    result = try_bump(stack, pins)
+    result = try_bump(find_stack(name, to_write=write), pins)
     written = write and not result.problems
     if written:
         result.write()
     if as_json:
         click.echo(json.dumps(result.as_json() | {"written": written}))
     else:
+        stack = result.candidate
         hint = "" if result.problems else f" --write updates {stack.path.name} and its lock."
         ending = f"Updated {stack.path} and its lock." if written else f"Nothing was written.{hint}"
         click.echo(f"{result.as_text()}\n\n{ending}")

@@ -93,7 +93,7 @@ class Host:
     def power_on(self) -> None:
         self.power_off()
         enter = ("nsenter", f"--net={network.NAMESPACES / self.namespace}", "unshare", "--mount")
-        boot = ("sh", _BOOT, f"--machine={self.name}", *self._read("options.json"))
+        boot = ("sh", str(_BOOT), f"--machine={self.name}", *self._read("options.json"))
         sudo(*cgroups.inside(self._cgroup, "sh", "-c", _DETACH, "-", *enter, *boot), cwd=self.folder)
 
     def power_off(self) -> None:

@@ -119,7 +119,7 @@ class Image:
             "Acquire::Languages": "none",
             "Acquire::Retries": "3",
         }
-        apt = ("apt-get", "-c", config, *(f"-o{name}={value}" for name, value in settings.items()))
+        apt = ("apt-get", "-c", str(config), *(f"-o{name}={value}" for name, value in settings.items()))
         output(*apt, "update", "--error-on=any", doing="Reading Debian's package lists")
         download = ("install", "--yes", "--download-only", "--no-install-recommends", "--", *packages)
         output(*apt, *download, doing="Downloading from Debian 12")

@@ -10,10 +10,11 @@ from packaging.utils import canonicalize_name
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from sparkfleet.site.project import stack_path
 from sparkfleet.site.stack_schema import Cuda, Engine, PatchEntry, Source, StackFile, Table
 from sparkfleet_runtime.errors import InputError
 
-__all__ = ["Cuda", "Engine", "PatchEntry", "Source", "Stack", "load_stack"]
+__all__ = ["Cuda", "Engine", "PatchEntry", "Source", "Stack", "find_stack", "load_stack"]
 
 FORMAT = 1
 _MAX_BYTES = 1 << 20
@@ -90,6 +91,17 @@ def load_stack(path: Path | str) -> Stack:
     if problems:
         raise InputError("\n".join(f"{path}: {problem}" for problem in problems[:20]))
     return stack
+
+
+def find_stack(name: str, *, to_write: bool = False) -> Stack:
+    """The stack that a command line names."""
+    path = stack_path(name)
+    if to_write and path.is_absolute() and Path(name).name == name and path.exists():
+        raise InputError(
+            f"This folder has no stack {name}, and {path} is sparkfleet's own. "
+            "Run this in a project: `sparkfleet init DIR` makes one."
+        )
+    return load_stack(path)
 
 
 def _read(path: Path) -> dict[str, Any]:
