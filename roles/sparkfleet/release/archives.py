@@ -13,10 +13,11 @@ from urllib.parse import unquote, urlsplit
 from urllib.request import urlopen
 
 from sparkfleet.release.cache import cache_dir
-from sparkfleet.release.index import Origin, Platform, hide_credentials, sha256, wheel
+from sparkfleet.release.index import Origin, Platform, sha256, wheel
 from sparkfleet.site.lock import Pin, read_lock
 from sparkfleet.site.stack import Source, Stack
 from sparkfleet_runtime.errors import InputError, SparkfleetError
+from sparkfleet_runtime.node.builds.job import hide_credentials
 
 
 def origin_of(settings: object) -> Origin:

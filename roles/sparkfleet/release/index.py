@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import re
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,7 @@ from sparkfleet.release.cache import cache_dir
 from sparkfleet.site.lock import Pin, format_lock
 from sparkfleet.site.stack import Stack
 from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node.builds.job import hide_credentials
 
 # The installer on the nodes: its wheels for aarch64 and x86_64.
 UV = Pin(
@@ -177,7 +177,3 @@ def _pip_download(folder: Path, platform: Platform, environment: Mapping[str, st
     ]
     said += [line.strip() for line in done.stdout.splitlines() if "(constraint)" in line]
     return hide_credentials("\n".join(said[-8:]) or "nothing") if done.returncode else ""
-
-
-def hide_credentials(text: str) -> str:
-    return re.sub(r"://[^/\s]*@", "://****@", text)

@@ -12,10 +12,11 @@ from pathlib import Path
 from uv import find_uv_bin
 
 from sparkfleet.release.archives import fetch
-from sparkfleet.release.index import Platform, hide_credentials
+from sparkfleet.release.index import Platform
 from sparkfleet.site.lock import format_lock, parse_lock, read_lock
 from sparkfleet.site.stack import Stack
 from sparkfleet_runtime.errors import InputError, SparkfleetError
+from sparkfleet_runtime.node.builds.job import hide_credentials
 
 
 def resolve(stack: Stack, *, upgrade: bool = False) -> str:

@@ -1,13 +1,27 @@
 from pathlib import Path
 from typing import Annotated
 
+from pydantic import PlainValidator, SecretStr
+
 from sparkfleet.site.settings.fields import PER_HOST, NodePath, Number, Secret, Section
+
+
+def _folder_or_url(value: object) -> Path | SecretStr | None:
+    """Only a URL can hold credentials, and a secret is masked wherever it is printed."""
+    text = str(value.get_secret_value() if isinstance(value, SecretStr) else value or "").strip()
+    if not text:
+        return None
+    if text.isprintable() and "://" in text:
+        return SecretStr(text)
+    if text.isprintable() and text.startswith("/"):
+        return Path(text)
+    raise ValueError("expected an absolute path on the nodes, or a URL")
 
 
 class BuildSettings(Section):
     """Building releases"""
 
-    wheelhouse: Annotated[Secret | None, PER_HOST] = None
+    wheelhouse: Annotated[Path | SecretStr | None, PlainValidator(_folder_or_url), PER_HOST] = None
     """A folder on the nodes, or a URL, that holds the stack's wheels. Without `sparkfleet_index_url`, no
     index is used."""
 

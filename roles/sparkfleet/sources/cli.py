@@ -1,0 +1,70 @@
+"""`sparkfleet stack`: what a stack needs done on the controller."""
+
+from pathlib import Path
+
+import click
+
+from sparkfleet.release import archives, locking, wheelhouse
+from sparkfleet.release.index import Platform
+from sparkfleet.site.lock import load_lock, parse_lock, read_lock
+from sparkfleet.site.stack import find_stack
+from sparkfleet_runtime.errors import InputError
+
+
+@click.group()
+def stack() -> None:
+    """Check a stack, lock it, or collect its wheels.
+
+    STACK is a name in inventories/stacks, or the path of a .toml file.
+    """
+
+
+@stack.command()
+@click.argument("name", metavar="STACK")
+def check(name: str) -> None:
+    """Check the stack file, and that its lock still suits it."""
+    found = find_stack(name)
+    pins = load_lock(found)
+    click.echo(f"{found.name}: {len(pins)} packages locked for {Platform.of(found)}")
+    for key, source in found.sources.items():
+        click.echo(f"  source {key} {source.pin}")
+    for patch in found.patches:
+        click.echo(f"  patch {patch.name or patch.path}, expected: {patch.expect}")
+
+
+@stack.command()
+@click.argument("name", metavar="STACK")
+@click.option("--upgrade", is_flag=True, help="Also move the packages that could stay where they are.")
+def lock(name: str, upgrade: bool) -> None:
+    """Resolve the stack for the nodes' platform and write its lock."""
+    found = find_stack(name, to_write=True)
+    try:
+        before = {pin.name: pin.version for pin in read_lock(found).values()}
+    except InputError:
+        before = {}
+    text = locking.resolve(found, upgrade=upgrade)
+    after = {pin.name: pin.version for pin in parse_lock(text).values()}
+    partial = found.lock_path.with_name(f".{found.lock_path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(found.lock_path)
+    for package in sorted(before | after) if before else ():
+        if before.get(package) != after.get(package):
+            click.echo(f"  {package} {before.get(package, '(new)')} -> {after.get(package, '(dropped)')}")
+    click.echo(f"{found.lock_path}: {len(after)} packages")
+
+
+@stack.command("wheelhouse")
+@click.argument("name", metavar="STACK")
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+def fill_wheelhouse(name: str, folder: Path) -> None:
+    """Put every wheel that the nodes need into FOLDER, and check those that are there.
+
+    It also caches the stack's sources, so that this machine can then deploy with no route out.
+    """
+    found = find_stack(name)
+    files = wheelhouse.fill(found, folder, verify=True, say=click.echo)
+    for source in found.sources:
+        archives.fetch(found, source)
+    size = sum(file.stat().st_size for file in files)
+    click.echo(f"{folder}: {len(files)} wheels, {size / 1e9:.2f} GB")
+    click.echo("Copy it to each node, or serve it, and name it in sparkfleet_wheelhouse.")

@@ -1,0 +1,72 @@
+"""Stages each cluster's release beside whatever is serving."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from sparkfleet.release.build import Build
+from sparkfleet.release.build_recipe import Recipe
+from sparkfleet.release.build_supply import Supply
+from sparkfleet.release.patched import Patched, PlannedPatch
+from sparkfleet.release.plan import Change, Cluster, Item, Note, Run, role
+from sparkfleet.release.values import StagedRelease
+from sparkfleet_runtime.errors import InputError
+
+
+@role("Release")
+def release(run: Run) -> Iterator[Item]:
+    # Clusters that want the same release build it together, and all draw on one another's compiled results.
+    alike: dict[str, tuple[Recipe, Patched, list[Cluster]]] = {}
+    for cluster in run.clusters:
+        patched = _patched(run, cluster)
+        verdicts = [{"name": p.name, "source": p.source, "verdict": p.verdict} for p in patched.patches]
+        recipe = Recipe(cluster.stack, patched.edits, verdicts)
+        alike.setdefault(recipe.id, (recipe, patched, []))[2].append(cluster)
+    supply = Supply()
+    builds = [Build(r, [n for c in clusters for n in c.nodes], supply) for r, _, clusters in alike.values()]
+    for build, (recipe, patched, clusters) in zip(builds, alike.values(), strict=True):
+        yield from build.problems()
+        yield from _building(run, build, patched.patches)
+        yield from _repairs(build)
+        yield from _kept_warnings(build)
+        for cluster in clusters:
+            yield StagedRelease(cluster, recipe.id, repaired=any(n in build.drifted for n in cluster.nodes))
+
+
+def _patched(run: Run, cluster: Cluster) -> Patched:
+    found = run.find(Patched, cluster)
+    if not found and cluster.stack.patches:
+        raise InputError(f"{cluster.stack.path} has patches. List patches.series before sources.release.")
+    return found or Patched(cluster, (), {})
+
+
+def _building(run: Run, build: Build, patches: Sequence[PlannedPatch]) -> Iterator[Item]:
+    if not build.lacking:
+        return
+    summary = f"build release {build.recipe.id}: {build.summary()}"
+    yield Change(build.lacking, summary, partial(_build, run, build), disk_bytes=build.disk_bytes())
+    for patch in patches:
+        if patch.diff:
+            # The build applies it. On a line of its own, it prints once for all releases that have it.
+            summary = f"patch {patch.source} with {patch.name}: {patch.reason}"
+            yield Change(build.lacking, summary, lambda: None, diff=patch.diff)
+        else:
+            yield Note(f"{patch.name} is {patch.verdict}: {patch.reason}")
+
+
+def _build(run: Run, build: Build) -> None:
+    build.run()
+    for node, warning in build.warnings.items():
+        run.warn(f"{node.name}: {warning}")
+
+
+def _repairs(build: Build) -> Iterator[Change]:
+    for node in build.drifted:
+        files = ", ".join(build.surveys[node]["state"]["drift"])
+        summary = f"restore what was edited in release {build.recipe.id}: {files}"
+        yield Change([node], summary, partial(build.repair, node))
+
+
+def _kept_warnings(build: Build) -> Iterator[Note]:
+    for node, survey in build.surveys.items():
+        for warning in survey["state"]["warnings"]:
+            yield Note(f"{node.name}: when release {build.recipe.id} was built: {warning.splitlines()[0]}")

@@ -1,0 +1,70 @@
+"""Bytecode for an environment. The service cannot write any, so without it every start would compile."""
+
+import os
+import re
+import subprocess
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from sparkfleet_runtime.node.builds.job import Job
+
+# Half of all the source text, of which a start imports a handful of files at most.
+_RARELY_IMPORTED = re.compile(
+    r"(^|/)(tests?|benchmarks?|examples?)/"
+    r"|^torch/(testing/_internal|onnx)/"
+    r"|^transformers/models/(?!auto/)[^/]+/(modeling|modular|convert)_"
+    r"|^(vllm|sympy)/(model_executor/models/(?!glm|interfaces|registry|utils|config|__)|physics/|stats/)"
+)
+
+
+def make(job: Job) -> None:
+    """Take it from sibling environments where they hold the very same source file; compile the rest."""
+    siblings = [other for other in job.folder.parent.iterdir() if job.layout.is_complete(other)]
+    inside = job.site.relative_to(job.folder)
+    donors = [str(other / inside) for other in sorted(siblings, key=os.path.getmtime, reverse=True)]
+    tag = "cpython-" + job.order["python"].replace(".", "")
+    left = [path for path in _sources(job.site) if not _borrow(str(job.site), path, donors, tag)]
+    job.say(f"Compiling {len(left)} Python files")
+    compile_files(job, [job.site / path for path in left])
+
+
+def compile_files(job: Job, files: Sequence[Path]) -> None:
+    workers = min(len(os.sched_getaffinity(0)), 16, len(files) // 100 + 1)
+
+    def work(start: int) -> None:
+        # Packages carry files that are not meant to compile, so the exit status says nothing.
+        subprocess.run(
+            [job.python, "-I", "-S", "-X", "utf8", "-W", "ignore", "-m", "compileall", "-qq", "-i", "-"],
+            input=b"".join(os.fsencode(file) + b"\n" for file in files[start::workers]),
+            env=job.environment(),
+            capture_output=True,
+        )
+
+    with ThreadPoolExecutor(workers) as pool:
+        list(pool.map(work, range(workers)))
+
+
+def _sources(site: Path) -> Iterator[str]:
+    for folder, _, names in os.walk(site):
+        prefix = f"{folder}/"[len(str(site)) + 1 :]
+        paths = (prefix + name for name in names if name.endswith(".py"))
+        yield from (path for path in paths if not _RARELY_IMPORTED.search(path))
+
+
+def _borrow(site: str, path: str, donors: Sequence[str], tag: str) -> bool:
+    """Plain strings, as this runs for some ten thousand files."""
+    folder, name = os.path.split(path)
+    cache = os.path.join(folder, "__pycache__")
+    compiled = f"{cache}/{name[:-3]}.{tag}.pyc"
+    for donor in donors:
+        try:
+            if os.path.samefile(f"{site}/{path}", f"{donor}/{path}"):
+                os.makedirs(f"{site}/{cache}", exist_ok=True)
+                os.link(f"{donor}/{compiled}", f"{site}/{compiled}")
+                return True
+        except FileExistsError:
+            return True
+        except OSError:
+            continue
+    return False

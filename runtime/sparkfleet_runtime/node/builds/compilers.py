@@ -1,0 +1,107 @@
+"""Compiling, inside the unfinished environment: so against the very packages that the result will meet."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node.builds import environment, store
+from sparkfleet_runtime.node.builds.job import Job, Order, Tree
+from sparkfleet_runtime.node.layout import Layout
+
+GIB = 1 << 30
+_RESERVE = 2 * GIB  # left to whatever else runs, a serving model above all
+_FUSED = "sparkfleet_runtime.experts.fused.build"
+
+# exllamav3's own build, with its own sources and flags, but without the rest of the package.
+EXLLAMAV3_BUILD = """
+import importlib, importlib.util, sys
+from torch.utils import cpp_extension
+load = cpp_extension.load
+cpp_extension.load = lambda *a, **k: load(*a, **{**k, "verbose": True, "build_directory": sys.argv[1]})
+sys.modules["exllamav3"] = importlib.util.module_from_spec(importlib.util.find_spec("exllamav3"))
+importlib.import_module("exllamav3.ext")
+"""
+
+
+def free_memory() -> int:
+    found = re.search(r"^MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text(), re.MULTILINE)
+    return int(found[1]) * 1024 if found else 0
+
+
+def job_count(free: int, cores: int, job_gib: float) -> int:
+    """How many compilers fit in memory, which on a Spark is also the GPU's."""
+    fitting = int((free - _RESERVE) / (job_gib * GIB))
+    if fitting < 1:
+        raise SparkfleetError(
+            f"Only {free / GIB:.1f} GiB of memory is free, and one compiler needs {job_gib:g} GiB beside a "
+            f"reserve of {_RESERVE // GIB}. Run deploys/stop.py first, or lower sparkfleet_build_job_gib."
+        )
+    return min(cores, fitting)
+
+
+def wheel(layout: Layout, order: Order, tree: Tree, key: str, job_gib: float) -> None:
+    """Build a source tree, patched, into the store."""
+    job = Job(layout, order)
+    limits = _limits(job_gib)
+    with _workshop(job, key) as work:
+        project = environment.unpack(job, tree, work / "source")
+        options = ["--wheel", "--no-build-isolation", "--no-sources", "--force-pep517", "--offline"]
+        arguments: list[str | Path] = ["--python", job.python, "--out-dir", work / "built", project]
+        doing = f"Building {tree['name']} with {limits['MAX_JOBS']} jobs"
+        job.uv(doing, "build", *options, *arguments, env=limits, heavy=True)
+        _keep(layout, key, next((work / "built").glob("*.whl")))
+
+
+def exllamav3_extension(layout: Layout, order: Order, key: str, job_gib: float) -> None:
+    """Build what exllamav3 would otherwise compile on its first import, into the store."""
+    job = Job(layout, order)
+    limits = _limits(job_gib)
+    _require_nvcc(job)
+    with _workshop(job, key) as work:
+        doing = f"Compiling exllamav3's extension with {limits['MAX_JOBS']} jobs"
+        job.run(doing, [job.python, "-I", "-u", "-c", EXLLAMAV3_BUILD, work], limits, heavy=True)
+        _keep(layout, key, work / "exllamav3_ext.so")
+
+
+def fused_kernel(layout: Layout, order: Order, job_gib: float) -> str | None:
+    """Build the runtime's own kernel beside its source. Serving can do without, so a failure is returned."""
+    job = Job(layout, order)
+    try:
+        _require_nvcc(job)
+        job.run("Compiling the fused expert kernel", [job.python, "-I", "-m", _FUSED], _limits(job_gib), True)
+    except SparkfleetError as error:
+        return str(error)
+    return None
+
+
+def _limits(job_gib: float) -> dict[str, str]:
+    jobs = str(job_count(free_memory(), len(os.sched_getaffinity(0)), job_gib))
+    names = ("MAX_JOBS", "CMAKE_BUILD_PARALLEL_LEVEL", "CARGO_BUILD_JOBS")
+    return dict.fromkeys(names, jobs) | {"NVCC_THREADS": "1"}
+
+
+def _require_nvcc(job: Job) -> None:
+    nvcc = Path(job.order["env"]["CUDA_HOME"], "bin/nvcc")
+    if not nvcc.exists():
+        raise SparkfleetError(f"There is no {nvcc}. Run deploys/provision.py, or set sparkfleet_cuda_home.")
+
+
+@contextmanager
+def _workshop(job: Job, key: str) -> Iterator[Path]:
+    """On the root's disk: /tmp may be memory."""
+    work = job.shared / "work" / key
+    shutil.rmtree(work, ignore_errors=True)
+    work.mkdir(parents=True)
+    try:
+        yield work
+    finally:
+        shutil.rmtree(work, ignore_errors=True)
+
+
+def _keep(layout: Layout, key: str, file: Path) -> None:
+    shutil.move(file, store.expect(layout, key))
+    store.accept(layout, key)

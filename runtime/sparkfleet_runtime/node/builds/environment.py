@@ -1,0 +1,105 @@
+"""The steps that make an environment, in the order in which the controller calls them."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from sparkfleet_runtime.node import files
+from sparkfleet_runtime.node.builds import bytecode, edits, store, tools
+from sparkfleet_runtime.node.builds.job import Edit, Job, Order, Tree
+from sparkfleet_runtime.node.layout import MARK, Layout
+
+RECORD = "release.json"
+
+
+def create(layout: Layout, order: Order, lock: str) -> None:
+    """An environment with the locked packages, in place of whatever an unfinished build left."""
+    job = Job(layout, order)
+    if job.folder.exists():
+        (job.folder / MARK).unlink(missing_ok=True)
+        shutil.rmtree(job.folder)
+    job.folder.mkdir(parents=True)
+    (job.folder / "requirements.lock").write_text(lock)
+    python = tools.find_python(job)
+    job.uv(
+        f"Making an environment on {python}", "venv", "--no-project", "--python", python, job.folder / "venv"
+    )
+    _install_lock(job, f"Installing {lock.count('==')} locked packages")
+
+
+def patch_locked(layout: Layout, order: Order, distribution: str, changes: list[Edit]) -> None:
+    job = Job(layout, order)
+    if edits.unexpected(job.site, changes):
+        # An edit in place of an older release's file goes through the hard link into uv's cache.
+        job.uv(f"Dropping an altered {distribution} from the cache", "cache", "clean", distribution)
+        _install_lock(job, f"Installing {distribution} again", f"--reinstall-package={distribution}")
+    edits.apply(job.site, changes)
+
+
+def add_wheel(layout: Layout, order: Order, key: str, changes: list[Edit]) -> None:
+    job = Job(layout, order)
+    _install_wheel(job, store.require(layout, key))
+    edits.apply(job.site, changes)
+
+
+def add_extension(layout: Layout, order: Order, key: str) -> None:
+    library = store.require(layout, key)
+    files.write(Job(layout, order).site / library.name, library.read_bytes(), 0o755)
+
+
+def add_checkout(layout: Layout, order: Order, tree: Tree) -> None:
+    """A source that is not built: its folder goes on the path."""
+    job = Job(layout, order)
+    project = unpack(job, tree, job.folder / "sources" / tree["name"])
+    files.write(job.site / f"sparkfleet-source-{tree['name']}.pth", os.fsencode(project) + b"\n")
+    bytecode.compile_files(job, list(project.rglob("*.py")))
+
+
+def add_runtime(layout: Layout, order: Order, name: str, wheel: bytes) -> None:
+    job = Job(layout, order)
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, name).write_bytes(wheel)
+        _install_wheel(job, Path(scratch, name), "--no-cache", "--link-mode=copy")
+
+
+def finish(layout: Layout, order: Order, record: dict[str, Any]) -> None:
+    job = Job(layout, order)
+    bytecode.make(job)
+    for source in record["patched"].values():
+        if source.pop("built"):
+            # These were patched before their build, and only some are in the wheel as they were.
+            hashes = source["files"].items()
+            source["files"] = {
+                path: after for path, after in hashes if store.digest(job.site / path) == after
+            }
+    files.write(job.folder / RECORD, json.dumps(record, indent=2).encode() + b"\n")
+    # After a power cut the mark must not stand over files that never reached the disk.
+    subprocess.run(["sync", "--file-system", job.folder], check=True)
+    files.write(job.folder / MARK, b"")
+    job.say("Complete")
+
+
+def unpack(job: Job, tree: Tree, folder: Path) -> Path:
+    """Returns the patched project's folder."""
+    folder.mkdir(parents=True)
+    archive = store.require(job.layout, tree["key"])
+    job.run(f"Unpacking {tree['name']}", ["tar", "--no-same-owner", "-xf", archive, "-C", folder])
+    edits.apply(folder / tree["subdirectory"], tree["changes"])
+    return folder / tree["subdirectory"]
+
+
+def _install_lock(job: Job, doing: str, *more: str) -> None:
+    lock = job.folder / "requirements.lock"
+    if lock.stat().st_size:
+        options = ["--require-hashes", "--no-deps", "--only-binary=:all:", *more]
+        options += ["--no-index"] if job.order["no_index"] else []
+        job.uv(doing, "pip", "install", "--python", job.python, *options, "-r", lock)
+
+
+def _install_wheel(job: Job, wheel: Path, *more: str) -> None:
+    options = ["--no-deps", "--offline", *more]
+    job.uv(f"Installing {wheel.name}", "pip", "install", "--python", job.python, *options, wheel.as_uri())

@@ -1,0 +1,137 @@
+"""What the controller asks for, and the folder and log of the build that answers."""
+
+import os
+import re
+import subprocess
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TypedDict
+
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.process import SYSTEM_PATH, progress, tail
+
+_CERTIFICATES = Path("/etc/ssl/certs/ca-certificates.crt")
+_STEP = re.compile(r"\[\s*(\d+/\d+|\d+%)\]")  # ninja's and make's counters
+_TAIL_LINES = 25
+_PROGRESS_SECONDS = 15
+
+
+class Order(TypedDict):
+    folder: str  # relative to the root
+    python: str
+    uv: str  # its version
+    no_index: bool
+    env: dict[str, str]  # where uv finds packages, and what CUDA builds need
+
+
+class Edit(TypedDict):
+    """One file of a change set. A hash of None means that there is no such file."""
+
+    path: str
+    before: str | None
+    after: str | None
+    content: str  # base64
+    mode: int | None
+
+
+class Tree(TypedDict):
+    """A source tree that lies in the store as a tar."""
+
+    name: str
+    key: str
+    subdirectory: str  # where its project is; the changes are relative to that
+    changes: list[Edit]
+
+
+class Job:
+    def __init__(self, layout: Layout, order: Order) -> None:
+        os.umask(0o022)  # the service user must be able to read the result
+        self.layout, self.order = layout, order
+        self.shared = layout.root / "builds"
+        self.folder = layout.root / order["folder"]
+        self.python = self.folder / "venv/bin/python"
+        self.site = self.folder / f"venv/lib/python{order['python']}/site-packages"
+        self.log = layout.logs / f"build-{order['folder'].replace('/', '-')}.log"
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+
+    def say(self, text: str) -> None:
+        progress(text)
+        with self.log.open("a", encoding="utf-8") as log:
+            log.write(f"== {time.strftime('%F %T')} {text}\n")
+
+    def uv(
+        self, doing: str, *args: str | Path, env: Mapping[str, str] | None = None, heavy: bool = False
+    ) -> None:
+        self.run(doing, [self.shared / f"uv-{self.order['uv']}", *args], env=env, heavy=heavy)
+
+    def run(
+        self,
+        doing: str,
+        argv: Sequence[str | Path],
+        env: Mapping[str, str] | None = None,
+        heavy: bool = False,
+    ) -> None:
+        """Run one step into the log. A `heavy` one gives way to a model that is serving."""
+        self.say(doing)
+        last: deque[str] = deque(maxlen=_TAIL_LINES)
+        reported = time.monotonic()
+        with (
+            self.log.open("a", encoding="utf-8", buffering=1) as log,
+            subprocess.Popen(
+                argv,
+                cwd="/",
+                env=self.environment(env),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                encoding="utf-8",
+                errors="replace",
+            ) as child,
+        ):
+            if heavy:
+                _give_way(child.pid)
+            for line in map(hide_credentials, child.stdout or ()):
+                log.write(line)
+                last.append(line)
+                if time.monotonic() - reported > _PROGRESS_SECONDS:
+                    step = _STEP.search(line[:40])
+                    progress(f"{doing}: {step[1] if step else line.strip()[:80]}")
+                    reported = time.monotonic()
+        if child.returncode:
+            how = "was killed, perhaps for lack of memory" if child.returncode == -9 else "failed"
+            end = tail("".join(last), _TAIL_LINES)
+            raise SparkfleetError(f"{doing} {how}. The end of {self.log}:{end}")
+
+    def environment(self, extra: Mapping[str, str] | None = None) -> dict[str, str]:
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "VIRTUAL_ENV"))}
+        cuda = [f"{home}/bin"] if (home := self.order["env"].get("CUDA_HOME")) else []
+        return {
+            **inherited,
+            "PATH": ":".join([str(self.python.parent), *cuda, os.environ.get("PATH") or SYSTEM_PATH]),
+            "NO_COLOR": "1",
+            "PYTHONUNBUFFERED": "1",
+            "UV_CACHE_DIR": str(self.shared / "uv-cache"),
+            "UV_HTTP_TIMEOUT": "300",
+            # A package that two releases share takes its space once, and keeps its bytecode.
+            "UV_LINK_MODE": "hardlink",
+            "UV_PYTHON_INSTALL_DIR": str(self.shared / "python"),
+            # They may hold a proxy's. But uv will not start on an empty store, even to read a folder.
+            "UV_SYSTEM_CERTS": "1" if _CERTIFICATES.exists() else "0",
+            **self.order["env"],
+            **(extra or {}),
+        }
+
+
+def _give_way(pid: int) -> None:
+    """The compilers that it starts inherit both: the kernel then kills one of them, never the model."""
+    with suppress(OSError):
+        Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
+        os.setpriority(os.PRIO_PROCESS, pid, 10)
+
+
+def hide_credentials(line: str) -> str:
+    return re.sub(r"://[^/\s]*@", "://****@", line)
