@@ -1,0 +1,103 @@
+"""What a role is: a function from settings and observations to the changes that are missing."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from sparkfleet.release import console
+from sparkfleet.release.agent import Node
+from sparkfleet.site.settings import Settings
+from sparkfleet.site.stack import Stack
+
+
+@dataclass(frozen=True, eq=False)
+class Cluster:
+    name: str
+    stack: Stack
+    members: dict[str, Settings]  # all four, by rank
+    nodes: list[Node]  # those that are within --limit and answer
+    unreachable: dict[str, str] = field(default_factory=dict)  # why, by name
+
+    @property
+    def settings(self) -> Settings:
+        return next(iter(self.members.values()))
+
+    @property
+    def complete(self) -> bool:
+        return len(self.nodes) == len(self.members)
+
+
+@dataclass(frozen=True)
+class Change:
+    """One node's changes run in order, beside other nodes'. A change to several nodes runs alone."""
+
+    nodes: Sequence[Node]
+    summary: str
+    action: Callable[[], object]
+    diff: str = ""
+    disk_bytes: int = 0  # that it needs on each of its nodes
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Stops the deploy before any change, unless `check` is in the node's sparkfleet_skip_checks."""
+
+    node: Node | None
+    check: str | None
+    message: str
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+
+
+@dataclass(frozen=True)
+class Value:
+    """What a role hands to later ones."""
+
+    cluster: Cluster
+
+
+Item = Change | Problem | Note | Value
+Kind = TypeVar("Kind", bound=Value)
+
+
+@dataclass
+class Run:
+    clusters: list[Cluster]
+    dry: bool
+    items: list[Item] = field(default_factory=list)  # of the roles planned so far
+
+    say = staticmethod(console.say)
+    warn = staticmethod(console.warn)
+    conclude = staticmethod(console.conclude)
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for cluster in self.clusters for node in cluster.nodes]
+
+    def find(self, kind: type[Kind], cluster: Cluster) -> Kind | None:
+        found = (item for item in reversed(self.items) if isinstance(item, kind) and item.cluster is cluster)
+        return next(found, None)
+
+    def changes(self, node: Node) -> list[Change]:
+        return [item for item in self.items if isinstance(item, Change) and node in item.nodes]
+
+    def skips(self, problem: Problem) -> bool:
+        nodes = [problem.node] if problem.node else self.nodes
+        return all(problem.check in node.settings.skip_checks for node in nodes)
+
+
+Planner = Callable[[Run], Iterable[Item]]
+
+
+@dataclass(frozen=True)
+class Role:
+    title: str
+    plan: Planner
+    needs_all: bool  # whether an unreachable host stops it
+
+
+def role(title: str, *, needs_all: bool = True) -> Callable[[Planner], Role]:
+    return lambda planner: Role(title, planner, needs_all)

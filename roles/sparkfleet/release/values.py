@@ -1,0 +1,25 @@
+"""What roles hand to later roles."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sparkfleet.release.plan import Value
+
+
+@dataclass(frozen=True)
+class StagedRelease(Value):
+    id: str
+    repaired: bool = False  # so ranks that run it have loaded other code
+
+
+@dataclass(frozen=True)
+class StagedArtifact(Value):
+    identify: Callable[[], str | None]  # None until the files have been hashed
+    rank_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Network(Value):
+    rendezvous: dict[str, str]  # each node's address, by name
+    routes: dict[tuple[str, str], list[str]]  # (from, to): the latter's addresses on subnets that both share
+    ring: bool = False

@@ -1,0 +1,28 @@
+import hashlib
+from collections.abc import Iterator
+from functools import partial
+
+from sparkfleet.release.agent import each
+from sparkfleet.release.bundle import bundle
+from sparkfleet.release.plan import Change, Item, Run, role
+from sparkfleet_runtime.node import apt
+from sparkfleet_runtime.node import base as node_base
+from sparkfleet_runtime.node.layout import USER
+
+PACKAGES = ("iproute2", "nftables", "rsync")
+
+
+@role("System")
+def base(run: Run) -> Iterator[Item]:
+    wanted = {node: [*PACKAGES, *c.stack.packages] for c in run.clusters for node in c.nodes}
+    surveys = each(wanted, lambda node: node.call(node_base.survey, wanted[node]))
+    digest = hashlib.sha256(bundle()).hexdigest()
+    for node, survey in zip(wanted, surveys, strict=True):
+        if packages := survey["missing_packages"]:
+            yield Change([node], f"install {', '.join(packages)}", partial(node.call, apt.install, packages))
+        if not survey["prepared"]:
+            summary = f"add the user {USER} and its folders in {node.layout.root}"
+            yield Change([node], summary, partial(node.call, node_base.prepare))
+        if survey["agent"] != digest:
+            install = partial(node.call, node_base.install_agent, bundle())
+            yield Change([node], f"write {node.layout.agent}", install)

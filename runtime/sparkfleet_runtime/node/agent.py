@@ -1,0 +1,68 @@
+"""Answers the controller's calls over one SSH channel, each in a thread, until the channel closes."""
+
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NoReturn
+
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node import lock, process, wire
+from sparkfleet_runtime.node.layout import Layout
+
+
+class _Agent:
+    def __init__(self) -> None:
+        # Stray prints, ours or a child's, must not land among the messages.
+        self.out = os.fdopen(os.dup(1), "wb")
+        os.dup2(2, 1)
+        self.sending = threading.Lock()
+
+    def send(self, **message: object) -> None:
+        line = wire.encode(message)
+        with self.sending, suppress(OSError):
+            self.out.write(line)
+            self.out.flush()
+
+    def beat(self) -> NoReturn:
+        while True:
+            time.sleep(wire.BEAT_SECONDS)
+            self.send()
+
+    def answer(self, call: dict[str, Any]) -> None:
+        try:
+            function = getattr(import_module(call["module"]), call["function"])
+            self.send(id=call["id"], result=function(Layout(Path(call["root"])), *call["args"]))
+        except (SparkfleetError, OSError) as error:
+            self.send(id=call["id"], error=str(error))
+        except Exception:
+            self.send(
+                id=call["id"], error=f"a bug in sparkfleet; please report it.\n{traceback.format_exc()}"
+            )
+
+
+def serve() -> NoReturn:
+    os.umask(0o022)
+    with suppress(PermissionError):  # a session leader has its own group already
+        os.setpgid(0, 0)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: _leave())
+    agent = _Agent()
+    process.listeners.append(lambda text: agent.send(progress=text))
+    threading.Thread(target=agent.beat, daemon=True).start()
+    for line in sys.stdin.buffer:
+        lock.renew()
+        if line.endswith(b"\n") and (call := wire.decode(line)):
+            threading.Thread(target=agent.answer, args=(call,), daemon=True).start()
+    _leave()
+
+
+def _leave() -> NoReturn:
+    """With our children: the lock ends here, and no build or copy may go on without it."""
+    os.killpg(0, signal.SIGKILL)
+    os._exit(0)

@@ -1,0 +1,56 @@
+"""System packages."""
+
+import time
+from collections.abc import Sequence
+
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.process import progress, run, tail
+
+LOCK_SECONDS = 900
+_BUSY = ("Could not get lock", "Unable to acquire the dpkg frontend lock", "lock was locked by another")
+# needrestart would otherwise restart services, ours among them.
+_QUIET = {"DEBIAN_FRONTEND": "noninteractive", "NEEDRESTART_SUSPEND": "1"}
+
+
+def versions(patterns: Sequence[str]) -> dict[str, str]:
+    """Of the installed packages among those named."""
+    fields = "${db:Status-Status} ${Package} ${Version}\n"
+    listing = run(["dpkg-query", "--show", f"--showformat={fields}", "--", *patterns], check=False).stdout
+    rows = (line.split() for line in listing.splitlines())
+    return {row[1]: row[2] for row in rows if row[0] == "installed"}
+
+
+def missing(packages: Sequence[str]) -> list[str]:
+    """Each is NAME or NAME=VERSION."""
+    wanted = {package: package.partition("=") for package in packages}
+    have = versions([name for name, _, _ in wanted.values()])
+    return [
+        package
+        for package, (name, _, version) in wanted.items()
+        if name.partition(":")[0] not in have or version not in ("", have[name.partition(":")[0]])
+    ]
+
+
+def install(layout: Layout, packages: Sequence[str]) -> None:
+    patiently("dpkg", "--configure", "--pending")  # what a power cut left half done
+    # One stale third-party source fails the update, and must not stop an install that can go ahead.
+    patiently("apt-get", "update", check=False)
+    options = ["--yes", "--no-install-recommends", "--no-remove", "-oDpkg::Options::=--force-confold"]
+    patiently("apt-get", "install", *options, "--", *packages)
+
+
+def patiently(*argv: str, check: bool = True) -> None:
+    """Waits while something else holds dpkg's or apt's lock, as a first boot's updates do."""
+    deadline = time.monotonic() + LOCK_SECONDS
+    while (done := run(argv, env=_QUIET, timeout=None, check=False, survive=True)).returncode:
+        busy = [line for line in done.stderr.splitlines() if any(sign in line for sign in _BUSY)]
+        if busy and time.monotonic() < deadline:
+            progress(f"Waiting for the package lock: {busy[0].removeprefix('E: ')}")
+            time.sleep(3)
+        elif check:
+            raise SparkfleetError(
+                f"`{' '.join(argv[:2])}` failed. Mend apt on this host, and deploy again.{tail(done.stderr)}"
+            )
+        else:
+            return

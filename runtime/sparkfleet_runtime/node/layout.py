@@ -1,0 +1,40 @@
+"""Where things lie on a node."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+USER = "sparkfleet"
+MARK = ".sparkfleet-complete"
+RUN = Path("/run/sparkfleet")  # what must not outlive a boot
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: Path
+
+    def release(self, id: str) -> Path:
+        return self.root / "releases" / id
+
+    def artifact(self, id: str) -> Path:
+        return self.root / "artifacts" / id
+
+    @property
+    def cache(self) -> Path:
+        """The service user's home, and the only folder that it may write."""
+        return self.root / "cache"
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
+
+    @property
+    def secrets(self) -> Path:
+        return self.root / "secrets"
+
+    @property
+    def agent(self) -> Path:
+        return self.root / "agent.pyz"
+
+    @staticmethod
+    def is_complete(folder: Path) -> bool:
+        return (folder / MARK).exists()

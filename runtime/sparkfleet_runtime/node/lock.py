@@ -1,0 +1,48 @@
+"""One deploy at a time. The kernel drops the lock with the agent that holds it."""
+
+import fcntl
+import json
+import os
+import signal
+import time
+from contextlib import suppress
+
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node import files
+from sparkfleet_runtime.node.layout import RUN, Layout
+
+_PATH = RUN / "deploy.lock"
+# A controller that lost power or its network never closes its connection.
+STALE_SECONDS = 120
+_held: list[int] = []
+
+
+def acquire(layout: Layout, holder: str) -> None:
+    if _held:
+        return
+    RUN.mkdir(exist_ok=True)
+    handle = os.open(_PATH, os.O_RDWR | os.O_CREAT, 0o644)
+    # The short wait covers a run that has just ended, whose agent is still leaving.
+    for _ in range(20):
+        with suppress(BlockingIOError):
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            record = {"holder": holder, "pid": os.getpid(), "since": time.strftime("%F %T %Z")}
+            os.truncate(handle, 0)
+            os.write(handle, json.dumps(record).encode())
+            _held.append(handle)
+            return
+        other = json.loads(files.read(_PATH) or "{}")
+        if other and time.time() - os.fstat(handle).st_mtime > STALE_SECONDS:
+            with suppress(ProcessLookupError):
+                os.kill(other["pid"], signal.SIGTERM)
+        time.sleep(0.1)
+    os.close(handle)
+    raise SparkfleetError(
+        f"another deploy holds the lock: {other.get('holder')}, since {other.get('since')}. Wait for it to "
+        f"end. If its controller is gone, the lock lapses within {STALE_SECONDS} s."
+    )
+
+
+def renew() -> None:
+    for handle in _held:
+        os.utime(handle)
