@@ -1,16 +1,68 @@
+import re
+from collections.abc import Iterator
 from typing import Annotated
 
-from sparkfleet.site.settings.fields import FromEnvironment, Secret, Section, Text
+from pydantic import AfterValidator, BeforeValidator
+
+from sparkfleet.site.settings.fields import (
+    PER_HOST,
+    FromEnvironment,
+    Secret,
+    Section,
+    Text,
+    like,
+    lower,
+)
+
+HUB = "hf://"
+ON_NODE = re.compile(r"(?P<host>[^/\s:]+):(?P<path>[/~].*)")
+
+
+def _source(text: str) -> str:
+    if text.lower().startswith(HUB):
+        repository = text[len(HUB) :].rstrip("/")
+        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository, re.ASCII):
+            raise ValueError("expected hf://ORG/NAME, with the commit in sparkfleet_model_revision")
+        return HUB + repository
+    if not text or "://" in text:
+        raise ValueError("expected a folder on the controller, HOST:/path or hf://ORG/NAME")
+    return text
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+_Folder = Annotated[Text, like(r"(/|~/).*", "a path that starts with / or ~/")]
+_Commit = Annotated[Text, BeforeValidator(lower), like("[0-9a-f]{40}", "a commit's 40 hex digits")]
 
 
 class ModelSettings(Section):
     """Model"""
 
-    model: Text | None = None
+    model: Annotated[Text, AfterValidator(_source)] | None = None
     """The artifact: a folder on the controller, `HOST:/path` on one of the nodes, or `hf://ORG/NAME`."""
 
-    model_revision: Text | None = None
-    """The revision of an `hf://` model. Quote it: YAML reads some hashes as numbers."""
+    model_revision: _Commit | None = None
+    """The commit of an `hf://` model, in full. Quote it: YAML reads some hashes as numbers."""
+
+    model_copies: Annotated[tuple[_Folder, ...], BeforeValidator(_listed), PER_HOST] = ()
+    """Folders on the node that may already hold some of the model's files. `~` is the login user's home."""
+
+    deep_verify: bool = False
+    """Hash every file on every node, and repair what differs. For one run:
+    `--data sparkfleet_deep_verify=true`."""
 
     hub_token: Annotated[Secret | None, FromEnvironment("HF_TOKEN")] = None
     """The token for a private or gated `hf://` model. Keep it in the vault."""
+
+    hub_endpoint: Annotated[
+        Annotated[Text, like(r"https?://[^\s/@]+(/\S*)?", "an http:// or https:// URL with no user in it")]
+        | None,
+        FromEnvironment("HF_ENDPOINT"),
+    ] = None
+    """A mirror of the Hugging Face Hub, as the nodes reach it."""
+
+    def conflicts(self) -> Iterator[str]:
+        if self.model and self.model.startswith(HUB) and not self.model_revision:
+            yield "sparkfleet_model_revision: an hf:// model needs one. Copy the commit's hash from the Hub."

@@ -1,0 +1,63 @@
+"""Puts the artifact on every node."""
+
+import time
+from collections.abc import Iterator
+from functools import partial
+
+from sparkfleet.artifacts.origin import Origin, open_origin
+from sparkfleet.artifacts.progress import amount, count_files, duration
+from sparkfleet.artifacts.routes import find_routes
+from sparkfleet.artifacts.spread import Spread
+from sparkfleet.release.agent import Node, each
+from sparkfleet.release.plan import Change, Cluster, Item, Note, Problem, Run, role
+from sparkfleet.release.values import Network, StagedArtifact
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node.transfer import staging
+
+
+@role("Artifact")
+def sync(run: Run) -> Iterator[Item]:
+    for cluster in run.clusters:
+        try:
+            yield from _plan(run, cluster, open_origin(cluster))
+        except SparkfleetError as error:
+            yield Problem(None, None, str(error))
+
+
+def _plan(run: Run, cluster: Cluster, origin: Origin) -> Iterator[Item]:
+    def assess(node: Node) -> staging.Needs | None:
+        return node.call(staging.assess, origin.files, origin.folders(node), cluster.settings.deep_verify)
+
+    needy = {
+        node: needs for node, needs in zip(cluster.nodes, each(cluster.nodes, assess), strict=True) if needs
+    }
+    yield from (Note(f"{origin.name}: {warning}") for warning in origin.warnings)
+    for node, needs in needy.items():
+        prepare = partial(node.call, staging.prepare, origin.files, needs["damaged"])
+        yield Change([node], _summary(needs), prepare, disk_bytes=needs["disk_bytes"])
+    if needy or not origin.identify():
+        total = amount(sum(size for size, _ in origin.files.values()))
+        summary = f"verify and complete {origin.identify() or 'the artifact'}, {total} from {origin.name}"
+        yield Change(list(needy) or cluster.nodes, summary, partial(_copy, run, cluster, origin))
+    elif cluster.settings.deep_verify:
+        yield Note(f"Every file of {origin.identify()} has its hash on {', '.join(map(str, cluster.nodes))}.")
+    yield StagedArtifact(cluster, origin.identify, origin.rank_bytes)
+
+
+def _copy(run: Run, cluster: Cluster, origin: Origin) -> None:
+    start = time.monotonic()
+    origin.resolve()
+    Spread(origin, cluster.nodes, find_routes(cluster.nodes, run.find(Network, cluster)), run.say).run()
+    run.say(f"    Artifact {origin.identify()} is complete, after {duration(time.monotonic() - start)}.")
+
+
+def _summary(needs: staging.Needs) -> str:
+    parts = []
+    if drifted := needs["drifted"]:
+        more = f" and {len(drifted) - 3} more" if drifted[3:] else ""
+        parts.append(f"repair {', '.join(drifted[:3])}{more}")
+    if needs["fetch_files"]:
+        parts.append(f"copy {count_files(needs['fetch_files'])} ({amount(needs['fetch_bytes'])})")
+    if needs["reuse_files"]:
+        parts.append(f"verify and reuse {count_files(needs['reuse_files'])} ({amount(needs['reuse_bytes'])})")
+    return "; ".join(parts)

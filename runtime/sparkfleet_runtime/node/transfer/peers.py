@@ -1,0 +1,136 @@
+"""Node to node, by rsync's own protocol: SSH would encrypt far more slowly than the fabric carries.
+
+Nothing rests on the link being safe from tampering, since the hashes come from the controller. The password
+lasts one run and opens one read-only folder. The agent owns the sockets, so they close when it ends.
+"""
+
+import select
+import shutil
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.process import run
+from sparkfleet_runtime.node.transfer import pool
+
+_LEASE = 120  # seconds without a word from the controller after which we stop listening
+_STALL = 15  # seconds without a byte after which a link counts as cut
+_MOST_CLIENTS = 64
+_CONFIG = f"""\
+reverse lookup = no
+log file = /dev/null
+[pool]
+path = pool
+use chroot = no
+uid = nobody
+gid = 65534
+read only = yes
+list = no
+timeout = {4 * _STALL}
+auth users = peer
+secrets file = secret
+"""
+
+
+class _Server(threading.Thread):
+    """Starts an rsync daemon for each connection, as inetd would."""
+
+    def __init__(self, folder: Path, sockets: list[socket.socket]) -> None:
+        super().__init__(daemon=True)
+        self.folder, self.sockets = folder, sockets
+        self.expires = time.monotonic() + _LEASE
+        self.daemons: list[subprocess.Popen[bytes]] = []
+
+    def run(self) -> None:
+        try:
+            while time.monotonic() < self.expires:
+                for listener in select.select(self.sockets, [], [], 0.05)[0]:
+                    self._answer(listener)
+        finally:
+            for listener in self.sockets:
+                listener.close()
+            for daemon in self.daemons:
+                daemon.kill()
+                daemon.wait()
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _answer(self, listener: socket.socket) -> None:
+        self.daemons = [daemon for daemon in self.daemons if daemon.poll() is None]
+        with listener.accept()[0] as client:
+            if len(self.daemons) < _MOST_CLIENTS:
+                argv = ["rsync", "--daemon", "--config=config"]
+                self.daemons.append(
+                    subprocess.Popen(
+                        argv,
+                        stdin=client.fileno(),
+                        stdout=client.fileno(),
+                        stderr=subprocess.DEVNULL,
+                        cwd=self.folder,
+                    )
+                )
+
+
+_servers: list[_Server] = []
+
+
+def serve(layout: Layout, addresses: Sequence[str], password: str) -> dict[str, int]:
+    """Offers the pool's verified files. Returns the port on each address that this node really has."""
+    if not shutil.which("rsync"):
+        raise SparkfleetError("rsync is not installed. Run deploys/provision.py.")
+    with pool.writing():
+        folder = Path(tempfile.mkdtemp(dir=pool.Pool(layout).scratch))
+        # Relative names: rsync's configuration has no way to quote a path.
+        (folder / "pool").symlink_to(pool.Pool(layout).verified)
+        (folder / "config").write_text(_CONFIG)
+        (folder / "secret").touch(0o600)
+        (folder / "secret").write_text(f"peer:{password}\n")
+    sockets = {address: listener for address in addresses if (listener := _listen(address))}
+    _servers.append(_Server(folder, list(sockets.values())))
+    _servers[-1].start()
+    return {address: listener.getsockname()[1] for address, listener in sockets.items()}
+
+
+def heartbeat(layout: Layout) -> pool.Status:
+    for server in _servers:
+        server.expires = time.monotonic() + _LEASE
+    return pool.status(layout)
+
+
+def close(layout: Layout) -> None:
+    while _servers:
+        server = _servers.pop()
+        server.expires = 0
+        server.join()
+
+
+def pull(layout: Layout, address: str, port: int, password: str, wanted: dict[str, int]) -> pool.Receipt:
+    """Fetches files from a peer, continuing any that are partly here, and verifies them."""
+    here = pool.Pool(layout)
+    before = here.received()
+    host = f"[{address}]" if ":" in address else address
+    options = ["--append", "--files-from=-", "--no-motd", f"--timeout={_STALL}", "--contimeout=5"]
+    result = run(
+        ["rsync", *options, f"rsync://peer@{host}:{port}/pool/", f"{here.partial}/"],
+        input="\n".join(wanted),
+        env={"RSYNC_PASSWORD": password},
+        timeout=None,
+        check=False,
+    )
+    error = (result.stderr.strip() or f"rsync exited with {result.returncode}").splitlines()[0]
+    with pool.writing():
+        return here.settle(wanted, before, error if result.returncode else None)
+
+
+def _listen(address: str) -> socket.socket | None:
+    try:
+        return socket.create_server(
+            (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
+        )
+    except OSError:
+        return None

@@ -1,0 +1,113 @@
+"""Where files wait, named by their hash, until an artifact is whole. It outlives a failed run."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypedDict
+
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.transfer import store
+from sparkfleet_runtime.node.transfer.manifest import sha256
+
+
+class Receipt(TypedDict):
+    good: list[str]
+    bad: list[str]  # arrived whole, with another hash, and were thrown away
+    error: str | None
+    advanced: bool  # whether any byte arrived
+
+
+class Status(TypedDict):
+    free: int
+    partial: dict[str, int]
+
+
+class Pool:
+    def __init__(self, layout: Layout) -> None:
+        self.root = store.home(layout) / ".incoming"
+        self.verified = self.root / "verified"  # may be hard links to anything, so never written to
+        self.partial = self.root / "partial"  # ours alone, and appended to
+        self.scratch = self.root / "scratch"  # worthless after a run
+
+    def create(self) -> None:
+        for folder in (self.root, self.verified, self.partial, self.scratch):
+            make_folder(folder)
+
+    def received(self) -> dict[str, int]:
+        return listing(self.partial)
+
+    def admit(self, path: Path, digest: str) -> None:
+        link(path, self.verified / digest, self.scratch)
+        path.unlink()
+
+    def settle(self, wanted: dict[str, int], before: dict[str, int], error: str | None) -> Receipt:
+        """Verifies those of the `wanted` files that have arrived whole."""
+        now = self.received()
+        advanced = any(now.get(digest, 0) > before.get(digest, 0) for digest in wanted)
+        receipt = Receipt(good=[], bad=[], error=error, advanced=advanced)
+        for digest, size in wanted.items():
+            path = self.partial / digest
+            # Without an error, a short file is all that the sender has.
+            if error and now.get(digest, -1) < size:
+                continue
+            if digest in now and sha256(path) == digest:
+                self.keep(path, digest)
+                receipt["good"].append(digest)
+            else:
+                path.unlink(missing_ok=True)
+                receipt["bad"].append(digest)
+        return receipt
+
+    def keep(self, path: Path, digest: str) -> None:
+        """Admits a file that is ours alone."""
+        os.chown(path, os.geteuid(), os.getegid())
+        path.chmod(0o644)
+        store.forget(path)
+        self.admit(path, digest)
+
+
+def status(layout: Layout) -> Status:
+    return Status(free=shutil.disk_usage(store.home(layout)).free, partial=Pool(layout).received())
+
+
+def listing(folder: Path) -> dict[str, int]:
+    found = {}
+    for path in folder.glob("*"):
+        with suppress(FileNotFoundError):  # other threads are at work here
+            found[path.name] = path.stat().st_size
+    return found
+
+
+def link(source: Path, target: Path, scratch: Path) -> None:
+    """Makes `target` another name of `source`. Whoever has the old `target` open keeps reading it."""
+    if not (target.exists() and target.samefile(source)):
+        temporary = scratch / os.urandom(8).hex()
+        os.link(source, temporary)
+        temporary.replace(target)
+
+
+def make_folder(folder: Path) -> None:
+    """Open to the service user, whatever the umask."""
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        folder.chmod(0o755)
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SparkfleetError(
+            f"cannot write {error.filename or 'the artifact'} ({error.strerror}). Mend that and run again."
+        ) from None
+
+
+def settle(layout: Layout, wanted: dict[str, int], before: dict[str, int], error: str | None) -> Receipt:
+    """Ends an upload from the controller."""
+    with writing():
+        return Pool(layout).settle(wanted, before, error)
