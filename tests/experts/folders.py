@@ -14,6 +14,7 @@ LAYER = 3
 NAMES = ("gate_proj", "up_proj", "down_proj")
 FIELDS = ("trellis", "suh", "svh")
 MIXED = (3, 2, 4, 2, 4, 3, 3, 2)
+REAL_K = ((2, 3) * 7 + (4,) * 4) * 16  # as in GLM-5.3-Flash: 112 K2, 112 K3, 64 K4
 BY_PROJECTION = ((2, 2, 3), (4, 3, 2), 3, (2, 3, 4), (4, 4, 2), 2, (3, 3, 4), 4)
 
 

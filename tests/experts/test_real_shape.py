@@ -11,17 +11,16 @@ from sparkfleet_runtime.experts.backends.reference import Reference
 from sparkfleet_runtime.experts.check import check, replayed
 from sparkfleet_runtime.experts.samples import random_experts, random_inputs, relative_error
 from tests.experts.devices import CUDA, KERNELS, on_cuda
-from tests.experts.folders import BY_PROJECTION, LAYER, random_ranks, whole_layer, write_layer
+from tests.experts.folders import BY_PROJECTION, LAYER, REAL_K, random_ranks, whole_layer, write_layer
 
 pytestmark = [*CUDA, pytest.mark.slow]
-K = ((2, 3) * 7 + (4,) * 4) * 16
 each_kernel = pytest.mark.parametrize("name", [on_cuda(name) for name in KERNELS])
 each_capturable = pytest.mark.parametrize("name", [on_cuda(n) for n in KERNELS if BACKENDS[n].capturable])
 
 
 @pytest.fixture(scope="module")
 def ranks():
-    return random_ranks(K, 4096, 512, "cuda")
+    return random_ranks(REAL_K, 4096, 512, "cuda")
 
 
 @pytest.fixture(scope="module")

@@ -82,7 +82,7 @@ def _fill(descriptor: int, read: _Read) -> None:
             count = os.preadv(descriptor, buffers, position)
             if not count:
                 raise ArtifactError(
-                    f"{read.file}: ends before byte {read.stop:,} of its tensors. Download the artifact again."
+                    f"{read.file}: ends before byte {read.stop:,}. Download the artifact again."
                 )
             position += count
             buffers = _after(buffers, count)

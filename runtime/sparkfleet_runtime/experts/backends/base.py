@@ -43,6 +43,6 @@ def hit_experts(ids: Tensor, weights: Tensor, num_experts: int) -> Iterator[tupl
     """Each expert in use, with its tokens [rows] and their weights [rows, 1]. Waits for the device."""
     ordered, slots = ids.flatten().sort(stable=True)
     experts, counts = (part.tolist() for part in torch.unique_consecutive(ordered, return_counts=True))
-    tokens = (slots // ids.shape[1]).split(counts)
-    shares = weights.flatten()[slots, None].split(counts)
+    tokens = (slots // ids.shape[1]).split_with_sizes(counts)
+    shares = weights.flatten()[slots, None].split_with_sizes(counts)
     return (hit for hit in zip(experts, tokens, shares, strict=True) if 0 <= hit[0] < num_experts)

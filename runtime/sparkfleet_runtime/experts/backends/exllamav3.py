@@ -87,7 +87,7 @@ class ExLlamaV3(Backend):
         for lane, stream in enumerate((main, *sides)):
             with torch.cuda.stream(stream):
                 for index in range(lane, len(tiers), LANES):
-                    parts = (t.split(chunk) for t in (states, positions, weights, partial[index]))
+                    parts = (torch.split(t, chunk) for t in (states, positions, weights, partial[index]))
                     for part in zip(*parts, strict=True):
                         self._launch_coop(tiers[index], lane, *part)
         for side in sides:

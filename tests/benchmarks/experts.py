@@ -1,0 +1,130 @@
+"""Time one rank of one GLM-5.3-Flash layer on a GPU: python -m tests.benchmarks.experts
+
+Prints microseconds a call for each backend, beside the floor that this GPU's copy and matrix rates set.
+`linear` is the per-expert loop. Backends that a CUDA graph can hold are timed under replay.
+"""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+
+import torch
+
+from sparkfleet_runtime.experts.backends import BACKENDS
+from sparkfleet_runtime.experts.backends.reference import Reference
+from sparkfleet_runtime.experts.samples import random_experts, random_inputs, relative_error
+from tests.experts.folders import REAL_K
+
+HIDDEN, WIDTH, TOP_K, LIMIT = 4096, 512, 8, 10.0
+LAYERS = 4  # 2.6 GB, so that no call finds its weights in the cache
+TOKENS = (1, 4, 16, 64, 512, 4096)
+SKEW = {"uniform": 0.0, "skewed": 1.0}
+
+
+def microseconds(work):
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    work()
+    stop.record()
+    stop.synchronize()
+    return 1000 * start.elapsed_time(stop)
+
+
+def median(work, runs=15):
+    return statistics.median([microseconds(work) for _ in range(2 + runs)][2:])
+
+
+def ceilings():
+    """Bytes and floating-point operations a microsecond."""
+    source, target = torch.randint(256, (2, 2 << 30), dtype=torch.uint8, device="cuda")
+    a, b = torch.randn(2, 8192, 8192, dtype=torch.float16, device="cuda")
+    return 2 * source.nbytes / median(lambda: target.copy_(source)), 2 * 8192**3 / median(lambda: a @ b)
+
+
+def needed_bytes(ids):
+    """The hit experts' weights and scales, the input and the output."""
+    weights = sum(3 * HIDDEN * WIDTH * REAL_K[e] // 8 + 6 * (HIDDEN + WIDTH) for e in ids.unique().tolist())
+    return weights + 4 * len(ids) * HIDDEN
+
+
+def time_graph(layers, calls):
+    """One graph holds a pass over all routings. Returns the time a call, and the first call's result."""
+
+    def one_pass():
+        return [layers[i % LAYERS](*inputs, torch.float16) for i, inputs in enumerate(calls)]
+
+    one_pass()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = one_pass()
+    return median(graph.replay) / len(calls), results[0].clone()
+
+
+def time_eager(layers, calls):
+    """The host bounds these loops, not the cache, so one call a layer is enough."""
+    pairs = list(zip(layers, calls, strict=False))
+    results = [layer(*inputs, torch.float16) for layer, inputs in pairs]
+    times = [microseconds(lambda f=layer, x=inputs: f(*x, torch.float16)) for layer, inputs in pairs]
+    return statistics.median(times), results[0]
+
+
+def measure(packed, backends, routing, tokens, rates):
+    count = max(LAYERS, int(64 / tokens**0.5))
+    calls = [random_inputs(packed, tokens, TOP_K, SKEW[routing], seed) for seed in range(count)]
+    size = statistics.mean(needed_bytes(ids) for _, ids, _ in calls)
+    row = {
+        "routing": routing,
+        "tokens": tokens,
+        "hit": statistics.mean(len(ids.unique()) for _, ids, _ in calls),
+        "MB": size / 1e6,
+        "floor": max(size / rates[0], tokens * TOP_K * 6 * HIDDEN * WIDTH / rates[1]),
+    }
+    expected, errors = Reference(packed, LIMIT, torch.float64)(*calls[0], torch.float64), {}
+    for name, layers in backends.items():
+        row[name], result = (time_graph if BACKENDS[name].capturable else time_eager)(layers, calls)
+        errors[name] = relative_error(result, expected)
+    return row, errors
+
+
+def line(cells):
+    return "".join(f"{cell:>12,.1f}" if isinstance(cell, float) else f"{cell:>12}" for cell in cells)
+
+
+def parse():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backends", nargs="+", choices=list(BACKENDS), default=list(BACKENDS))
+    parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
+    parser.add_argument("--routing", nargs="+", choices=list(SKEW), default=list(SKEW))
+    parser.add_argument("--json", type=Path, help="also write the rows to this file")
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a CUDA device")
+    return parser.parse_args()
+
+
+def main():
+    options, rates = parse(), ceilings()
+    print(f"{torch.cuda.get_device_name()}: {rates[0] / 1e3:,.0f} GB/s, {rates[1] / 1e6:,.0f} TFLOP/s")
+    layers = [random_experts(HIDDEN, WIDTH, REAL_K, "cuda", seed) for seed in range(LAYERS)]
+    backends = {}
+    for name in options.backends:
+        if obstacle := BACKENDS[name].obstacle(layers[0].device):
+            print(f"{name} is left out: {obstacle}")
+        else:
+            backends[name] = [BACKENDS[name](packed, LIMIT) for packed in layers]
+    print(line(["routing", "tokens", "experts hit", "MB", "floor", *backends]))
+    rows = []
+    for routing in options.routing:
+        for tokens in options.tokens:
+            row, errors = measure(layers[0], backends, routing, tokens, rates)
+            print(line((row | {"hit": float(row["hit"])}).values()), flush=True)
+            rows.append(row | {"errors": errors})
+    # torch's max keeps a NaN, Python's may not.
+    worst = [f"{torch.tensor([row['errors'][name] for row in rows]).max():.1e}" for name in backends]
+    print(f"{'worst relative error, against float64':<60}{line(worst)}")
+    if options.json:
+        options.json.write_text(json.dumps(rows, indent=1))
+
+
+if __name__ == "__main__":
+    main()
