@@ -1,7 +1,8 @@
 """Runs roles from a pyinfra deploy."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from functools import cache
+from typing import Any
 
 import click
 from gevent.lock import Semaphore
@@ -27,11 +28,11 @@ def apply(*roles: Role, read_only: bool = False) -> None:
     """
     # pyinfra runs a deploy once for each host. The first to get here plans for all.
     with _planning:
-        deploy = _deploy(ctx_state.get(), roles, read_only)
+        deploy = _deploy(_current(ctx_state), roles, read_only)
     if deploy.error:
         raise DeployError(deploy.error)
     for number, step in enumerate(deploy.steps):
-        _step(deploy, number, name=step.title)
+        _step(deploy=deploy, number=number, name=step.title)
 
 
 class _Deploy:
@@ -93,14 +94,19 @@ def _refuse_problems(run: Run) -> None:
         raise SparkfleetError("\n  ".join(lines))
 
 
+def _current(context: Any) -> Any:
+    """pyinfra's contexts are untyped."""
+    return context.get()
+
+
 _deploy = cache(_Deploy)
 
 
 @operation()
-def _step(deploy: _Deploy, number: int) -> Iterator[FunctionCommand]:
+def _step(deploy: _Deploy, number: int) -> Generator[FunctionCommand, None, None]:
     def execute(state: State, host: Host) -> bool:
         return deploy.execute(state, host, number)
 
-    name = ctx_host.get().name
+    name = _current(ctx_host).name
     if any(node.name == name for change in deploy.steps[number].changes for node in change.nodes):
         yield FunctionCommand(execute, (), {})

@@ -1,0 +1,13 @@
+"""Stages a new release beside the one that serves, switches to it, and goes back if it fails."""
+
+from sparkfleet import artifacts, fabric, patches, serving, sources, system
+from sparkfleet.release.apply import apply
+
+apply(
+    system.base,
+    fabric.links,
+    patches.series,
+    sources.release,
+    artifacts.sync,
+    serving.upgrade,
+)

@@ -1,0 +1,42 @@
+"""From settings and staged parts to what nodes store: a launch, and the watchdog's policy."""
+
+from sparkfleet.release.plan import Cluster, Run
+from sparkfleet.release.values import Network, StagedRelease
+from sparkfleet_runtime.errors import InputError
+from sparkfleet_runtime.node.state import Launch, Policy
+from sparkfleet_runtime.plugin.launch import ARGUMENTS
+
+
+def launch_of(run: Run, cluster: Cluster, artifact: str) -> Launch:
+    release, network = run.find(StagedRelease, cluster), run.find(Network, cluster)
+    if not (release and network):
+        raise InputError("This deploy needs fabric.links and sources.release among its earlier roles.")
+    settings, engine = cluster.settings, cluster.stack.engine
+    return Launch(
+        release=release.id,
+        artifact=artifact,
+        device=cluster.stack.device,
+        cuda_home=str(settings.cuda_home),
+        addresses=[network.rendezvous[node.name] for node in cluster.nodes],
+        ring=network.ring,
+        served_name=settings.served_name,
+        api_host=settings.api_host,
+        api_port=settings.api_port,
+        master_port=settings.master_port,
+        watch_port=settings.watch_port,
+        backend=settings.backend,
+        args=[*ARGUMENTS, *engine.args, *settings.engine_args],
+        env={**engine.env, **settings.engine_env},
+    )
+
+
+def policy_of(run: Run, cluster: Cluster) -> Policy:
+    network, settings = run.find(Network, cluster), cluster.settings
+    peers = {address for route in network.routes.values() for address in route} if network else set()
+    return Policy(
+        start_timeout=settings.start_timeout,
+        hang_timeout=settings.hang_timeout,
+        max_restarts=settings.max_restarts,
+        peers=sorted(peers),
+        firewall=all("firewall" not in member.skip_checks for member in cluster.members.values()),
+    )

@@ -1,0 +1,5 @@
+"""Starting, switching and stopping the four ranks together."""
+
+from sparkfleet.serving.role import rollback, serve, stop, upgrade
+
+__all__ = ["rollback", "serve", "stop", "upgrade"]

@@ -1,0 +1,104 @@
+"""Whether a deployment serves, and answers as the last one did."""
+
+import math
+import time
+from collections.abc import Sequence
+
+import gevent
+
+from sparkfleet.release import console
+from sparkfleet.release.agent import Node, each
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node.process import tail
+from sparkfleet_runtime.node.serving import api, control, rank, report
+from sparkfleet_runtime.node.serving.report import Report
+from sparkfleet_runtime.node.state import Answer, Deployment, Policy
+
+_GATHER_SECONDS = 90  # for four watchdogs to stop their ranks and find each other
+_FAR = 100.0  # for a token that is no longer among the likeliest
+
+
+def prove(nodes: Sequence[Node], deployment: Deployment, policy: Policy) -> list[Answer]:
+    """Waits for all four ranks, and returns their answers to the fixed prompts."""
+    head = _await_serving(nodes, deployment)
+    asking = gevent.spawn(_ask, head, deployment, policy)
+    try:
+        # A rank that dies now would leave the request hanging.
+        while not gevent.wait([asking], timeout=1):
+            _reports(nodes, deployment)
+    finally:
+        asking.kill()
+    _reports(nodes, deployment)
+    if isinstance(answers := asking.get(), SparkfleetError):
+        raise SparkfleetError(f"{answers}{_logs([head])}")
+    return answers
+
+
+def distance(old: Sequence[Answer], new: Sequence[Answer]) -> float:
+    """How far the logprob of the old greedy choice has moved, at worst, over the steps that both share."""
+    worst = 0.0
+    for old_steps, new_steps in zip(old, new, strict=False):
+        for before, after in zip(old_steps, new_steps, strict=False):
+            choice = max(before, key=before.__getitem__)
+            moved = abs(before[choice] - after[choice]) if choice in after else _FAR
+            worst = max(worst, moved if math.isfinite(moved) else _FAR)
+            if max(after, key=after.__getitem__) != choice:
+                break  # after a near tie the two continue different texts
+    return worst
+
+
+def _ask(head: Node, deployment: Deployment, policy: Policy) -> list[Answer] | SparkfleetError:
+    try:
+        return head.call(api.answers, deployment, policy["start_timeout"])
+    except SparkfleetError as error:
+        return error
+
+
+def _await_serving(nodes: Sequence[Node], deployment: Deployment) -> Node:
+    waiting_since, announced = time.monotonic(), False
+    while True:
+        reports = _reports(nodes, deployment)
+        head = next((node for node, seen in reports.items() if seen.phase != "waiting"), None)
+        if head and reports[head].phase == "serving":
+            return head
+        if head:
+            if not announced:
+                console.say(
+                    f"    Four ranks are starting. Follow one: journalctl -fu sparkfleet-serve on {head}"
+                )
+            waiting_since, announced = time.monotonic(), True
+        elif time.monotonic() - waiting_since > _GATHER_SECONDS:
+            raise SparkfleetError(_why_waiting(nodes, reports))
+        gevent.sleep(0.5 if head else 0.2)
+
+
+def _reports(nodes: Sequence[Node], deployment: Deployment) -> dict[Node, Report]:
+    """Of the nodes that have taken up this deployment. Raises if the cluster has given up."""
+    found = each(nodes, lambda node: report.parse(node.call(control.watch_report)))
+    reports = {
+        node: seen for node, seen in zip(nodes, found, strict=True) if seen.token == deployment["token"]
+    }
+    for seen in reports.values():
+        if seen.phase == "down":
+            culprits = [node for node in reports if reports[node].rank in seen.culprits]
+            raise SparkfleetError(f"{seen.reason}.{_logs(culprits)}")
+    return reports
+
+
+def _why_waiting(nodes: Sequence[Node], reports: dict[Node, Report]) -> str:
+    lines = [f"The ranks did not start within {_GATHER_SECONDS} s."]
+    for node in nodes:
+        if node not in reports:
+            lines.append(f"{node}: the watchdog does not react. See journalctl -u sparkfleet-watch there.")
+        elif reports[node].trouble:
+            lines.append(f"{node}: {reports[node].trouble}")
+        elif reports[node].waiting_for:
+            lines.append(
+                f"{node}: waiting for {reports[node].waiting_for}. Check for a firewall between them."
+            )
+    return "\n".join(lines)
+
+
+def _logs(nodes: Sequence[Node]) -> str:
+    logs = each(nodes, lambda node: "\n".join(node.call(rank.log)))
+    return "".join(f"\n{node}'s log:{tail(log, 30)}" for node, log in zip(nodes, logs, strict=True))

@@ -1,0 +1,181 @@
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from sparkfleet.release import console
+from sparkfleet.release.agent import each
+from sparkfleet.release.launch import launch_of, policy_of
+from sparkfleet.release.observed import Observed
+from sparkfleet.release.plan import Change, Cluster, Item, Note, Problem, Run, role
+from sparkfleet.release.values import StagedArtifact, StagedRelease
+from sparkfleet.serving import proof, upkeep, wording
+from sparkfleet.serving.switch import Switch, launch_part
+from sparkfleet_runtime.errors import InputError, SparkfleetError
+from sparkfleet_runtime.node.serving import api, control
+from sparkfleet_runtime.node.state import Launch, Policy
+
+_UNKNOWN = "(known once its files are hashed)"
+
+
+@role("Serving")
+def serve(run: Run) -> Iterator[Item]:
+    yield from _per_cluster(run, _serve)
+
+
+@role("Serving")
+def upgrade(run: Run) -> Iterator[Item]:
+    yield from _per_cluster(run, _upgrade)
+
+
+@role("Rollback")
+def rollback(run: Run) -> Iterator[Item]:
+    yield from _per_cluster(run, _rollback)
+
+
+@role("Stop", needs_all=False)
+def stop(run: Run) -> Iterator[Item]:
+    yield from _per_cluster(run, _stop)
+
+
+def _per_cluster(run: Run, planner: Callable[[Run, Cluster, Observed], Iterator[Item]]) -> Iterator[Item]:
+    """Planned side by side. Their switches then run one at a time."""
+    for items in each(run.clusters, lambda cluster: list(planner(run, cluster, Observed(cluster)))):
+        yield from items
+
+
+def _serve(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
+    if not (artifact := run.find(StagedArtifact, cluster)):
+        raise InputError("This deploy needs artifacts.sync among its earlier roles.")
+
+    def launch() -> Launch:
+        return launch_of(run, cluster, artifact.identify() or _UNKNOWN)
+
+    if not cluster.complete:
+        yield from _part_of_a_cluster(cluster, seen, launch())
+        return
+    release, policy = run.find(StagedRelease, cluster), policy_of(run, cluster)
+    keys = list(upkeep.key_changes(cluster, seen))
+    yield from upkeep.unit_changes(seen)
+    # A key comes before the switch and goes after it, so that an open port is never without one.
+    yield from keys if cluster.settings.api_key else ()
+    converge = partial(_converge, cluster, launch, policy)
+    current = seen.state["current"]
+    diff = wording.settings_diff("launch", current and launch_part(current), launch())
+    if summary := _switch_needed(seen, launch(), repaired=bool(release and release.repaired)):
+        yield Change(cluster.nodes, summary, converge, diff)
+    elif seen.state["policy"] != policy or not seen.agreed:
+        diff = wording.settings_diff("watchdog", seen.state["policy"], policy)
+        yield Change(cluster.nodes, "update the nodes' record; serving does not restart", converge, diff)
+    elif not _answers(seen):
+        yield Change(
+            cluster.nodes, "wait for a completion from the ranks, which gave none just now", converge
+        )
+    else:
+        yield Note(f"{cluster.name} answered a completion; serving does not restart")
+        run.conclude(wording.endpoint(cluster, launch()))
+    yield from () if cluster.settings.api_key else keys
+
+
+def _upgrade(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
+    if not seen.state["current"]:
+        yield Problem(None, None, f"{cluster.name} has never served. Run deploys/serve.py first.")
+    elif seen.state["wanted"] == "stopped":
+        yield Note(f"{cluster.name} was stopped and stays so. deploys/serve.py starts what is staged.")
+    else:
+        yield from _serve(run, cluster, seen)
+
+
+def _rollback(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
+    # After an interrupted switch, what served before is still on record as current.
+    target = seen.state["current" if seen.state["trial"] else "previous"]
+    policy, shown = seen.state["policy"], seen.active or seen.state["current"]
+    if not (target and policy and shown):
+        yield Problem(None, None, f"{cluster.name} has nothing to go back to: no earlier release has served.")
+        return
+    launch = launch_part(target)
+    if not cluster.complete:
+        yield Problem(None, None, _needs_all(cluster))
+    for node, folders in zip(
+        cluster.nodes, each(cluster.nodes, lambda n: n.call(control.lacking, launch)), strict=True
+    ):
+        if folders:
+            yield Problem(
+                node, None, f"{folders[0]} is gone. Pin that version again and run deploys/upgrade.py."
+            )
+    if api.is_public(launch) and not cluster.settings.api_key:
+        yield Problem(
+            None, None, f"{cluster.name} would listen on {launch['api_host']}. Set sparkfleet_api_key."
+        )
+
+    def go_back() -> None:
+        Switch(cluster).to(launch, policy, compare=False)
+        console.conclude(wording.endpoint(cluster, launch))
+        console.conclude(
+            "The inventory and stack still describe the other release: serve.py would return to it."
+        )
+
+    yield from upkeep.unit_changes(seen)
+    yield from upkeep.key_changes(cluster, seen) if cluster.settings.api_key else ()
+    summary = f"go back to release {launch['release']}; serving restarts"
+    yield Change(cluster.nodes, summary, go_back, wording.settings_diff("launch", launch_part(shown), launch))
+
+
+def _stop(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
+    for reason in cluster.unreachable.values():
+        yield Note(f"{reason} Its rank cannot serve without the others.")
+    if any(survey["running"] or survey["state"]["wanted"] == "running" for survey in seen.surveys.values()):
+        summary = "stop serving, until deploys/serve.py is run"
+        yield Change(cluster.nodes, summary, lambda: Switch(cluster).stop())
+    else:
+        yield Note(f"{cluster.name} is stopped")
+
+
+def _part_of_a_cluster(cluster: Cluster, seen: Observed, launch: Launch) -> Iterator[Item]:
+    def refuse() -> None:
+        raise SparkfleetError(f"These hosts are staged, and nothing was switched. {_needs_all(cluster)}")
+
+    # The addresses cannot be worked out from some of the nodes.
+    known = {name: seen.active[name] for name in ("addresses", "ring")} if seen.active else {}
+    if _switch_needed(seen, launch_part({**launch, **known})):
+        yield Change(cluster.nodes, "refuse to switch: --limit leaves out part of the cluster", refuse)
+
+
+def _needs_all(cluster: Cluster) -> str:
+    return f"All four ranks of {cluster.name} switch together. Run again without --limit."
+
+
+def _switch_needed(seen: Observed, launch: Launch, repaired: bool = False) -> str | None:
+    """What the switch would do, if there has to be one."""
+    release = f"release {launch['release']}"
+    if not seen.active:
+        return f"start {release} on four ranks, and wait for a completion"
+    if seen.state["trial"]:
+        return f"settle an interrupted switch on {release}; serving may restart"
+    if launch_part(seen.active) != launch:
+        return f"switch to {release} as below, or back if it fails; serving restarts"
+    if repaired or any(survey["outdated"] for survey in seen.surveys.values()):
+        return "load the repaired files; serving restarts"
+    if seen.head and seen.phase == "down":
+        return f"start again after the watchdog gave up ({seen.reports[seen.head].reason})"
+    return None
+
+
+def _answers(seen: Observed) -> bool:
+    if not (seen.is_serving and seen.head):
+        return False
+    try:
+        seen.head.call(api.complete, seen.active, 20)
+    except SparkfleetError:
+        return False
+    return True
+
+
+def _converge(cluster: Cluster, wanted: Callable[[], Launch], policy: Policy) -> None:
+    """Looks again: staging may have taken hours."""
+    switch, launch = Switch(cluster), wanted()
+    if _switch_needed(switch.seen, launch):
+        switch.to(launch, policy, compare=True)
+        upkeep.prune(cluster, switch.state)
+    elif switch.seen.active:
+        switch.record(policy=policy)
+        proof.prove(cluster.nodes, switch.seen.active, policy)
+    console.conclude(wording.endpoint(cluster, launch))

@@ -1,0 +1,103 @@
+"""Changing what four nodes serve: all of them, or none."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Any, cast
+
+from sparkfleet.release import console
+from sparkfleet.release.agent import Unreachable, each
+from sparkfleet.release.observed import Observed
+from sparkfleet.release.plan import Cluster
+from sparkfleet.serving import proof
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node import state
+from sparkfleet_runtime.node.serving import api, control, rank
+from sparkfleet_runtime.node.state import Deployment, Launch, Policy, State
+
+
+def launch_part(deployment: Mapping[str, Any]) -> Launch:
+    return cast(Launch, {name: deployment[name] for name in Launch.__annotations__})
+
+
+class Switch:
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster, self.nodes = cluster, cluster.nodes
+        self.seen = Observed(cluster)
+        self.state = self.seen.state
+
+    def record(self, **changes: object) -> None:
+        """The watchdogs do the rest."""
+        self.state = cast(State, {**self.state, **changes, "serial": self.state["serial"] + 1})
+        each(self.nodes, lambda node: node.call(state.write, self.state))
+
+    def stop(self) -> None:
+        self._drain()
+        self.record(wanted="stopped", trial=None)
+        each(self.nodes, lambda node: node.call(rank.stop))
+
+    def to(self, launch: Launch, policy: Policy, compare: bool) -> None:
+        """Tries `launch`, and keeps it only if it is proved. `compare` holds it to the current answers."""
+        each(self.nodes, lambda node: node.call(control.require_staged, launch))
+        before, old = self.state, self.state["current"]
+        trial = self._unfinished(launch)
+        try:
+            if not trial:
+                trial = Deployment(**launch, token=secrets.token_hex(8), answers=[])
+                self._drain()
+            self.record(wanted="running", trial=trial, policy=policy)
+            trial = trial | {"answers": proof.prove(self.nodes, trial, policy)}
+            if compare and old and old["artifact"] == launch["artifact"]:
+                self._compare(old, trial)
+        except SparkfleetError as error:
+            raise SparkfleetError(f"{error}\n{self._go_back(before, launch)}") from None
+        restarted = old and launch_part(old) == launch
+        self.record(current=trial, previous=before["previous"] if restarted else old, trial=None)
+
+    def _unfinished(self, launch: Launch) -> Deployment | None:
+        """An interrupted run's trial of the same launch, if it is still going."""
+        trial = self.state["trial"]
+        outdated = any(survey["outdated"] for survey in self.seen.surveys.values())
+        return (
+            trial
+            if trial and launch_part(trial) == launch and self.seen.phase != "down" and not outdated
+            else None
+        )
+
+    def _drain(self) -> None:
+        if self.seen.is_serving and self.seen.head:
+            limit = self.cluster.settings.drain_timeout
+            console.say(f"    Letting running requests finish, for up to {limit:g} s")
+            if left := self.seen.head.call(api.drain, self.seen.active, limit):
+                console.warn(f"{left} requests outlasted sparkfleet_drain_timeout and are cut off.")
+
+    def _compare(self, old: Deployment, new: Deployment) -> None:
+        moved, allowed = (
+            proof.distance(old["answers"], new["answers"]),
+            self.cluster.settings.logprob_tolerance,
+        )
+        if moved > allowed:
+            raise SparkfleetError(
+                f"Release {new['release']} answers differently from {old['release']} on the same model: a "
+                f"logprob moved by {moved:.3g}, and sparkfleet_logprob_tolerance is {allowed:g}. "
+                "If that is meant, raise it for one run."
+            )
+        console.say(f"    Logprobs are within {moved:.2g} of those before (allowed: {allowed:g})")
+
+    def _go_back(self, before: State, failed: Launch) -> str:
+        """Returns where that has left the cluster."""
+        old, policy = before["current"], before["policy"] or self.state["policy"]
+        wanted = before["wanted"] if old else "stopped"
+        try:
+            self.record(wanted=wanted, trial=None, policy=policy)
+            if not (old and policy and wanted == "running"):
+                each(self.nodes, lambda node: node.call(rank.stop))
+                return "All four ranks are stopped."
+            if launch_part(old) == failed:
+                return "That is also what served before. To go further back, run deploys/rollback.py."
+            console.say(f"    That failed. Going back to release {old['release']}")
+            proof.prove(self.nodes, old, policy)
+        except Unreachable as error:
+            return f"The nodes that answer are set back; the next run completes that. {error}"
+        except SparkfleetError as error:
+            return f"Going back failed too: {error}"
+        return f"All four ranks went back to release {old['release']}, which serves again."

@@ -1,0 +1,47 @@
+"""What serving needs beside the ranks, and changes without restarting them."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from sparkfleet.release.agent import Node, each
+from sparkfleet.release.observed import Observed
+from sparkfleet.release.plan import Change, Cluster
+from sparkfleet.serving.wording import text_diff
+from sparkfleet_runtime.node import releases, transfer
+from sparkfleet_runtime.node.serving import control, units
+from sparkfleet_runtime.node.state import State
+
+
+def unit_changes(seen: Observed) -> Iterator[Change]:
+    for node, survey in seen.surveys.items():
+        install, wanted = partial(node.call, units.install), units.render(node.layout)
+        if survey["units"] != wanted:
+            edited = [name for name in wanted if survey["units"][name] not in ("", wanted[name])]
+            diff = "\n".join(text_diff(name, survey["units"][name], wanted[name]) for name in edited)
+            yield Change([node], f"write {' and '.join(wanted)}", install, diff)
+        elif not survey["watching"]:
+            yield Change([node], f"enable and start {units.WATCH}", install)
+
+
+def key_changes(cluster: Cluster, seen: Observed) -> Iterator[Change]:
+    key = cluster.settings.api_key.get_secret_value() if cluster.settings.api_key else None
+    for node, survey in seen.surveys.items():
+        if survey["key"] != (key and control.key_digest(key)):
+            summary = "set the API key (****)" if key else "remove the API key"
+            yield Change([node], summary, partial(node.call, control.set_key, key))
+
+
+def prune(cluster: Cluster, state: State) -> None:
+    def on(node: Node) -> None:
+        node.call(releases.prune, kept(node.call(control.newest, "releases"), state, "release", keep))
+        node.call(transfer.prune, kept(node.call(control.newest, "artifacts"), state, "artifact", keep))
+
+    keep = cluster.settings.keep
+    each(cluster.nodes, on)
+
+
+def kept(newest: list[str], state: State, kind: str, keep: int) -> list[str]:
+    """The current one, the previous one, and the newest others until `keep` old ones are left."""
+    deployments = (dict(deployment) for deployment in (state["current"], state["previous"]) if deployment)
+    in_use = list(dict.fromkeys(str(deployment[kind]) for deployment in deployments))
+    return list(dict.fromkeys([*in_use, *newest]))[: max(len(in_use), keep + 1)]

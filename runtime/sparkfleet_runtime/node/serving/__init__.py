@@ -1,0 +1,1 @@
+"""Running this node's rank: its launch, its watchdog, and what the controller asks about them."""

@@ -1,0 +1,73 @@
+"""What the controller asks of a node about serving."""
+
+import hashlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypedDict
+
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node import files, state
+from sparkfleet_runtime.node.layout import MARK, USER, Layout
+from sparkfleet_runtime.node.serving import api, rank, report, units
+from sparkfleet_runtime.node.state import Launch, State
+
+
+class Survey(TypedDict):
+    state: State
+    watch: dict[str, Any]  # the fields of its Report
+    watching: bool
+    units: dict[str, str]
+    running: bool
+    outdated: bool  # whether the rank's release or artifact was repaired after it started
+    key: str | None  # the API key's sha256
+
+
+def survey(layout: Layout) -> Survey:
+    wanted, own = state.read(layout), report.load()
+    running = bool(own.pid and rank.is_running(own.pid))
+    launch = state.active(wanted)
+    marks = [folder / MARK for folder in _folders(layout, launch)] if launch and running else []
+    key = files.read(api.key_file(layout))
+    return Survey(
+        state=wanted,
+        watch=asdict(own),
+        watching=units.watching(),
+        units=units.installed(),
+        running=running,
+        outdated=any(not mark.exists() or mark.stat().st_mtime > own.started for mark in marks),
+        key=None if key is None else key_digest(key),
+    )
+
+
+def watch_report(layout: Layout) -> dict[str, Any]:
+    return asdict(report.load())
+
+
+def key_digest(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()
+
+
+def set_key(layout: Layout, key: str | None) -> None:
+    if key is None:
+        api.key_file(layout).unlink(missing_ok=True)
+    else:
+        files.write(api.key_file(layout), key, 0o640, USER)
+
+
+def lacking(layout: Layout, launch: Launch) -> list[str]:
+    return [str(folder) for folder in _folders(layout, launch) if not layout.is_complete(folder)]
+
+
+def require_staged(layout: Layout, launch: Launch) -> None:
+    if folders := lacking(layout, launch):
+        raise SparkfleetError(f"{folders[0]} is not complete, so nothing was switched. Run deploys/serve.py.")
+
+
+def newest(layout: Layout, kind: str) -> list[str]:
+    """The ids in `releases` or `artifacts`, the last staged first."""
+    folders = [path for path in (layout.root / kind).glob("[!.]*") if path.is_dir()]
+    return [path.name for path in sorted(folders, key=lambda path: path.stat().st_mtime, reverse=True)]
+
+
+def _folders(layout: Layout, launch: Launch) -> list[Path]:
+    return [layout.release(launch["release"]), layout.artifact(launch["artifact"])]

@@ -1,0 +1,77 @@
+"""The unit `sparkfleet-serve`: becomes `vllm serve` for this node's rank."""
+
+import os
+import socket
+from contextlib import suppress
+from typing import NoReturn
+
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node import state
+from sparkfleet_runtime.node.fabric import environment as fabric
+from sparkfleet_runtime.node.layout import USER, Layout
+from sparkfleet_runtime.node.process import SYSTEM_PATH
+from sparkfleet_runtime.node.serving import api
+from sparkfleet_runtime.node.state import Launch
+
+_GUARD = "sparkfleet_runtime.plugin.guard.Guard"
+
+
+def own_rank(launch: Launch) -> int:
+    for rank, address in enumerate(launch["addresses"]):
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind((address, 0))
+            return rank
+    raise SparkfleetError(
+        f"this node has none of the cluster's addresses ({', '.join(launch['addresses'])}). "
+        "Check the cable, or run deploys/serve.py if the addresses have changed."
+    )
+
+
+def command(layout: Layout, launch: Launch, rank: int) -> list[str]:
+    size = len(launch["addresses"])
+    flags: dict[str, object] = {
+        "tensor-parallel-size": size,
+        "nnodes": size,
+        "node-rank": rank,
+        "master-addr": launch["addresses"][0],
+        "master-port": launch["master_port"],
+        "distributed-executor-backend": "mp",
+        "served-model-name": launch["served_name"],
+    }
+    if rank == 0:
+        flags |= {"host": launch["api_host"], "port": launch["api_port"], "middleware": _GUARD}
+    program = layout.release(launch["release"]) / "venv/bin/vllm"
+    own = [f"--{name}={value}" for name, value in flags.items()] + ["--headless"] * (rank > 0)
+    return [str(program), "serve", str(layout.artifact(launch["artifact"])), *own, *launch["args"]]
+
+
+def environment(layout: Layout, launch: Launch, rank: int) -> dict[str, str]:
+    """The whole of it: nothing is inherited."""
+    cuda = [f"{launch['cuda_home']}/bin"] if launch["device"] == "cuda" else []
+    variables = {
+        "HOME": str(layout.cache),
+        "USER": USER,
+        "LANG": "C.UTF-8",
+        "PATH": ":".join([str(layout.release(launch["release"]) / "venv/bin"), *cuda, SYSTEM_PATH]),
+        "PYTHONUNBUFFERED": "1",
+        "HF_HUB_OFFLINE": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_CACHE_ROOT": str(layout.cache / "vllm"),
+        "SPARKFLEET_BACKEND": launch["backend"],
+        **({"CUDA_HOME": launch["cuda_home"]} if cuda else {}),
+        **fabric.for_rank(layout, launch, rank),
+        **launch["env"],
+    }
+    return variables | api.guard_variables(layout, launch)
+
+
+def main(layout: Layout, arguments: list[str]) -> NoReturn:
+    if not (launch := state.active(state.read(layout))):
+        raise SparkfleetError("the cluster is stopped. Run deploys/serve.py.")
+    for folder in (layout.release(launch["release"]), layout.artifact(launch["artifact"])):
+        if not layout.is_complete(folder):
+            raise SparkfleetError(f"{folder} is not complete. Run deploys/serve.py.")
+    rank = own_rank(launch)
+    words = command(layout, launch, rank)
+    os.chdir(layout.cache)
+    os.execve(words[0], words, environment(layout, launch, rank))

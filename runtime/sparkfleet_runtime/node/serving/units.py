@@ -1,0 +1,79 @@
+"""The two systemd units. Only the watchdog starts at boot: it alone knows when a rank may."""
+
+import re
+from pathlib import Path
+
+from sparkfleet_runtime.node import files
+from sparkfleet_runtime.node.layout import USER, Layout
+from sparkfleet_runtime.node.process import run
+
+SERVE, WATCH = "sparkfleet-serve.service", "sparkfleet-watch.service"
+_FOLDER = Path("/etc/systemd/system")
+_UNITS = {
+    SERVE: """\
+[Unit]
+Description=vLLM rank, started by sparkfleet-watch
+StartLimitIntervalSec=0
+
+[Service]
+Type=exec
+User={user}
+ExecStart={agent} serving.launch
+SyslogIdentifier=sparkfleet-serve
+# RDMA pins memory.
+LimitMEMLOCK=infinity
+LimitNOFILE=524288
+PrivateTmp=yes
+ProtectSystem=full
+# Requests have drained by then, and a rank whose peers have gone may never end by itself.
+TimeoutStopSec=5
+""",
+    WATCH: """\
+[Unit]
+Description=Starts, watches and restarts the sparkfleet cluster
+After=network.target
+StartLimitIntervalSec=0
+
+[Service]
+ExecStart={agent} serving.watch
+SyslogIdentifier=sparkfleet-watch
+Restart=always
+RestartSec=1
+OOMScoreAdjust=-900
+
+[Install]
+WantedBy=multi-user.target
+""",
+}
+
+
+def render(layout: Layout) -> dict[str, str]:
+    agent = f"/usr/bin/python3 -I -B -u {_quoted(layout.agent)} {_quoted(layout.root)}"
+    return {name: text.format(user=USER, agent=agent) for name, text in _UNITS.items()}
+
+
+def installed() -> dict[str, str]:
+    return {name: files.read(_FOLDER / name) or "" for name in _UNITS}
+
+
+def watching() -> bool:
+    shown = show(WATCH, "ActiveState", "UnitFileState", "NeedDaemonReload")
+    return shown == {"ActiveState": "active", "UnitFileState": "enabled", "NeedDaemonReload": "no"}
+
+
+def install(layout: Layout) -> None:
+    """A running rank is left alone, and the restarted watchdog takes it over."""
+    for name, text in render(layout).items():
+        files.write(_FOLDER / name, text)
+    run(["systemctl", "enable", WATCH])  # which reloads the units too
+    run(["systemctl", "restart", WATCH])
+
+
+def show(unit: str, *properties: str) -> dict[str, str]:
+    listing = run(["systemctl", "show", f"--property={','.join(properties)}", unit]).stdout
+    return dict(line.split("=", 1) for line in listing.splitlines())
+
+
+def _quoted(path: Path) -> str:
+    escaped = re.sub(r'[\\"]', r"\\\g<0>", str(path)).replace("%", "%%").replace("$", "$$")
+    return f'"{escaped}"'

@@ -1,0 +1,89 @@
+"""What the cluster should be serving. The controller writes the same record to all four nodes."""
+
+import json
+from typing import Literal, TypedDict
+
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node import files
+from sparkfleet_runtime.node.layout import USER, Layout
+
+FORMAT = 1
+
+
+class Launch(TypedDict):
+    """All that ranks start from, so that a change to any of it needs a restart."""
+
+    release: str
+    artifact: str
+    device: str
+    cuda_home: str
+    addresses: list[str]  # by rank; a node's rank is that of the address it has
+    ring: bool
+    served_name: str
+    api_host: str
+    api_port: int
+    master_port: int
+    watch_port: int
+    backend: str
+    args: list[str]
+    env: dict[str, str]
+
+
+Answer = list[dict[str, float]]  # for each greedy step, the likeliest tokens and their logprobs
+
+
+class Deployment(Launch):
+    token: str  # new with each switch; ranks start only when all four nodes have the same
+    answers: list[Answer]  # to the fixed prompts, from when it was proved
+
+
+class Policy(TypedDict):
+    """What the watchdog follows, and takes up without a restart."""
+
+    start_timeout: float
+    hang_timeout: float
+    max_restarts: int
+    peers: list[str]  # the addresses that the nodes may reach each other from
+    firewall: bool
+
+
+class State(TypedDict):
+    format: int
+    serial: int  # where an interrupted run left nodes apart, the highest counts
+    wanted: Literal["running", "stopped"]
+    current: Deployment | None
+    previous: Deployment | None
+    trial: Deployment | None  # started, and not yet proved
+    policy: Policy | None
+
+
+def empty() -> State:
+    return State(
+        format=FORMAT, serial=0, wanted="stopped", current=None, previous=None, trial=None, policy=None
+    )
+
+
+def read(layout: Layout) -> State:
+    path = layout.root / "state.json"
+    remedy = "Delete it and run deploys/serve.py, which restores it from the other nodes."
+    try:
+        state: State = json.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        return empty()
+    except (ValueError, RecursionError) as error:
+        raise SparkfleetError(f"{path} is not JSON: {error}. {remedy}") from None
+    if isinstance(state, dict) and isinstance(state.get("format"), int) and state["format"] > FORMAT:
+        raise SparkfleetError(f"{path} has format {state['format']}. Upgrade sparkfleet.")
+    if not isinstance(state, dict) or not state.keys() >= empty().keys():
+        raise SparkfleetError(f"{path} is not a node's state. {remedy}")
+    return state
+
+
+def write(layout: Layout, state: State) -> None:
+    # Not for all to read: the engine's environment may hold secrets.
+    files.write(layout.root / "state.json", json.dumps(state, indent=1) + "\n", 0o640, USER)
+
+
+def active(state: State) -> Deployment | None:
+    """What should be running now."""
+    return (state["trial"] or state["current"]) if state["wanted"] == "running" else None
