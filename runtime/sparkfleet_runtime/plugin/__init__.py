@@ -10,7 +10,9 @@ def register() -> None:
     from vllm.model_executor.model_loader import register_model_loader
 
     from sparkfleet_runtime.plugin.config import EXL3Config
+    from sparkfleet_runtime.plugin.engine import review_launches
     from sparkfleet_runtime.plugin.loader import RetainedLoader
 
     register_quantization_config(QUANTIZATION)(EXL3Config)
     register_model_loader(LOAD_FORMAT)(RetainedLoader)
+    review_launches()

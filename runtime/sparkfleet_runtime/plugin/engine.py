@@ -1,0 +1,88 @@
+"""Reviews vLLM's settings before any worker starts: refuses what cannot work, and rules on CUDA graphs."""
+
+import os
+from collections.abc import Iterator
+
+import torch
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
+from vllm.platforms import current_platform
+
+from sparkfleet_runtime.artifact import Artifact, open_artifact
+from sparkfleet_runtime.errors import InputError
+from sparkfleet_runtime.experts.backends import candidates, choose
+from sparkfleet_runtime.plugin.launch import (
+    ARGUMENTS,
+    BACKEND_VARIABLE,
+    DUMMY_FORMAT,
+    LOAD_FORMAT,
+    QUANTIZATION,
+)
+
+_ARCHITECTURES = ("Glm5NextForConditionalGeneration", "Glm5NextForCausalLM")
+
+# vLLM prints only the loggers under its own name.
+logger = init_logger("vllm.sparkfleet")
+
+
+def backend_name() -> str:
+    return os.environ.get(BACKEND_VARIABLE) or "auto"
+
+
+def review_launches() -> None:
+    """Extend vLLM's hook for each architecture, which runs before it derives anything from its settings."""
+    for architecture in _ARCHITECTURES:
+        MODELS_CONFIG_MAP[architecture] = _reviewing(
+            MODELS_CONFIG_MAP.get(architecture, VerifyAndUpdateConfig)
+        )
+
+
+def _reviewing(hook: type[VerifyAndUpdateConfig]) -> type[VerifyAndUpdateConfig]:
+    class Reviewing(hook):  # type: ignore[misc, valid-type]
+        @staticmethod
+        def verify_and_update_config(vllm_config: VllmConfig) -> None:
+            _review(vllm_config)
+            hook.verify_and_update_config(vllm_config)
+
+    return Reviewing
+
+
+def _review(config: VllmConfig) -> None:
+    model = config.model_config
+    if model.quantization != QUANTIZATION and config.load_config.load_format != LOAD_FORMAT:
+        return
+    if refusals := list(_refusals(config)):
+        raise InputError("\n".join(refusals))
+    open_artifact(model.model)  # refuses another codebook
+    if not _capturable(backend_name()) and not model.enforce_eager:
+        logger.warning("CUDA graphs are off: they cannot hold the expert backend (%s).", backend_name())
+        model.enforce_eager = True
+
+
+def _refusals(config: VllmConfig) -> Iterator[str]:
+    parallel, speculative = config.parallel_config, config.speculative_config
+    formats = (LOAD_FORMAT, DUMMY_FORMAT)
+    if config.model_config.quantization != QUANTIZATION or config.load_config.load_format not in formats:
+        yield f"The EXL3 experts need their own method and their own loader. Pass {' '.join(ARGUMENTS)}."
+    if parallel.tensor_parallel_size != Artifact.tp_size:
+        yield (
+            f"--tensor-parallel-size is {parallel.tensor_parallel_size}, but the EXL3 experts come in "
+            f"{Artifact.tp_size} slices. Set it to {Artifact.tp_size}."
+        )
+    # vLLM would share the experts out over these ranks too.
+    for flag, used in {
+        "--enable-expert-parallel": parallel.enable_expert_parallel,
+        "--data-parallel-size": parallel.data_parallel_size > 1,
+        "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
+    }.items():
+        if used:
+            yield f"Each of {Artifact.tp_size} ranks holds a slice of every EXL3 expert. Leave out {flag}."
+    if speculative is not None and speculative.method == "mtp":
+        yield "The MTP layer has no EXL3 experts, so it cannot draft tokens. Leave out --speculative-config."
+
+
+def _capturable(name: str) -> bool:
+    # A named backend is taken at its word: probing would load CUDA into the API server.
+    named, *others = candidates(name)
+    return (choose(name, torch.device(current_platform.device_type)) if others else named).capturable
