@@ -1,13 +1,15 @@
 """Takes the hosts, bare or serving, to an endpoint that runs what the inventory describes."""
 
-from sparkfleet import artifacts, fabric, patches, serving, sources, system
+from sparkfleet import artifacts, fabric, patches, preflight, serving, sources, system
 from sparkfleet.release.apply import apply
 
 apply(
+    preflight.hosts,
     system.base,
     fabric.links,
     patches.series,
     sources.release,
     artifacts.sync,
+    preflight.capacity,
     serving.serve,
 )

@@ -1,13 +1,15 @@
 """Stages a new release beside the one that serves, switches to it, and goes back if it fails."""
 
-from sparkfleet import artifacts, fabric, patches, serving, sources, system
+from sparkfleet import artifacts, fabric, patches, preflight, serving, sources, system
 from sparkfleet.release.apply import apply
 
 apply(
+    preflight.hosts,
     system.base,
     fabric.links,
     patches.series,
     sources.release,
     artifacts.sync,
+    preflight.capacity,
     serving.upgrade,
 )

@@ -21,6 +21,7 @@ from sparkfleet.site.settings.fields import (
 # Flags and variables that the launch sets, each with the setting that governs it, if one does.
 _OWN_FLAGS = {
     "--api-key": "api_key",
+    "--hf-token": "hub_token",
     "--host": "api_host",
     "--port": "api_port",
     "--served-model-name": "served_name",
@@ -30,13 +31,15 @@ _OWN_FLAGS = {
     "-r": "rank",
     **dict.fromkeys(("--tensor-parallel-size", "-tp", "--nnodes", "-n", "--master-addr", "--headless"), ""),
     **dict.fromkeys(("--quantization", "-q", "--load-format"), ""),
+    # The watchdog reads the statistics, and a drain counts the requests of one server.
+    **dict.fromkeys(("--disable-log-stats", "--api-server-count", "--uds", "--ssl-keyfile"), ""),
 }
 _OWN_VARIABLES = {"VLLM_API_KEY": "api_key", "SPARKFLEET_BACKEND": "backend"}
 
 
 def _taken(name: str, setting: str) -> ValueError:
     remedy = f"Use sparkfleet_{setting}" if setting else "Take it out"
-    return ValueError(f"sparkfleet sets {name} itself. {remedy}")
+    return ValueError(f"{name} is sparkfleet's to decide. {remedy}")
 
 
 def _free_flags(words: tuple[str, ...]) -> tuple[str, ...]:
