@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from sparkfleet.artifacts.synth import LAYOUTS, synthesize
-from sparkfleet_runtime.artifact import Report, check
+from sparkfleet_runtime.artifact import ArtifactError, Report, check
 
 _folder = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 
@@ -24,7 +24,12 @@ def artifact() -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def check_command(folder: Path, deep: bool, as_json: bool) -> None:
     """List every problem in DIR, or else its tiers, size and memory per rank."""
-    report = check(folder, deep)
+    try:
+        report = check(folder, deep)
+    except ArtifactError as error:
+        if as_json:
+            click.echo(json.dumps(Report(problems=[str(error)]).as_json()))
+        raise
     click.echo(json.dumps(report.as_json()) if as_json else "\n".join(_describe(report)))
     if not report.ok:
         raise SystemExit(1)

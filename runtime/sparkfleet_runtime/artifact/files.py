@@ -53,7 +53,7 @@ def exists(root: Path, name: str) -> bool:
 
 def inside(path: object, source: str) -> str:
     """`path`, as `source` gives it, normalised. Judged as text, since a Hub cache's links all lead out."""
-    if not isinstance(path, str) or not path.isprintable() or not PurePosixPath(path).parts:
+    if not (isinstance(path, str) and len(path) <= 512 and path.isprintable() and PurePosixPath(path).parts):
         raise ArtifactError(f"{source}: {show(path)} is not a file name. {AGAIN}")
     if path.startswith("/") or ".." in PurePosixPath(path).parts:
         raise ArtifactError(

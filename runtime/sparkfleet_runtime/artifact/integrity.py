@@ -13,6 +13,7 @@ from sparkfleet_runtime.artifact.files import (
     exists,
     opened,
     read_object,
+    show,
 )
 from sparkfleet_runtime.artifact.index import INDEX, Index
 from sparkfleet_runtime.artifact.manifest import Claim, Published
@@ -38,8 +39,8 @@ def check_claims(root: Path, claims: dict[str, Claim], deep: bool, problems: lis
     # One core hashes more slowly than an NVMe disk reads.
     with ThreadPoolExecutor(4) as pool:
         found = list((pool.map if deep else map)(disagreement, sorted(claims)))
-    for problem in filter(None, found):
-        if not any(earlier.startswith(problem) for earlier in problems):
+    for path, problem in zip(sorted(claims), found, strict=True):
+        if problem and not any(earlier.startswith((problem, f"{path}: truncated")) for earlier in problems):
             problems.append(problem)
 
 
@@ -53,7 +54,7 @@ def check_coverage(published: Published, index: Index, problems: list[str]) -> N
     listed = {path for path, claim in published.claims.items() if claim.source == published.manifest}
     if listed:
         problems.extend(
-            f"{published.manifest}: does not list {file}, which {INDEX} uses. {AGAIN}"
+            f"{published.manifest}: does not list {show(file)}, which {INDEX} uses. {AGAIN}"
             for file in sorted({str(Path(file)) for file in index.files} - listed)
         )
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sparkfleet_runtime.artifact.config import Config
-from sparkfleet_runtime.artifact.files import AGAIN, ArtifactError, collecting, inside
+from sparkfleet_runtime.artifact.files import AGAIN, ArtifactError, collecting, exists, inside
 from sparkfleet_runtime.artifact.index import INDEX, Index, Locations, expert_prefix
 from sparkfleet_runtime.artifact.listings import BITMAP, bitmap_tiers, name_experts, sidecar_files
 from sparkfleet_runtime.artifact.packed import Expert, RankExperts
@@ -36,7 +36,7 @@ class LayerReader:
             if self.bitmap is not None:
                 tiers = bitmap_tiers(self.bitmap, self.layer, count, self.problems)
         with collecting(self.problems):
-            listed = sidecar_files(self.root, self.layer, count, self.index is not None, self.problems)
+            listed = sidecar_files(self.root, self.layer, count, exists(self.root, INDEX), self.problems)
         locations = self._through_index(self.index, listed) if self.index else self._through_sidecars(listed)
 
         found: list[RankExperts] = []
@@ -44,7 +44,7 @@ class LayerReader:
             if locations:
                 tensors = LayerTensors(self.root, self.config, self.layer, locations, self._headers)
                 found = [self._rank(tensors, sorted(locations), rank, tiers) for rank in ranks]
-        if not self.problems:
+        if found and not self.problems:
             self._count_k4(found[0])
         return [] if self.problems else found
 
@@ -65,7 +65,8 @@ class LayerReader:
         return {expert: indexed[expert] for expert in readable}
 
     def _through_sidecars(self, listed: dict[int, str]) -> Locations:
-        if not listed and not self.problems:
+        # The check comes here with an index that it could not read too, and has said so.
+        if not listed and not self.problems and not exists(self.root, INDEX):
             self.problems.append(
                 f"layers/layer-{self.layer:02}-part-*.json: layer {self.layer} has no sidecars, "
                 f"and there is no {INDEX}. {AGAIN}"

@@ -92,14 +92,17 @@ def _once(
     listed: Iterable[tuple[object, T]], source: str, layer: int, count: int, problems: list[str]
 ) -> dict[int, T]:
     found: dict[int, T] = {}
+    twice = set()
     for expert, value in listed:
         if not is_count(expert) or expert >= count:
             raise ArtifactError(
                 f"{source}: layer {layer} expert {show(expert)} is not one of 0 to {count - 1}. {AGAIN}"
             )
         if expert in found:
-            problems.append(f"{source}: layer {layer} expert {expert} is listed twice. {AGAIN}")
+            twice.add(expert)
         found.setdefault(expert, value)
+    if twice:
+        problems.append(f"{source}: {name_experts(layer, sorted(twice))} is listed twice. {AGAIN}")
     return found
 
 

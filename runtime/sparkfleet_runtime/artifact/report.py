@@ -1,16 +1,19 @@
 """The check of a whole artifact: every problem, or else its tiers and sizes."""
 
+import gc
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sparkfleet_runtime.artifact.config import TP_SIZE
-from sparkfleet_runtime.artifact.files import ArtifactError, collecting
+from sparkfleet_runtime.artifact.config import CONFIG, TP_SIZE
+from sparkfleet_runtime.artifact.files import AGAIN, ArtifactError, collecting, exists
 from sparkfleet_runtime.artifact.folder import Artifact, require_folder
-from sparkfleet_runtime.artifact.index import Index
+from sparkfleet_runtime.artifact.index import INDEX, Index
 from sparkfleet_runtime.artifact.integrity import check_claims, check_coverage, check_serving_files
 from sparkfleet_runtime.artifact.layer import LayerReader
 from sparkfleet_runtime.artifact.listings import state_problem
@@ -43,7 +46,8 @@ def check(root: str | os.PathLike[str], deep: bool = False) -> Report:
     folder = require_folder(root)
     report, index = Report(size=_size(folder)), None
     try:
-        index = _check_model(Artifact(folder), report)
+        with _without_cycle_collection():
+            index = _check_model(Artifact(folder), report)
     except ArtifactError as error:
         report.problems.append(str(error))
     published = read_published(folder, report.problems)
@@ -56,7 +60,22 @@ def check(root: str | os.PathLike[str], deep: bool = False) -> Report:
     return report
 
 
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Parsing makes millions of objects and no cycles. Looking for some would take a sixth of the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def _check_model(artifact: Artifact, report: Report) -> Index | None:
+    if exists(artifact.root, INDEX) and not exists(artifact.root, CONFIG):
+        # A whole model may be a pruned one, so the default sizes would fault sound tensors.
+        raise ArtifactError(f"{CONFIG}: the file is missing. {AGAIN}")
     # An index or bitmap that cannot be read is one problem; the other accounts can still be checked.
     index, bitmap = None, None
     with collecting(report.problems):
@@ -108,8 +127,12 @@ def _tiers(experts: RankExperts) -> dict[str, int]:
 
 def _size(root: Path) -> int:
     """Without hidden files: version control, download state and our own marks."""
-    size = 0
-    for folder, subfolders, names in os.walk(root):
+    size, seen = 0, set()
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            subfolders.clear()
+            continue
+        seen.add(real)
         subfolders[:] = [name for name in subfolders if not name.startswith(".")]
         size += sum(size_on_disk(Path(folder, name)) for name in names if not name.startswith("."))
     return size

@@ -1,12 +1,14 @@
 """The header of a safetensors file. The library is not on bare nodes, and does not tell offsets."""
 
+from functools import lru_cache
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sparkfleet_runtime.artifact.files import AGAIN, ArtifactError, opened, parse_object, show
+from sparkfleet_runtime.artifact.files import AGAIN, ArtifactError, is_count, opened, parse_object, show
 
 _HEADER_LIMIT = 100_000_000  # the format's own
+_LARGEST = 1 << 63
 _ITEM_BYTES = {
     **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),
     **dict.fromkeys(("U16", "I16", "F16", "BF16"), 2),
@@ -39,19 +41,26 @@ def read_header(root: Path, name: str) -> dict[str, Stored]:
 
 def _stored(name: str, key: str, entry: Any, start: int) -> Stored:
     try:
-        dtype, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-        item_bytes = _ITEM_BYTES[dtype]
-        sound = len(shape) <= 8 and all(type(n) is int and 0 <= n < 1 << 63 for n in (begin, end, *shape))
+        length, dtype, shape = _kind(entry["dtype"], *entry["shape"])
+        begin, end = entry["data_offsets"]
+        sound = type(begin) is type(end) is int and 0 <= begin <= end < _LARGEST
     except (KeyError, TypeError, ValueError):
         sound = False
     if not sound:
         raise ArtifactError(f"{name}: the header describes {show(key)} as {show(entry)}. {AGAIN}")
-    if prod(shape) * item_bytes != end - begin:
+    if length != end - begin:
         raise ArtifactError(
             f"{name}: {show(key)} has {end - begin:,} bytes, "
             f"which does not fit dtype {dtype} and shape {list(shape)}. {AGAIN}"
         )
-    return Stored(start + begin, end - begin, dtype, shape)
+    return Stored(start + begin, length, dtype, shape)
+
+
+@lru_cache(maxsize=256, typed=True)  # half a million tensors are of a dozen kinds
+def _kind(dtype: str, *shape: int) -> tuple[int, str, tuple[int, ...]]:
+    if len(shape) > 8 or not all(is_count(size) and size < _LARGEST for size in shape):
+        raise ValueError(shape)
+    return prod(shape) * _ITEM_BYTES[dtype], dtype, shape
 
 
 def _check_extent(name: str, tensors: dict[str, Stored], start: int, size: int) -> None:

@@ -28,6 +28,7 @@ class LayerTensors:
     ) -> None:
         self._layer, self._locations, self._headers = layer, locations, headers
         self._paths = {file: root / file for file in headers}
+        self._prefixes = {expert: expert_prefix(layer, expert) for expert in locations}
         self._hidden = config.hidden_size
         slices = self._count_slices()
         self._sliced = slices > 0
@@ -79,7 +80,7 @@ class LayerTensors:
     def _find(self, expert: int, tail: str) -> tuple[str, Stored]:
         files = self._locations[expert]
         file = files.get(tail)
-        stored = self._headers[file].get(expert_prefix(self._layer, expert) + tail) if file else None
+        stored = self._headers[file].get(self._prefixes[expert] + tail) if file else None
         if file is None or stored is None:
             raise self._error(file or min(files.values()), expert, f"is missing its tensor {tail}")
         return file, stored
@@ -109,8 +110,8 @@ class LayerTensors:
         stored = 0
         if (expert := min((e for e, files in self._locations.items() if tail in files), default=-1)) >= 0:
             stored = self._find(expert, tail)[1].length // 2
-        # Fewer slices that do not add up to the whole width are missing tensors, not another TP size.
-        if slices > TP_SIZE or (0 < slices < TP_SIZE and stored * slices == declared):
+        # Fewer slices that fall short of the whole width are missing tensors, not another TP size.
+        if slices > TP_SIZE or (0 < slices < TP_SIZE and stored * slices >= (declared or 0)):
             raise UnsupportedArtifact(
                 f"{self._first()} is sliced for TP{slices}, and slices cannot be cut again. "
                 f"Use an artifact that is sliced for TP{TP_SIZE}, or unsliced."
