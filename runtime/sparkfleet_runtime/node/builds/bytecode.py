@@ -12,8 +12,8 @@ from sparkfleet_runtime.node.builds.job import Job
 # Half of all the source text, of which a start imports a handful of files at most.
 _RARELY_IMPORTED = re.compile(
     r"(^|/)(tests?|benchmarks?|examples?)/"
-    r"|^torch/(testing/_internal|onnx)/"
-    r"|^transformers/models/(?!auto/)[^/]+/(modeling|modular|convert)_"
+    r"|^(torch/(testing/_internal|onnx)|pygments/lexers|dns/rdtypes)/"
+    r"|^(transformers|vllm)/models/(?!auto/|common/|glm)[^/]+/"
     r"|^(vllm|sympy)/(model_executor/models/(?!glm|interfaces|registry|utils|config|__)|physics/|stats/)"
 )
 
