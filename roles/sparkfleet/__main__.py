@@ -11,6 +11,7 @@ _COMMANDS = {
     "artifact": "sparkfleet.artifacts.cli",
     "bump": "sparkfleet.patches.cli",
     "demo": "sparkfleet.sandbox.cli",
+    "init": "sparkfleet.site.cli",
     "patch": "sparkfleet.patches.cli",
     "sandbox": "sparkfleet.sandbox.cli",
     "stack": "sparkfleet.sources.cli",
@@ -35,13 +36,22 @@ class _Commands(click.Group):
             ctx.exit(2 if isinstance(error, InputError) else 1)
 
 
-@click.group(cls=_Commands)
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="sparkfleet")
 def main() -> None:
-    """Tools that touch no host. Whatever does is a pyinfra deploy:
+    """Takes four DGX Sparks to one vLLM endpoint. These commands touch none of your hosts:
+
+    \b
+      sparkfleet demo                      try it on four practice hosts
+      sparkfleet init my-lab               start a project for your own
+      sparkfleet artifact check MODEL_DIR  check a model before copying it
+
+    Whatever does touch them is a pyinfra deploy, run in the project:
 
     \b
       pyinfra inventories/lab.py deploys/serve.py --dry
+      pyinfra inventories/lab.py deploys/serve.py
+      pyinfra inventories/lab.py deploys/status.py
     """
 
 

@@ -40,7 +40,7 @@ def read_hosts(sources: Sequence[str], mistakes: Mistakes) -> list[AnsibleHost]:
         )
     if done.returncode:
         reason = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
-        raise SparkfleetError(f"ansible-core could not start: {''.join(reason)}")
+        raise SparkfleetError(f"ansible-core could not read the inventory: {''.join(reason)}")
     answer = json.loads(done.stdout)
     for message, *hosts in answer["mistakes"]:
         mistakes.add(message, *hosts)

@@ -1,6 +1,6 @@
 """The hosts of the group `sparks`, each with the variables that concern us, decrypted and rendered."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from ansible import constants
@@ -21,27 +21,31 @@ _SSH_OPTIONS = (
     *("host", "port", "remote_user", "password", "private_key_file", "host_key_checking"),
     *("ssh_args", "ssh_common_args", "ssh_extra_args"),
 )
+_MAX_HOSTS = 1024
+_MAX_VALUES = 10_000
 
 
 def read(sources: list[str]) -> dict[str, Any]:
     """`mistakes` are lists of a message and its hosts. `hosts` is None if any value is missing."""
     try:
         init_plugin_loader()
-        parsed = Sources()
-        inventory = parsed.parse(sources)
-        group = _sparks(inventory, sources)
-        mistakes = [[message] for message in _repeats(parsed, group)]
-        reader = _Reader(parsed.loader, inventory)
+        parsed = Sources(sources)
+        group = _sparks(parsed.inventory, sources)
+        reader = _Reader(parsed.loader, parsed.inventory)
         hosts = [reader.host(host) for host in group.get_hosts()]
     except InputError as error:
         return {"hosts": None, "mistakes": [[str(error)]]}
     except AnsibleError as error:
         return {"hosts": None, "mistakes": [[describe(error)]]}
-    return {"hosts": None if reader.mistakes else hosts, "mistakes": mistakes + reader.mistakes}
+    slips = [[message] for message in parsed.slips(group)]
+    return {"hosts": None if reader.mistakes else hosts, "mistakes": slips + reader.mistakes}
 
 
 def _sparks(inventory: Any, sources: list[str]) -> Any:
-    if GROUP in inventory.groups and inventory.groups[GROUP].get_hosts():
+    count = len(inventory.groups[GROUP].get_hosts()) if GROUP in inventory.groups else 0
+    if count > _MAX_HOSTS:
+        raise InputError(f"The group {GROUP} has {count} hosts, over {_MAX_HOSTS}. Check its host ranges.")
+    if count:
         return inventory.groups[GROUP]
     others = [name for name in inventory.groups if name not in ("all", "ungrouped", GROUP)]
     if near := [name for name in others if closest(name, [GROUP], cutoff=0.8)]:
@@ -49,16 +53,6 @@ def _sparks(inventory: Any, sources: list[str]) -> Any:
     else:
         remedy = "List the hosts in it" + (f", or make one of {some(others)} its child." if others else ".")
     raise InputError(f"{', '.join(sources)}: no host is in the group {GROUP}. {remedy}")
-
-
-def _repeats(parsed: Sources, group: Any) -> Iterator[str]:
-    hosts = {host.name for host in group.get_hosts()}
-    groups = {child.name for child in group.get_descendants(include_self=True)}
-    for place, name in (*parsed.repeated_keys, *parsed.repeated_hosts(groups)):
-        if name in hosts:
-            yield f"{place}: {name} is listed twice. List it once, with all its variables."
-        elif name.startswith(PREFIX):
-            yield f"{place}: {name} is set twice, and Ansible would drop the first. Keep one."
 
 
 class _Reader:
@@ -73,41 +67,70 @@ class _Reader:
         self._become_password = _become_password_of_the_run()
 
     def host(self, host: Any) -> dict[str, Any]:
-        raw = self._manager.get_vars(host=host)
-        templar = Templar(loader=self._loader, variables=raw)
-
-        def rendered(names: list[str]) -> dict[str, Any]:
-            return {name: self._render(templar, host, name, raw[name]) for name in names if name in raw}
-
-        def option(kind: str, plugin: str, name: str) -> Any:
-            variables = rendered(_variables(kind, plugin, name))
-            return constants.config.get_config_value(
-                name, plugin_type=kind, plugin_name=plugin, variables=variables
-            )
-
-        connection = rendered(["ansible_connection"]).get("ansible_connection") or "ssh"
+        values = _Values(host.name, self._loader, self._manager.get_vars(host=host), self.mistakes)
+        connection = values.rendered(["ansible_connection"]).get("ansible_connection") or "ssh"
         if str(connection).rpartition(".")[2] not in ("ssh", "smart", "paramiko", "paramiko_ssh"):
-            self.mistakes.append([f"ansible_connection is {connection}, but deploys need ssh.", host.name])
-        names = [name for name in raw if isinstance(name, str)]
+            self.mistakes.append([f"ansible_connection is {connection}. Deploys need ssh.", host.name])
+        if host.name.startswith("@"):
+            self.mistakes.append(
+                ["pyinfra takes a name with @ in front for a connector. Rename it.", host.name]
+            )
+        names = [name for name in values.raw if isinstance(name, str)]
+        password = values.option("become", "sudo", "become_pass") or self._become_password
         return {
             "name": host.name,
             "groups": [group.name for group in host.get_groups()],
-            "variables": dict.fromkeys(names) | rendered([name for name in names if name.startswith(PREFIX)]),
-            "ssh": {name: option("connection", "ssh", name) for name in _SSH_OPTIONS},
-            "become_password": option("become", "sudo", "become_pass") or self._become_password,
+            "variables": dict.fromkeys(names) | values.rendered(n for n in names if n.startswith(PREFIX)),
+            "ssh": {name: values.option("connection", "ssh", name) for name in _SSH_OPTIONS},
+            "become_password": password and str(password),
         }
 
-    def _render(self, templar: Any, host: Any, name: str, value: object) -> object:
+
+class _Values:
+    """One host's variables. Only those asked for are rendered, so that others' may be undefined."""
+
+    def __init__(self, host: str, loader: Any, raw: dict[str, Any], mistakes: list[list[str]]) -> None:
+        self.raw = raw
+        self._host, self._mistakes = host, mistakes
+        self._templar = Templar(loader=loader, variables=raw)
+
+    def rendered(self, names: Iterable[str]) -> dict[str, Any]:
+        return {name: self._render(name) for name in names if name in self.raw}
+
+    def option(self, kind: str, plugin: str, name: str) -> Any:
+        """As Ansible finds it: in variables, the environment, ansible.cfg or its defaults."""
+        definition = constants.config.get_configuration_definitions(kind, plugin)[name]
+        variables = self.rendered(entry["name"] for entry in definition.get("vars", ()))
         try:
-            return templar.template(value)
+            return constants.config.get_config_value(
+                name, plugin_type=kind, plugin_name=plugin, variables=variables
+            )
+        except AnsibleError:
+            expected = "a whole number" if definition.get("type") in ("int", "integer") else "a single value"
+            self._mistakes.append([f"{[name, *variables][-1]}: expected {expected}.", self._host])
+            return None
+
+    def _render(self, name: str) -> object:
+        if _is_huge(self.raw[name]):
+            self._mistakes.append(
+                [f"{name}: holds over {_MAX_VALUES} values. Check its aliases.", self._host]
+            )
+            return None
+        try:
+            return self._templar.template(self.raw[name])
         except AnsibleError as error:
-            self.mistakes.append([f"{name}: {describe(error)}", host.name])
+            self._mistakes.append([f"{name}: {describe(error)}", self._host])
             return None
 
 
-def _variables(kind: str, plugin: str, option: str) -> list[str]:
-    definition = constants.config.get_configuration_definitions(kind, plugin)[option]
-    return [entry["name"] for entry in definition.get("vars", ())]
+def _is_huge(value: object) -> bool:
+    found = [value]
+    for item in found:
+        if isinstance(item, dict | list):
+            found.extend(item.values() if isinstance(item, dict) else item)
+        if len(found) > _MAX_VALUES:
+            return True
+    return False
 
 
 def _become_password_of_the_run() -> str | None:

@@ -1,10 +1,10 @@
-"""Parses inventory sources. What Ansible would pass over with a warning, or in silence, is noted."""
+"""Parses inventory sources, and notes what Ansible passes over with a warning or in silence."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from ansible import constants
 from ansible.cli import CLI
@@ -12,72 +12,104 @@ from ansible.errors import AnsibleError
 from ansible.inventory.data import InventoryData
 from ansible.inventory.manager import InventoryManager
 from ansible.parsing.dataloader import DataLoader
+from ansible.plugins.loader import inventory_loader
 from ansible.utils.display import Display
 
 from sparkfleet.site.ansible.errors import describe, place_of
+from sparkfleet.site.wording import PREFIX
 from sparkfleet_runtime.errors import InputError
-
-_REPEATED_KEY = "Found duplicate mapping key "
 
 
 class Sources:
-    """A context in which Ansible's warnings are collected, since variable files are read on demand."""
+    """Hooks into Ansible for the rest of this process, since files of variables are read on demand."""
 
-    def __init__(self) -> None:
-        self.loader = DataLoader()
-        self.repeated_keys: dict[tuple[str, str], None] = {}  # (place, key)
+    def __init__(self, sources: list[str]) -> None:
+        self._repeated_keys: dict[tuple[str, str], None] = {}  # (place, key)
+        self._skipped_keys: dict[tuple[str, str, str], None] = {}  # (file, group, key)
         self._listings: Counter[tuple[str, str, str]] = Counter()  # (file, group, host)
+        self._failures: dict[str, BaseException] = {}  # by plugin
+        self.loader = _loader()
+        self.inventory = InventoryManager(self.loader, sources, parse=False)
+        self._hook()
+        try:
+            self.inventory.parse_sources(cache=True)
+        except AnsibleError as error:
+            raise InputError(self._unparsed(error) if self._file else describe(error)) from None
 
-    def parse(self, sources: list[str]) -> Any:
-        secrets = CLI.setup_vault_secrets(
-            self.loader,
-            vault_ids=list(constants.DEFAULT_VAULT_IDENTITY_LIST),
-            ask_vault_pass=constants.DEFAULT_ASK_VAULT_PASS,
-            auto_prompt=False,
-        )
-        self.loader.set_vault_secrets(secrets)
-        failures: list[BaseException] = []
+    def slips(self, group: Any) -> Iterator[str]:
+        """Those that concern this group's hosts."""
+        hosts = {host.name for host in group.get_hosts()}
+        inner = {child.name for child in group.get_descendants(include_self=True)}
+        related = inner | {parent.name for host in group.get_hosts() for parent in host.get_groups()}
+        twice = [(file, h) for (file, g, h), times in self._listings.items() if times > 1 and g in inner]
+        for place, name in (*self._repeated_keys, *twice):
+            if name in hosts:
+                yield f"{place}: {name} is listed twice. List it once; its variables can go in host_vars."
+            elif name.startswith(PREFIX) or name in inner:
+                yield f"{place}: {name} is there twice, and Ansible drops the first. Keep one."
+        for file, name, key in self._skipped_keys:
+            if name in related:
+                yield f"{file}: the group {name} has a key {key}. Only hosts, vars and children count."
+
+    @property
+    def _file(self) -> str:
+        return str(self.inventory._inventory.current_source or "")
+
+    def _hook(self) -> None:
         add_host = InventoryData.add_host
 
         def count(data: Any, host: str, group: str | None = None, port: int | None = None) -> Any:
-            self._listings[str(data.current_source), str(group), str(host)] += 1
+            self._listings[self._file, str(group), str(host)] += 1
             return add_host(data, host, group, port)
 
-        def warning(message: str, *_: object, obj: object = None, **__: object) -> None:
-            if message.startswith(_REPEATED_KEY):
-                self.repeated_keys[place_of(obj), str(obj)] = None
+        def fail_at_line(plugin: Any, message: str) -> None:
+            raise AnsibleError(message, obj=plugin._origin)
 
-        with (
-            patch.object(InventoryData, "add_host", count),
-            patch.object(Display(), "warning", warning),
-            patch.object(Display(), "error_as_warning", lambda msg, exception: failures.append(exception)),
-            patch.object(constants, "INVENTORY_ANY_UNPARSED_IS_FAILED", True),
-        ):
-            inventory = InventoryManager(self.loader, sources, parse=False)
-            try:
-                inventory.parse_sources(cache=True)
-            except AnsibleError as error:
-                file = inventory._inventory.current_source
-                raise InputError(_unparsed(Path(file), failures) if file else describe(error)) from None
-        return inventory
+        InventoryData.add_host = count
+        inventory_loader.get("ini", class_only=True)._raise_error = fail_at_line
+        Display().warning = self._warned
+        Display().error_as_warning = self._failed
+        constants.INVENTORY_ANY_UNPARSED_IS_FAILED = True
 
-    def repeated_hosts(self, groups: set[str]) -> Iterator[tuple[str, str]]:
-        """The place and name of each host that one file lists twice in one of these groups."""
-        for (file, group, host), times in self._listings.items():
-            if times > 1 and group in groups:
-                yield file, host
+    def _warned(self, msg: str, *_: object, obj: object = None, **__: object) -> None:
+        if msg.startswith("Found duplicate mapping key"):
+            self._repeated_keys[place_of(obj), str(obj)] = None
+        elif skipped := re.match(r"Skipping (?:unexpected )?key \((.*?)\) in group \((.*?)\)", msg):
+            self._skipped_keys[self._file, skipped[2], skipped[1]] = None
+
+    def _failed(self, msg: str | None, exception: BaseException, **_: object) -> None:
+        if plugin := re.search(r"with '(\w+)' plugin", msg or ""):
+            self._failures[plugin[1]] = exception
+
+    def _unparsed(self, error: BaseException) -> str:
+        """Every plugin has had a try. Only the complaint of the one that the file is meant for helps."""
+        file = Path(self._file)
+        try:
+            text = file.read_text(encoding="utf-8")
+        except OSError as reason:
+            return f"{file}: {reason.strerror}. Name an inventory that you can read."
+        except UnicodeDecodeError:
+            return f"{file}: not UTF-8 text. Save it as UTF-8."
+        if text.startswith("#!"):
+            plugin = "script"
+        elif file.suffix.lower() in (".yml", ".yaml", ".json") or re.search(r"^\w+:\s*$", text, re.MULTILINE):
+            plugin = "auto" if re.search(r"^plugin:", text, re.MULTILINE) else "yaml"
+        elif text.startswith("\ufeff"):
+            return f"{file}: starts with a byte order mark (BOM), which Ansible refuses. Save it without one."
+        else:
+            plugin = "ini"
+        if plugin == "yaml" and plugin not in self._failures:
+            return f"{file}: Ansible reads YAML only from a file whose name ends in .yml or .yaml. Rename it."
+        return describe(self._failures.get(plugin, error), str(file))
 
 
-def _unparsed(file: Path, failures: list[BaseException]) -> str:
-    """Every plugin has had a try. Only the complaint of the one that the file is meant for helps."""
-    try:
-        text = file.read_text(encoding="utf-8")
-    except OSError as error:
-        return f"{file}: {error.strerror}. Name an inventory that you can read."
-    except UnicodeDecodeError:
-        return f"{file}: not UTF-8 text. Save it as UTF-8."
-    is_yaml = file.suffix in constants.YAML_FILENAME_EXTENSIONS and bool(file.suffix)
-    if text.startswith("\ufeff") and not is_yaml:
-        return f"{file}: starts with a byte order mark (BOM), which Ansible refuses. Save it without one."
-    plugin = "'yaml'" if is_yaml else "'ini'"
-    return f"{file} {plugin} {[describe(failure) for failure in failures]}"
+def _loader() -> Any:
+    loader = DataLoader()
+    secrets = CLI.setup_vault_secrets(
+        loader,
+        vault_ids=list(constants.DEFAULT_VAULT_IDENTITY_LIST),
+        ask_vault_pass=constants.DEFAULT_ASK_VAULT_PASS,
+        auto_prompt=False,
+    )
+    loader.set_vault_secrets(secrets)
+    return loader
