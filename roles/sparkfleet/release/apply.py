@@ -41,7 +41,7 @@ class _Deploy:
         self.error: str | None = None
         self._done = 0
         self._executing = Semaphore()
-        command_line.take_over(lambda: any(meta.ops_change for meta in state.meta.values()))
+        command_line.take_over()
         try:
             self._plan(_connect(state), roles, read_only)
         except (SparkfleetError, OSError) as error:
@@ -67,13 +67,13 @@ class _Deploy:
     def _plan(self, clusters: list[Cluster], roles: Sequence[Role], read_only: bool) -> None:
         run = Run(clusters, dry=read_only or command_line.is_dry())
         lost = [reason for cluster in clusters for reason in cluster.unreachable.values()]
-        if lost and any(role.needs_all for role in roles):
+        if lost and not read_only and any(role.needs_all for role in roles):
             raise SparkfleetError("\n".join(["Nothing was changed, since not every host answers.", *lost]))
         if not clusters:
             raise SparkfleetError(f"No host of the group {hosts.GROUP} is selected. Check --limit.")
         if not run.dry:
             hosts.lock(clusters)
-        planned = steps.plan(run, roles)
+        planned = steps.plan(run, roles, lenient=read_only)
         if read_only:
             return
         self.steps = planned

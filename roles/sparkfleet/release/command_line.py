@@ -2,12 +2,12 @@
 
 import signal
 import sys
-from collections.abc import Callable
 from importlib import import_module
 from typing import NoReturn
 
 import click
 import pyinfra
+from pyinfra.api.state import StateStage
 
 from sparkfleet.release import console
 
@@ -17,12 +17,11 @@ def is_dry() -> bool:
     return "--dry" in sys.argv or ("--json" in sys.argv and not {"-y", "--yes"} & set(sys.argv))
 
 
-def take_over(pending: Callable[[], bool]) -> None:
-    """`pending` says whether there is anything to confirm."""
+def take_over() -> None:
     if pyinfra.is_cli:
         signal.signal(signal.SIGINT, _interrupted)
         # Its own prompt takes "y" for no, and ends in a traceback when there is no input.
-        vars(import_module("pyinfra_cli.cli"))["_do_confirm"] = lambda message: _confirm(message, pending)
+        vars(import_module("pyinfra_cli.cli"))["_do_confirm"] = _confirm
 
 
 def _interrupted(*_: object) -> NoReturn:
@@ -30,10 +29,11 @@ def _interrupted(*_: object) -> NoReturn:
     sys.exit(130)
 
 
-def _confirm(message: str, pending: Callable[[], bool]) -> bool:
-    if "fail" in message:  # whether to go on without some hosts
-        return False
-    if not pending():
+def _confirm(message: str) -> bool:
+    if "fail" in message:
+        # Whether to go on without some hosts. Before any change, that is for the roles to say.
+        return pyinfra.state.current_stage == StateStage.Connect
+    if not any(meta.ops_change for meta in pyinfra.state.meta.values()):
         return True
     try:
         if click.confirm("\nMake these changes?", default=True, err=True):

@@ -33,13 +33,19 @@ class Step:
                 each(queues.values(), _run_in_order)
 
 
-def plan(run: Run, roles: Iterable[Role]) -> list[Step]:
+def plan(run: Run, roles: Sequence[Role], lenient: bool) -> list[Step]:
+    """`lenient` hands a role's failure to the last role, as a problem to report."""
     steps = []
     for role in roles:
         start = len(run.items)
         with console.reassuring(f"Planning {role.title}"):
-            for item in role.plan(run):
-                run.items.append(item)
+            try:
+                for item in role.plan(run):
+                    run.items.append(item)
+            except SparkfleetError as error:
+                if not lenient or role is roles[-1]:
+                    raise
+                run.items.append(Problem(None, None, f"{role.title}: {error}"))
         steps.append(Step(role.title, run.items[start:]))
     return steps
 
@@ -54,7 +60,7 @@ def describe(steps: Iterable[Step]) -> Iterator[str]:
             yield click.style(step.title, bold=True)
         yield from (textwrap.indent(note, "  ") for note in notes)
         for (summary, diff), nodes in shared.items():
-            yield f"  {click.style('~', fg='yellow')} {_names(nodes)}: {summary}"
+            yield f"  {click.style('~', fg='yellow')} {names(nodes)}: {summary}"
             # Not indented, so that it can be cut out and applied.
             yield from (click.style(line, fg=_DIFF_COLOURS.get(line[:1])) for line in diff.splitlines())
 
@@ -65,12 +71,12 @@ def problem_lines(problems: Iterable[Problem]) -> list[str]:
     for problem in problems:
         shared[problem.check, problem.message] += [problem.node] if problem.node else []
     return [
-        (f"{_names(nodes)}: " if nodes else "") + message + (f" [check: {check}]" if check else "")
+        (f"{names(nodes)}: " if nodes else "") + message + (f" [check: {check}]" if check else "")
         for (check, message), nodes in shared.items()
     ]
 
 
-def _names(nodes: Iterable[Node]) -> str:
+def names(nodes: Iterable[Node]) -> str:
     return ", ".join(dict.fromkeys(node.name for node in nodes))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from sparkfleet.release.agent import Node
 from sparkfleet.release.plan import Value
 
 
@@ -23,3 +24,14 @@ class Network(Value):
     rendezvous: dict[str, str]  # each node's address, by name
     routes: dict[tuple[str, str], list[str]]  # (from, to): the latter's addresses on subnets that both share
     ring: bool = False
+
+
+@dataclass(frozen=True)
+class Cell(Value):
+    """One entry of the status table."""
+
+    node: Node
+    column: str
+    text: str
+    ok: bool = True
+    detail: str = ""  # printed below the table

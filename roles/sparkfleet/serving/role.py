@@ -49,6 +49,8 @@ def _serve(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
     def launch() -> Launch:
         return launch_of(run, cluster, artifact.identify() or _UNKNOWN)
 
+    if not cluster.nodes:
+        return
     if not cluster.complete:
         yield from _part_of_a_cluster(cluster, seen, launch())
         return
@@ -136,7 +138,7 @@ def _part_of_a_cluster(cluster: Cluster, seen: Observed, launch: Launch) -> Iter
     # The addresses cannot be worked out from some of the nodes.
     known = {name: seen.active[name] for name in ("addresses", "ring")} if seen.active else {}
     if _switch_needed(seen, launch_part({**launch, **known})):
-        yield Change(cluster.nodes, "refuse to switch: --limit leaves out part of the cluster", refuse)
+        yield Change(cluster.nodes, "refuse to switch, without all four nodes", refuse)
 
 
 def _needs_all(cluster: Cluster) -> str:

@@ -21,7 +21,6 @@ from sparkfleet.site.settings.fields import (
 # Flags and variables that the launch sets, each with the setting that governs it, if one does.
 _OWN_FLAGS = {
     "--api-key": "api_key",
-    "--hf-token": "hub_token",
     "--host": "api_host",
     "--port": "api_port",
     "--served-model-name": "served_name",
@@ -31,15 +30,20 @@ _OWN_FLAGS = {
     "-r": "rank",
     **dict.fromkeys(("--tensor-parallel-size", "-tp", "--nnodes", "-n", "--master-addr", "--headless"), ""),
     **dict.fromkeys(("--quantization", "-q", "--load-format"), ""),
-    # The watchdog reads the statistics, and a drain counts the requests of one server.
-    **dict.fromkeys(("--disable-log-stats", "--api-server-count", "--uds", "--ssl-keyfile"), ""),
+}
+_HARMFUL_FLAGS = {
+    "--disable-log-stats": "the watchdog tells a long request from a hang by those statistics",
+    "--api-server-count": "a switch waits for the requests of one server",
+    "--hf-token": "it would show in the process list, and the engine downloads nothing",
+    "--uds": "the watchdog asks over TCP",
+    "--ssl-keyfile": "the watchdog asks in plain HTTP; put a proxy in front for TLS",
 }
 _OWN_VARIABLES = {"VLLM_API_KEY": "api_key", "SPARKFLEET_BACKEND": "backend"}
 
 
 def _taken(name: str, setting: str) -> ValueError:
     remedy = f"Use sparkfleet_{setting}" if setting else "Take it out"
-    return ValueError(f"{name} is sparkfleet's to decide. {remedy}")
+    return ValueError(f"sparkfleet sets {name} itself. {remedy}")
 
 
 def _free_flags(words: tuple[str, ...]) -> tuple[str, ...]:
@@ -48,6 +52,8 @@ def _free_flags(words: tuple[str, ...]) -> tuple[str, ...]:
         flag = word.replace("=", " ").partition(" ")[0].replace("_", "-")
         if flag in _OWN_FLAGS:
             raise _taken(flag, _OWN_FLAGS[flag])
+        if flag in _HARMFUL_FLAGS:
+            raise ValueError(f"take out {flag}: {_HARMFUL_FLAGS[flag]}")
     return words
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import state
+from sparkfleet_runtime.node import state, transfer
 from sparkfleet_runtime.node.fabric import environment as fabric
 from sparkfleet_runtime.node.layout import USER, Layout
 from sparkfleet_runtime.node.process import SYSTEM_PATH
@@ -66,12 +66,16 @@ def environment(layout: Layout, launch: Launch, rank: int) -> dict[str, str]:
 
 
 def main(layout: Layout, arguments: list[str]) -> NoReturn:
-    if not (launch := state.active(state.read(layout))):
+    wanted = state.read(layout)
+    if not (launch := state.active(wanted)):
         raise SparkfleetError("the cluster is stopped. Run deploys/serve.py.")
     for folder in (layout.release(launch["release"]), layout.artifact(launch["artifact"])):
         if not layout.is_complete(folder):
             raise SparkfleetError(f"{folder} is not complete. Run deploys/serve.py.")
     rank = own_rank(launch)
     words = command(layout, launch, rank)
+    # Nothing serves just now, and on a Spark cached files count against the GPU's memory.
+    for deployment in filter(None, (wanted["trial"], wanted["current"], wanted["previous"])):
+        transfer.drop_page_cache(layout, deployment["artifact"])
     os.chdir(layout.cache)
     os.execve(words[0], words, environment(layout, launch, rank))

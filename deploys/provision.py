@@ -1,0 +1,13 @@
+"""Prepares bare hosts: packages, CUDA, the fabric and the release. It needs no model and starts nothing."""
+
+from sparkfleet import fabric, patches, preflight, sources, system
+from sparkfleet.release.apply import apply
+
+apply(
+    preflight.hosts,
+    system.base,
+    fabric.links,
+    patches.series,
+    sources.release,
+    preflight.capacity,
+)

@@ -1,0 +1,16 @@
+"""Prints the fleet's health and its drift from the inventory, and exits 1 on either. Changes nothing."""
+
+from sparkfleet import artifacts, fabric, patches, preflight, serving, sources, status, system
+from sparkfleet.release.apply import apply
+
+apply(
+    preflight.hosts,
+    system.base,
+    fabric.links,
+    patches.series,
+    sources.release,
+    artifacts.sync,
+    serving.serve,
+    status.report,
+    read_only=True,
+)

@@ -1,0 +1,52 @@
+"""The status, as text."""
+
+from collections.abc import Iterator, Sequence
+
+import click
+
+from sparkfleet.status.findings import COLUMNS, ClusterStatus, NodeStatus
+from sparkfleet_runtime.node.process import tail
+
+
+def render(clusters: Sequence[ClusterStatus]) -> Iterator[str]:
+    nodes = [node for cluster in clusters for node in cluster.nodes]
+    rows = [["node", *COLUMNS], *([node.name, *(_cell(node, name) for name in COLUMNS)] for node in nodes)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (
+            click.style(text.ljust(width), fg="red" if text.endswith(" !") else None)
+            for text, width in zip(row, widths, strict=True)
+        )
+        yield "  ".join(cells)
+    if any(node.marked for node in nodes):
+        yield "! is unwell, or differs from the stack or from the other nodes"
+    yield from _details(nodes)
+    for cluster in clusters:
+        yield from _summary(cluster)
+
+
+def _cell(node: NodeStatus, column: str) -> str:
+    return node.values[column] + " !" * (column in node.marked)
+
+
+def _details(nodes: Sequence[NodeStatus]) -> Iterator[str]:
+    shared: dict[tuple[str, str], list[str]] = {}
+    for node in nodes:
+        for detail in node.details.items():
+            shared.setdefault(detail, []).append(node.name)
+    for (column, detail), names in shared.items():
+        yield f"{column} on {', '.join(names)}: {detail}"
+
+
+def _summary(cluster: ClusterStatus) -> Iterator[str]:
+    endpoint, speed = cluster.endpoint, ""
+    if endpoint.first_token_seconds is not None:
+        rate = f", then {endpoint.tokens_per_second:.1f} tokens/s" if endpoint.tokens_per_second else ""
+        speed = f" First token after {endpoint.first_token_seconds:.2f} s{rate}."
+    yield f"\n{cluster.name}'s endpoint: {endpoint.message}{speed}"
+    for title, lines in (("Problems:", cluster.problems), ("deploys/serve.py would:", cluster.drift)):
+        if lines:
+            yield "\n  ".join([title, *lines])
+    for node in cluster.nodes:
+        if log := "\n".join(node.log):
+            yield f"{node.name}'s log:{tail(log, 30)}"
