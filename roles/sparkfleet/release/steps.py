@@ -11,6 +11,7 @@ import click
 from sparkfleet.release import console
 from sparkfleet.release.agent import Node, each
 from sparkfleet.release.plan import Change, Item, Note, Problem, Role, Run
+from sparkfleet_runtime.errors import SparkfleetError
 
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
