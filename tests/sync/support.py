@@ -4,7 +4,11 @@ import hashlib
 import itertools
 import json
 import random
-import shutil
+import shlex
+import subprocess
+import tempfile
+from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 from sparkfleet.artifacts.synth import synthesize
@@ -48,20 +52,27 @@ class Site:
         self.lab, self.cache = lab, cache
         self.root = f"/srv/fleet {next(_roots)}"
 
-    def start(self, model, *args, hosts=None, **settings):
-        return self.lab.start_deploy(*self._call(args), **self._options(model, hosts, settings))
+    def start(self, model, *args, hosts=None, env=None, **settings):
+        return self.lab.start_deploy(*self._command(args), **self._options(model, hosts, env, settings))
 
-    def sync(self, model, *args, check=True, hosts=None, **settings):
-        return self.lab.deploy(*self._call(args), check=check, **self._options(model, hosts, settings))
+    def sync(self, model, *args, check=True, hosts=None, env=None, **settings):
+        return self.lab.deploy(
+            *self._command(args), check=check, **self._options(model, hosts, env, settings)
+        )
 
-    def _call(self, args):
+    def _command(self, args):
         return ("deploys/sync.py", *(args if "--dry" in args else ("-y", *args)))
 
-    def _options(self, model, hosts, settings):
+    def _options(self, model, hosts, env, settings):
         settings = {"model": str(model), "root": self.root, **settings}
         variables = {f"sparkfleet_{name}": value for name, value in settings.items()}
-        env = {"SPARKFLEET_CACHE": self.cache, "HF_TOKEN": "", "HF_ENDPOINT": ""}
+        env = {"SPARKFLEET_CACHE": self.cache, "HF_TOKEN": "", "HF_ENDPOINT": "", **(env or {})}
         return {"variables": variables, "host_variables": hosts, "env": env}
+
+    def incoming(self, host):
+        """Bytes of a transfer that has not ended."""
+        found = self.lab.on(host, "du", "-sb", f"{self.root}/artifacts/.incoming", check=False).stdout
+        return int(found.split()[0]) if found else 0
 
     def complete(self, host):
         """The folders that carry the completion mark, oldest first."""
@@ -79,24 +90,55 @@ class Site:
     def assert_holds(self, model, hosts=HOSTS):
         for host in hosts:
             assert self.hashes(host, self.complete(host)[-1]) == hashes(model), host
-            assert self.lab.on(host, "test", "-e", f"{self.root}/artifacts/.incoming", check=False).returncode
+            assert not self.incoming(host)
 
-    def place(self, host, model, folder):
+    def place(self, host, model, folder, owner="root"):
         """Copies a folder of ours onto a host."""
-        target = Path(f"/proc/{self.lab.host(host).init_process()}/root{folder}")
-        shutil.copytree(model, target)
+        with tempfile.TemporaryFile() as archive:
+            subprocess.run(["tar", "-cC", model, "."], stdout=archive, check=True)
+            archive.seek(0)
+            quoted = shlex.quote(folder)
+            script = f"sudo mkdir -p {quoted} && sudo tar -xC {quoted} && sudo chown -R {owner}: {quoted}"
+            unpacking = self.lab.popen("ssh", host, script, stdin=archive)
+            output, _ = unpacking.communicate()
+        assert unpacking.returncode == 0, output
 
 
-def received(lab, interface="fabric"):
-    """Bytes that each host has received so far on the interfaces whose names start so."""
-    counts = {}
+@contextmanager
+def traffic(lab):
+    """Yields a dict that afterwards holds the bytes received, by "fabric" or "management" and then host."""
+    moved, before = {}, _received(lab)
+    yield moved
+    for (network, host), count in _received(lab).items():
+        moved.setdefault(network, {})[host] = count - before[network, host]
+
+
+def _received(lab):
+    counts = Counter()
     for host in HOSTS:
-        links = json.loads(lab.on(host, "ip", "-j", "-s", "link").stdout)
-        counts[host] = sum(
-            link["stats64"]["rx"]["bytes"] for link in links if link["ifname"].startswith(interface)
-        )
+        for link in json.loads(lab.on(host, "ip", "-j", "-s", "link").stdout):
+            network = {"eth": "management", "fab": "fabric"}.get(link["ifname"][:3], "other")
+            counts[network, host] += link["stats64"]["rx"]["bytes"]
     return counts
 
 
-def listening(lab):
-    return {host: sorted(lab.on(host, "ss -Htln | awk '{print $4}'").stdout.split()) for host in HOSTS}
+def listening(lab, host):
+    """Addresses with their ports, besides SSH's."""
+    addresses = lab.on(host, "ss -Htln | awk '{print $4}'").stdout.split()
+    return [address for address in addresses if not address.endswith(":22")]
+
+
+def flip_a_byte(lab, host, path):
+    """As a bad disk would: size and mtime stay."""
+    script = (
+        "import os, sys; path = sys.argv[1]; old = os.stat(path); file = open(path, 'r+b', 0);"
+        "byte = os.pread(file.fileno(), 1, old.st_size - 1)[0];"
+        "os.pwrite(file.fileno(), bytes([byte ^ 1]), old.st_size - 1);"
+        "os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))"
+    )
+    lab.on(host, "python3", "-c", script, path)
+
+
+def flip_last_byte(path):
+    data = path.read_bytes()
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))

@@ -12,7 +12,7 @@ from sparkfleet.artifacts.upload import Uploader
 from sparkfleet.release.agent import Node, blocking, each
 from sparkfleet.release.cache import cache_dir
 from sparkfleet.release.plan import Cluster
-from sparkfleet.site.settings.model import HUB, ON_NODE
+from sparkfleet.site.settings.model import HUB
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 from sparkfleet_runtime.node.files import write
 from sparkfleet_runtime.node.transfer import hub, origins
@@ -155,20 +155,20 @@ def open_origin(cluster: Cluster) -> Origin:
             token=settings.hub_token.get_secret_value() if settings.hub_token else None,
         )
         return HubRevision(repository, cluster.nodes)
-    if not (match := ON_NODE.fullmatch(settings.model)):
-        return ControllerFolder(settings.model, cluster.nodes[0])
+    host, _, folder = settings.model.partition(":")
     for node in cluster.nodes:
-        if node.name == match["host"]:
-            return NodeFolder(match["path"], node)
-    remedy = (
-        "Add it to --limit"
-        if match["host"] in cluster.members
-        else f"Name one of {', '.join(cluster.members)}"
-    )
-    raise InputError(
-        f"sparkfleet_model is on {match['host']}, which is not among this run's nodes. {remedy}."
-    )
+        if node.name == host and folder:
+            return NodeFolder(folder, node)
+    if host in cluster.members and folder:
+        raise InputError(f"sparkfleet_model is on {host}, which this run leaves out. Add it to --limit.")
+    if "/" not in host and folder.startswith(("/", "~")):
+        raise InputError(
+            f"sparkfleet_model is on {host}, which is not in cluster {cluster.name}. "
+            f"Name one of {', '.join(cluster.members)}."
+        )
+    return ControllerFolder(settings.model, cluster.nodes[0])
 
 
 def _on(node: Node, folder: str) -> str:
-    return node.facts["login_home"] + folder[1:] if folder.partition("/")[0] == "~" else folder
+    """As for scp, a path that is not absolute starts in the login user's home."""
+    return str(Path(node.facts["login_home"], folder.removeprefix("~/")))

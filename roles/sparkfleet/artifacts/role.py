@@ -47,7 +47,7 @@ def _plan(run: Run, cluster: Cluster, origin: Origin) -> Iterator[Item]:
 def _copy(run: Run, cluster: Cluster, origin: Origin) -> None:
     start = time.monotonic()
     origin.resolve()
-    Spread(origin, cluster.nodes, find_routes(cluster.nodes, run.find(Network, cluster)), run.say).run()
+    Spread(origin, cluster.nodes, find_routes(cluster.nodes, run.find(Network, cluster))).run()
     run.say(f"    Artifact {origin.identify()} is complete, after {duration(time.monotonic() - start)}.")
 
 

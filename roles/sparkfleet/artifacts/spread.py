@@ -1,78 +1,101 @@
 """Carries out a swarm's moves until every node holds the artifact, or cannot get further."""
 
 import secrets
-from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import gevent
 
+from sparkfleet.artifacts.ledger import Ledger, shortfall
 from sparkfleet.artifacts.origin import Origin
-from sparkfleet.artifacts.progress import Meter, amount, count_files
+from sparkfleet.artifacts.progress import Meter
 from sparkfleet.artifacts.swarm import Kind, Move, Routes, Swarm
+from sparkfleet.release import console
 from sparkfleet.release.agent import Node, Unreachable, each
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.transfer import copies, peers, pool, staging
 from sparkfleet_runtime.node.transfer.manifest import sizes
 
 _TRIES = 3
-_RESUME = "What has arrived is kept, and the next run resumes from there."
 
 
 class Spread:
-    def __init__(
-        self, origin: Origin, nodes: Sequence[Node], routes: Routes, say: Callable[[str], None]
-    ) -> None:
-        self._origin, self._say = origin, say
+    def __init__(self, origin: Origin, nodes: Sequence[Node], routes: Routes) -> None:
+        self._origin = origin
         self._nodes = {node.name: node for node in nodes}
         entry = origin.entry.name if origin.entry else None
         self._swarm = Swarm(list(self._nodes), sizes(origin.files), routes, entry)
+        self._ledger = Ledger(origin, self._swarm)
         self._password = secrets.token_hex(32)
         self._places: dict[str, dict[str, list[str]]] = {}
         self._ports: dict[str, dict[str, int]] = {}
-        self._partial: dict[str, dict[str, int]] = {name: {} for name in self._nodes}
-        self._setbacks = Counter[tuple[str, str]]()
-        self._failures: dict[str, str] = {}  # why a node stopped
-        self._cuts: dict[str, str] = {}  # the last link that a node lost
 
     def run(self) -> None:
         """Nodes that can finish do so, whatever happens to the others."""
         try:
-            each(self._nodes.values(), self._open)
+            self._on(list(self._nodes.values()), self._open)
             self._move_all()
         finally:
             each(self._nodes.values(), _close)
         whole = [node for name, node in self._nodes.items() if not self._swarm.lacking(name)]
-        if whole := [node for node in whole if node.name not in self._failures]:
-            each(whole, lambda node: node.call(staging.assemble, self._origin.files))
+        if whole := self._on(whole, lambda node: node.call(staging.assemble, self._origin.files)):
             self._origin.accept(whole)
-            each(whole, lambda node: node.call(staging.seal, self._origin.files))
+            whole = self._on(whole, lambda node: node.call(staging.seal, self._origin.files))
         if len(whole) < len(self._nodes):
-            raise SparkfleetError("\n".join([*self._explain(), _RESUME]))
+            raise SparkfleetError(self._ledger.explain())
+
+    def _on(self, nodes: list[Node], step: Callable[[Node], object]) -> list[Node]:
+        """Runs the step on those that have not failed, and returns those that still have not."""
+
+        def attempt(node: Node) -> None:
+            with self._blaming(node):
+                step(node)
+
+        each([node for node in nodes if node.name not in self._swarm.failed], attempt)
+        return [node for node in nodes if node.name not in self._swarm.failed]
+
+    @contextmanager
+    def _blaming(self, node: Node) -> Iterator[None]:
+        try:
+            yield
+        except (SparkfleetError, OSError) as error:
+            self._swarm.failed.add(node.name)
+            self._ledger.failures.setdefault(node.name, self._shortfall(node, str(error)) or str(error))
+
+    def _shortfall(self, node: Node, error: str) -> str | None:
+        if not pool.is_full(error):
+            return None
+        with suppress(SparkfleetError):
+            status = node.call(pool.status)
+            self._swarm.partial[node.name] = status["partial"]
+            if status["free"] < (needed := self._swarm.bytes_lacking()[node.name]):
+                return shortfall(node, needed, status["free"])
+        return None
 
     def _open(self, node: Node) -> None:
         holdings = node.call(staging.begin, self._origin.files, self._origin.folders(node))
         self._places[node.name] = holdings["places"]
-        self._swarm.held[node.name].update(holdings["held"])
-        self._swarm.nearby[node.name].update(holdings["places"])
-        self._partial[node.name] = holdings["partial"]
+        self._swarm.partial[node.name] = holdings["partial"]
+        self._swarm.nearby[node.name].update(holdings["places"].keys() - holdings["held"])
         outward = {to: route for (sender, to), route in self._swarm.routes.items() if sender == node.name}
         addresses = sorted({address for route in outward.values() for address in route})
-        self._ports[node.name] = node.call(peers.serve, addresses, self._password)
+        ports = node.call(peers.serve, addresses, node.settings.sync_port or 0, self._password)
         for to, route in outward.items():
-            for address in set(route) - self._ports[node.name].keys():
-                self._cut(node.name, to, address, "the address is not up")
+            for address in set(route) - ports.keys():
+                self._cut(node.name, to, address, "nothing can listen there")
+        self._ports[node.name] = ports
+        self._swarm.held[node.name].update(holdings["held"])
 
     def _move_all(self) -> None:
-        meter = Meter(self._lacking())
+        meter = Meter(self._swarm.bytes_lacking())
         watchers = [gevent.spawn(self._watch, node) for node in self._nodes.values()]
         jobs: list[gevent.Greenlet[..., None]] = []
         try:
             while jobs := jobs + [gevent.spawn(self._move, move) for move in self._swarm.start()]:
                 for job in gevent.joinall(jobs, timeout=1, count=1, raise_error=True):
                     jobs.remove(job)
-                if line := meter.line(self._lacking()):
-                    self._say(f"    {line}")
+                if line := meter.line(self._swarm.bytes_lacking()):
+                    console.say(f"    {line}")
         finally:
             gevent.killall([*jobs, *watchers])
 
@@ -80,111 +103,65 @@ class Spread:
         with suppress(SparkfleetError):
             while True:
                 gevent.sleep(1)
-                self._partial[node.name] = node.call(peers.heartbeat)["partial"]
+                self._swarm.partial[node.name] = node.call(peers.heartbeat)["partial"]
 
     def _move(self, move: Move) -> None:
-        verified: list[str] = []
-        try:
-            receipt, address = self._attempt(move)
-            verified = receipt["good"]
-            if move.kind is not Kind.ADOPT:
-                self._judge(move, receipt, address)
-        except (SparkfleetError, OSError) as error:
-            self._swarm.failed.add(move.node)
-            gone = isinstance(error, Unreachable)
-            self._failures.setdefault(move.node, (not gone and self._shortfall(move.node)) or str(error))
-        self._swarm.end(move, verified)
-
-    def _attempt(self, move: Move) -> tuple[pool.Receipt, str]:
         node = self._nodes[move.node]
-        if move.kind is Kind.ADOPT:
-            return node.call(copies.adopt, {key: self._places[node.name][key] for key in move.sizes}), ""
-        if move.kind is Kind.ENTER:
-            return self._origin.fetch(move.sizes), ""
-        if not (route := self._swarm.routes[move.sender, move.node]):
-            return pool.Receipt(good=[], bad=[], error=None, advanced=False), ""
-        route.append(address := route.pop(0))  # streams take turns on a socket's twin interfaces
-        return node.call(
-            peers.pull, address, self._ports[move.sender][address], self._password, move.sizes
-        ), address
+        with self._blaming(node):
+            if move.kind is Kind.ADOPT:
+                places = {digest: self._places[node.name][digest] for digest in move.sizes}
+                self._swarm.held[node.name].update(node.call(copies.adopt, places))
+            elif move.kind is Kind.ENTER:
+                self._enter(move)
+            else:
+                self._pull(move)
+        self._swarm.end(move)
 
-    def _judge(self, move: Move, receipt: pool.Receipt, address: str) -> None:
-        for digest in receipt["bad"]:
-            self._mismatch(move, digest)
-        if not (error := receipt["error"]):
-            return
-        if self._shortfall(move.node) or "No space left" in error or "(28)" in error:
-            raise SparkfleetError(f"{move.node}: {error}. Free some space there.")
-        if receipt["advanced"]:
-            return
-        if move.kind is Kind.PULL:
-            self._cut(move.sender, move.node, address, error)
-        elif (tries := self._setback(move.node, f"stall {min(move.sizes)}")) < _TRIES:
+    def _enter(self, move: Move) -> None:
+        receipt = self._origin.fetch(move.sizes)
+        for digest in self._book(move, receipt):
+            raise SparkfleetError(self._ledger.bad_source(digest))
+        if receipt["error"] and not receipt["advanced"]:
+            if (tries := self._ledger.count("stall", min(move.sizes))) == _TRIES:
+                raise SparkfleetError(f"{move.node}: {receipt['error']}.")
             gevent.sleep(tries)
-        else:
-            raise SparkfleetError(f"{move.node}: {error}.")
 
-    def _mismatch(self, move: Move, digest: str) -> None:
-        """Once may be the link's fault, or that of a part left by an earlier run."""
-        if self._setback(f"{move.sender} to {move.node}", digest) < 2:
+    def _pull(self, move: Move) -> None:
+        if not (route := self._swarm.routes[move.sender, move.node]):
             return
-        path = self._origin.paths()[digest]
-        if move.kind is Kind.ENTER or self._setback(move.node, digest) == _TRIES:
-            raise SparkfleetError(
-                self._wrong(digest)
-                if move.kind is Kind.ENTER
-                else f"{move.node}: {path} keeps arriving damaged. Check its memory and disk."
-            )
-        self._say(f"    {move.sender}: its copy of {path} is damaged, and will be replaced")
-        self._swarm.held[move.sender].discard(digest)
+        route.append(address := route.pop(0))  # streams take turns on a socket's twin interfaces
+        port = self._ports[move.sender][address]
+        receipt = self._nodes[move.node].call(peers.pull, address, port, self._password, move.sizes)
+        for digest in self._book(move, receipt):
+            self._distrust(move, digest)
+        if receipt["error"] and not receipt["advanced"]:
+            self._cut(move.sender, move.node, address, receipt["error"])
 
-    def _setback(self, who: str, what: str) -> int:
-        self._setbacks[who, what] += 1
-        return self._setbacks[who, what]
+    def _book(self, move: Move, receipt: pool.Receipt) -> list[str]:
+        """Returns the files that came wrong again. Once may be due to a part left by an earlier run."""
+        self._swarm.held[move.node].update(receipt["good"])
+        if pool.is_full(receipt["error"] or ""):
+            raise SparkfleetError(f"{move.node}: {receipt['error']}. Make room there.")
+        return [key for key in receipt["bad"] if self._ledger.count(move.sender, move.node, key) > 1]
+
+    def _distrust(self, move: Move, digest: str) -> None:
+        paths = [path for path, entry in self._origin.files.items() if entry[1] == digest]
+        if self._ledger.count("damaged", move.node, digest) > len(self._nodes):
+            raise SparkfleetError(
+                f"{move.node}: {paths[0]} keeps arriving damaged. Check its memory and disk."
+            )
+        sender = self._nodes[move.sender]
+        sender.say(f"its copy of {paths[0]} is damaged, and will be replaced")
+        self._swarm.held[sender.name].discard(digest)
+        self._swarm.nearby[sender.name].update({digest} & self._places[sender.name].keys())
+        with self._blaming(sender):
+            sender.call(staging.note_damage, self._origin.files, paths)
 
     def _cut(self, sender: str, to: str, address: str, cause: str) -> None:
         if address in (route := self._swarm.routes[sender, to]):
             route.remove(address)
-            self._cuts[to] = f"cannot fetch from {sender} at {address} ({cause})"
-            self._say(f"    {to}: {self._cuts[to]}")
-
-    def _lacking(self) -> dict[str, int]:
-        return {
-            name: sum(self._swarm.sizes[key] - partial.get(key, 0) for key in self._swarm.lacking(name))
-            for name, partial in self._partial.items()
-        }
-
-    def _shortfall(self, name: str) -> str | None:
-        try:
-            status = self._nodes[name].call(pool.status)
-        except SparkfleetError:
-            return None
-        self._partial[name] = status["partial"]
-        needed, free = self._lacking()[name], status["free"]
-        if free >= min(needed, 64 << 20):
-            return None
-        return (
-            f"{name}: the disk under {self._nodes[name].layout.root} is full. The artifact needs "
-            f"{amount(needed)} more and {amount(free)} is free: {amount(needed - free)} short."
-        )
-
-    def _wrong(self, digest: str) -> str:
-        return (
-            f"{self._origin.paths()[digest]} of {self._origin.name} does not have its listed sha256, "
-            f"{digest}. It is damaged, or changed during the run. Download it again."
-        )
-
-    def _explain(self) -> list[str]:
-        lines = list(self._failures.values())
-        lacking = self._lacking()
-        for name in self._nodes:
-            if missing := self._swarm.lacking(name):
-                cut = f": it {self._cuts[name]}. Check the cable and firewall" if name in self._cuts else ""
-                lines.append(
-                    f"{name} still lacks {amount(lacking[name])} in {count_files(len(missing))}{cut}."
-                )
-        nowhere = self._swarm.sizes.keys() - set().union(*self._swarm.held.values())
-        return lines if self._failures else [*map(self._wrong, sorted(nowhere)), *lines]
+            self._ledger.cuts[to] = f"cannot fetch from {sender} at {address} ({cause})"
+            self._nodes[to].say(self._ledger.cuts[to])
 
 
 def _close(node: Node) -> None:

@@ -42,6 +42,7 @@ class Swarm:
         self.sizes = dict(sorted(sizes.items(), key=lambda item: -item[1]))
         self.held: dict[str, set[str]] = {node: set() for node in nodes}
         self.nearby: dict[str, set[str]] = {node: set() for node in nodes}  # unverified copies
+        self.partial: dict[str, dict[str, int]] = {node: {} for node in nodes}  # bytes so far
         self.failed: set[str] = set()  # these take no more files
         self._busy: dict[str, set[str]] = {node: set() for node in nodes}
         self._running = Counter[tuple[str, bool]]()
@@ -49,6 +50,12 @@ class Swarm:
 
     def lacking(self, node: str) -> list[str]:
         return [digest for digest in self.sizes if digest not in self.held[node]]
+
+    def bytes_lacking(self) -> dict[str, int]:
+        return {
+            node: sum(max(0, self.sizes[key] - partial.get(key, 0)) for key in self.lacking(node))
+            for node, partial in self.partial.items()
+        }
 
     def start(self) -> Iterator[Move]:
         """Every move that can begin now. Each must be handed to `end`."""
@@ -59,11 +66,11 @@ class Swarm:
                     self._busy[node].update(move.sizes)
                     yield move
 
-    def end(self, move: Move, verified: Iterable[str]) -> None:
+    def end(self, move: Move) -> None:
+        """Add what the move brought to `held` first."""
         self._running[move.node, move.kind is Kind.ADOPT] -= 1
         self._busy[move.node] -= move.sizes.keys()
         self.nearby[move.node] -= move.sizes.keys()
-        self.held[move.node].update(verified)
 
     def _next(self, node: str, local: bool) -> Move | None:
         move = None
@@ -87,5 +94,6 @@ class Swarm:
                 waiting += [] if other in self.failed else [other]
             elif self.routes.get((other, node)) and not any(self.routes.get((other, to)) for to in waiting):
                 return Kind.PULL, other
-        inside = any(digest in self.held[other] or digest in self.nearby[other] for other in self.nodes)
+        expected = any(digest in self.nearby[other] for other in self.nodes if other not in self.failed)
+        inside = expected or any(digest in held for held in self.held.values())
         return (Kind.ENTER, "") if node == self.entry and not inside else None

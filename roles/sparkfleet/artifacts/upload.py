@@ -1,21 +1,67 @@
 """From the controller to the node where the artifact enters."""
 
+import shlex
+import shutil
+import tempfile
 from pathlib import Path
 
+from gevent import subprocess
+
 from sparkfleet.release.agent import Node
+from sparkfleet.release.openssh import ssh_command
 from sparkfleet_runtime.node import files
 from sparkfleet_runtime.node.transfer import pool
 
+# Ends the command when our end of its standard input closes, so also when we are killed.
+_TETHER = 'exec 3<&0; (read -r _ <&3; kill 0) >/dev/null 2>&1 & exec "$@"'
+
 
 class Uploader:
+    """By rsync over SSH. Failing that, over the agent's channel, which always works but is slow."""
+
     def __init__(self, node: Node) -> None:
         self._node = node
+        self._ssh = ssh_command(node)
         self._partial = pool.Pool(node.layout).partial
+        self._by_rsync = True
 
     def send(self, paths: dict[str, Path], sizes: dict[str, int]) -> pool.Receipt:
-        before = self._node.call(pool.status)["partial"]
+        before = self._node.call(pool.lend, self._node.facts["login_user"], list(sizes))
+        if self._by_rsync:
+            receipt = self._node.call(pool.settle, sizes, before, error := self._rsync(paths))
+            if not error or receipt["advanced"] or receipt["good"] or receipt["bad"] or pool.is_full(error):
+                return receipt
+            if self._by_rsync:
+                self._node.say(f"uploading slowly, since rsync from this machine failed: {error}")
+            self._by_rsync = False
         for digest, size in sizes.items():
-            with paths[digest].open("rb") as file:
-                for offset in range(file.seek(before.get(digest, 0)), size or 1, files.CHUNK):
-                    self._node.call(files.put_chunk, self._partial / digest, offset, file.read(files.CHUNK))
+            self._put(paths[digest], digest, before.get(digest, 0), size)
         return self._node.call(pool.settle, sizes, before, None)
+
+    def _put(self, path: Path, digest: str, start: int, size: int) -> None:
+        with path.open("rb") as file:
+            for offset in range(file.seek(start), size or 1, files.CHUNK):
+                self._node.call(files.put_chunk, self._partial / digest, offset, file.read(files.CHUNK))
+
+    def _rsync(self, paths: dict[str, Path]) -> str | None:
+        """The error, if any. Paths go in a script and in links, as rsync's quoting differs by version."""
+        if not shutil.which("rsync"):
+            return "rsync is not installed"
+        with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+", errors="replace") as log:
+            for digest, path in paths.items():
+                Path(folder, digest).symlink_to(path)
+            remote = shlex.join(["cd", str(self._partial)])
+            script = f'shift; exec {shlex.join([*self._ssh, remote, "&&"])} "$@"\n'
+            Path(folder, "ssh").write_text(script, errors="surrogateescape")
+            argv = ["rsync", "--append", "--copy-links", "-e", "sh ssh", *paths, "node:."]
+            with subprocess.Popen(
+                ["sh", "-c", _TETHER, "sh", *argv],
+                cwd=folder,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            ) as process:
+                code = process.wait()
+            log.seek(0)
+            return pool.complaint(log.read(), code)

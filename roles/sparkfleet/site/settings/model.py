@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator
 from sparkfleet.site.settings.fields import (
     PER_HOST,
     FromEnvironment,
+    Port,
     Secret,
     Section,
     Text,
@@ -15,7 +16,6 @@ from sparkfleet.site.settings.fields import (
 )
 
 HUB = "hf://"
-ON_NODE = re.compile(r"(?P<host>[^/\s:]+):(?P<path>[/~].*)")
 
 
 def _source(text: str) -> str:
@@ -62,6 +62,9 @@ class ModelSettings(Section):
         FromEnvironment("HF_ENDPOINT"),
     ] = None
     """A mirror of the Hugging Face Hub, as the nodes reach it."""
+
+    sync_port: Port | None = None
+    """The TCP port on which nodes offer each other files during a sync. By default, any free one."""
 
     def conflicts(self) -> Iterator[str]:
         if self.model and self.model.startswith(HUB) and not self.model_revision:

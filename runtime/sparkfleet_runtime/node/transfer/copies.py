@@ -11,7 +11,7 @@ from pathlib import Path
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.transfer import store
 from sparkfleet_runtime.node.transfer.manifest import Files, read_record, sha256, sizes
-from sparkfleet_runtime.node.transfer.pool import Pool, Receipt, writing
+from sparkfleet_runtime.node.transfer.pool import Pool, writing
 
 
 def find(
@@ -47,11 +47,10 @@ def can_link(layout: Layout, path: Path) -> bool:
     )
 
 
-def adopt(layout: Layout, places: dict[str, list[str]]) -> Receipt:
-    """Takes into the pool the first place of each hash that really holds it."""
+def adopt(layout: Layout, places: dict[str, list[str]]) -> list[str]:
+    """Takes into the pool the first place of each hash that really holds it. Returns those hashes."""
     with writing():
-        good = [digest for digest in places if any(_adopt(layout, Path(at), digest) for at in places[digest])]
-    return Receipt(good=good, bad=sorted(places.keys() - good), error=None, advanced=True)
+        return [digest for digest in places if any(_adopt(layout, Path(at), digest) for at in places[digest])]
 
 
 def _adopt(layout: Layout, source: Path, digest: str) -> bool:
@@ -66,6 +65,7 @@ def _adopt(layout: Layout, source: Path, digest: str) -> bool:
         linked = trial.exists()
         if not linked:
             shutil.copyfile(source, trial)
+            store.forget(source)
         if sha256(trial) != digest:
             return False
         (pool.admit if linked else pool.keep)(trial, digest)

@@ -3,10 +3,11 @@
 import hashlib
 import json
 import re
+import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.client import HTTPException, HTTPResponse
 from pathlib import Path
 from typing import Any, TypedDict
@@ -95,6 +96,11 @@ def download_plain(layout: Layout, repository: Repository, path: str, size: int,
     pool = Pool(layout)
     pool.create()
     draft = pool.partial / git_id
+    for pause in (1, 2):
+        with suppress(_Interrupted):
+            _append(repository, path, draft, size)
+            break
+        time.sleep(pause)
     _append(repository, path, draft, size)
     if _git_id(draft) != git_id:
         draft.unlink()

@@ -36,7 +36,7 @@ def check_config(layout: Layout, files: Files, folders: list[str]) -> None:
     if CONFIG in files:
         pool = Pool(layout)
         pool.create()
-        if copies.adopt(layout, copies.find(layout, {CONFIG: files[CONFIG]}, folders, ()))["good"]:
+        if copies.adopt(layout, copies.find(layout, {CONFIG: files[CONFIG]}, folders, ())):
             (pool.scratch / CONFIG).write_bytes((pool.verified / files[CONFIG][1]).read_bytes())
             read_config(pool.scratch)
 

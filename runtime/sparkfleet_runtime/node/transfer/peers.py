@@ -8,15 +8,15 @@ import select
 import shutil
 import socket
 import subprocess
-import tempfile
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node.layout import Layout
-from sparkfleet_runtime.node.process import run
+from sparkfleet_runtime.node.layout import RUN, Layout
+from sparkfleet_runtime.node.process import SYSTEM_PATH
 from sparkfleet_runtime.node.transfer import pool
 
 _LEASE = 120  # seconds without a word from the controller after which we stop listening
@@ -62,7 +62,7 @@ class _Server(threading.Thread):
 
     def _answer(self, listener: socket.socket) -> None:
         self.daemons = [daemon for daemon in self.daemons if daemon.poll() is None]
-        with listener.accept()[0] as client:
+        with suppress(OSError), listener.accept()[0] as client:
             if len(self.daemons) < _MOST_CLIENTS:
                 argv = ["rsync", "--daemon", "--config=config"]
                 self.daemons.append(
@@ -79,18 +79,21 @@ class _Server(threading.Thread):
 _servers: list[_Server] = []
 
 
-def serve(layout: Layout, addresses: Sequence[str], password: str) -> dict[str, int]:
-    """Offers the pool's verified files. Returns the port on each address that this node really has."""
+def serve(layout: Layout, addresses: Sequence[str], port: int, password: str) -> dict[str, int]:
+    """Offers the pool's verified files. Returns the port on each address where it could listen."""
     if not shutil.which("rsync"):
         raise SparkfleetError("rsync is not installed. Run deploys/provision.py.")
     with pool.writing():
-        folder = Path(tempfile.mkdtemp(dir=pool.Pool(layout).scratch))
+        RUN.mkdir(exist_ok=True)
+        folder = RUN / "transfer"
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
         # Relative names: rsync's configuration has no way to quote a path.
         (folder / "pool").symlink_to(pool.Pool(layout).verified)
         (folder / "config").write_text(_CONFIG)
         (folder / "secret").touch(0o600)
         (folder / "secret").write_text(f"peer:{password}\n")
-    sockets = {address: listener for address in addresses if (listener := _listen(address))}
+    sockets = {address: listener for address in addresses if (listener := _listen(address, port))}
     _servers.append(_Server(folder, list(sockets.values())))
     _servers[-1].start()
     return {address: listener.getsockname()[1] for address, listener in sockets.items()}
@@ -115,22 +118,22 @@ def pull(layout: Layout, address: str, port: int, password: str, wanted: dict[st
     before = here.received()
     host = f"[{address}]" if ":" in address else address
     options = ["--append", "--files-from=-", "--no-motd", f"--timeout={_STALL}", "--contimeout=5"]
-    result = run(
+    # Not `process.run`: its temporary files would lose the very message that the disk is full.
+    done = subprocess.run(
         ["rsync", *options, f"rsync://peer@{host}:{port}/pool/", f"{here.partial}/"],
         input="\n".join(wanted),
-        env={"RSYNC_PASSWORD": password},
-        timeout=None,
-        check=False,
+        env={"PATH": SYSTEM_PATH, "LC_ALL": "C", "RSYNC_PASSWORD": password},
+        capture_output=True,
+        errors="replace",
     )
-    error = (result.stderr.strip() or f"rsync exited with {result.returncode}").splitlines()[0]
     with pool.writing():
-        return here.settle(wanted, before, error if result.returncode else None)
+        return here.settle(wanted, before, pool.complaint(done.stderr, done.returncode))
 
 
-def _listen(address: str) -> socket.socket | None:
+def _listen(address: str, port: int) -> socket.socket | None:
     try:
         return socket.create_server(
-            (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
+            (address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET
         )
     except OSError:
         return None

@@ -73,6 +73,26 @@ def status(layout: Layout) -> Status:
     return Status(free=shutil.disk_usage(store.home(layout)).free, partial=Pool(layout).received())
 
 
+def lend(layout: Layout, user: str, digests: list[str]) -> dict[str, int]:
+    """Lets the login user write these partial files. Returns the bytes so far."""
+    pool = Pool(layout)
+    for path, mode in ((pool.partial, 0o700), *((pool.partial / digest, 0o600) for digest in digests)):
+        with suppress(FileNotFoundError):
+            path.chmod(mode)
+            shutil.chown(path, user)
+    return pool.received()
+
+
+def complaint(output: str, code: int) -> str | None:
+    """The line of rsync's output that says why it failed."""
+    lines = output.strip().splitlines() or [f"rsync exited with {code}"]
+    return next(filter(is_full, lines), lines[0]) if code else None
+
+
+def is_full(error: str) -> bool:
+    return "No space left on device" in error or "quota exceeded" in error
+
+
 def listing(folder: Path) -> dict[str, int]:
     found = {}
     for path in folder.glob("*"):

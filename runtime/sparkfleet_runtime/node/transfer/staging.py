@@ -38,7 +38,9 @@ def assess(layout: Layout, files: Files, folders: Sequence[str], deep: bool) -> 
         return None
     damaged = sorted({*condition["drifted"]} - {*store.inspect(layout, id)["drifted"]})
     wanted = {path: files[path] for path in condition["drifted"] or files}
-    places = copies.find(layout, wanted, folders, [layout.artifact(id) / path for path in damaged])
+    places = copies.find(
+        layout, wanted, _with_own(layout, id, folders), [layout.artifact(id) / path for path in damaged]
+    )
     received = Pool(layout).received()
     reuse = {digest: size for digest, size in sizes(wanted).items() if digest in places}
     fetch = [max(0, size - received.get(key, 0)) for key, size in sizes(wanted).items() if key not in places]
@@ -57,13 +59,18 @@ def assess(layout: Layout, files: Files, folders: Sequence[str], deep: bool) -> 
 
 
 def prepare(layout: Layout, files: Files, damaged: Sequence[str]) -> None:
-    """Frees what an abandoned run left, and notes damage so that a failed repair does not hide it."""
+    """Frees what an abandoned run for another artifact left."""
+    for path in list(_stale(layout, files)):
+        path.unlink()
+    note_damage(layout, files, damaged)
+
+
+def note_damage(layout: Layout, files: Files, damaged: Sequence[str]) -> None:
+    """So that after a failed repair it takes no deep verify to see the damage."""
     folder = layout.artifact(identify(files))
-    with writing():
-        for path in list(_stale(layout, files)):
-            path.unlink()
-        if damaged and (record := read_record(folder)):
-            record["mtimes"] = {path: at for path, at in record["mtimes"].items() if path not in damaged}
+    if damaged and (record := read_record(folder)):
+        record["mtimes"] = {path: at for path, at in record["mtimes"].items() if path not in damaged}
+        with writing():
             store.write_record(folder, record)
 
 
@@ -77,11 +84,8 @@ def begin(layout: Layout, files: Files, folders: Sequence[str]) -> Holdings:
         pool.create()
         for path in sound:
             link(layout.artifact(id) / path, pool.verified / files[path][1], pool.scratch)
-    held = {files[path][1] for path in sound}
-    wanted = {path: entry for path, entry in files.items() if entry[1] not in held}
-    # A folder that lost its manifest may still hold the files.
-    places = copies.find(layout, wanted, [*folders, str(layout.artifact(id))], ())
-    return Holdings(held=sorted(held), places=places, partial=pool.received())
+    places = copies.find(layout, files, _with_own(layout, id, folders), ())
+    return Holdings(held=[files[path][1] for path in sound], places=places, partial=pool.received())
 
 
 def assemble(layout: Layout, files: Files) -> None:
@@ -119,10 +123,16 @@ def _replace(layout: Layout, target: Path, digest: str) -> None:
         for folder in store.folders(layout):
             if not target.is_relative_to(folder) and (record := read_record(folder)):
                 for path in [path for path, entry in record["files"].items() if entry[1] == digest]:
-                    link(source, folder / path, pool.scratch)
-                    record["mtimes"][path] = source.stat().st_mtime_ns
-                    store.write_record(folder, record)
+                    if (folder / path).exists() and target.samefile(folder / path):
+                        link(source, folder / path, pool.scratch)
+                        record["mtimes"][path] = source.stat().st_mtime_ns
+                        store.write_record(folder, record)
     link(source, target, pool.scratch)
+
+
+def _with_own(layout: Layout, id: str, folders: Sequence[str]) -> list[str]:
+    """A folder that lost its manifest may still hold the files."""
+    return [str(layout.artifact(id)), *folders]
 
 
 def _stale(layout: Layout, files: Files) -> Iterator[Path]:

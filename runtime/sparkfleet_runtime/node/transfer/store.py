@@ -40,7 +40,7 @@ def inspect(layout: Layout, id: str, deep: bool = False) -> Condition:
 
 def prune(layout: Layout, keep_ids: Collection[str]) -> list[str]:
     """Removes all other artifacts, though never the one that is serving. Returns their ids."""
-    kept = {*keep_ids, serving(layout)}
+    kept = {*keep_ids, *serving(layout)}
     doomed = [folder for folder in folders(layout) if folder.name not in kept]
     for folder in doomed:
         # First, so that what a kill leaves does not pass for complete.
@@ -57,8 +57,7 @@ def drop_page_cache(layout: Layout, id: str) -> None:
 
 def drop_idle_page_cache(layout: Layout, id: str) -> None:
     """Spares the files that the serving artifact shares with this one, and so all of its own."""
-    current = serving(layout)
-    spared = {_inode(path) for path in _paths(layout.artifact(current))} if current else set()
+    spared = {_inode(path) for running in serving(layout) for path in _paths(layout.artifact(running))}
     for path in _paths(layout.artifact(id)):
         if _inode(path) not in spared:
             forget(path)
@@ -70,9 +69,9 @@ def forget(path: Path) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def serving(layout: Layout) -> str | None:
-    current = state.read(layout)["current"]
-    return str(current["artifact"]) if current else None
+def serving(layout: Layout) -> list[str]:
+    stored = state.read(layout)
+    return [deployment["artifact"] for deployment in (stored["current"], stored["trial"]) if deployment]
 
 
 def folders(layout: Layout) -> list[Path]:

@@ -1,0 +1,49 @@
+"""What went wrong while an artifact spread, and how to tell the operator."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from sparkfleet.artifacts.origin import Origin
+from sparkfleet.artifacts.progress import amount, count_files
+from sparkfleet.artifacts.swarm import Swarm
+from sparkfleet.release.agent import Node
+
+_RESUME = "What has arrived is kept, and the next run resumes from there."
+
+
+class Ledger:
+    def __init__(self, origin: Origin, swarm: Swarm) -> None:
+        self._origin, self._swarm = origin, swarm
+        self._setbacks = Counter[tuple[str, ...]]()
+        self.failures: dict[str, str] = {}  # why a node stopped
+        self.cuts: dict[str, str] = {}  # the last link that a node lost
+
+    def count(self, *setback: str) -> int:
+        self._setbacks[setback] += 1
+        return self._setbacks[setback]
+
+    def bad_source(self, digest: str) -> str:
+        return (
+            f"{self._origin.paths()[digest]} of {self._origin.name} does not have its listed sha256, "
+            f"{digest}. It is damaged, or changed during the run. Download it again."
+        )
+
+    def explain(self) -> str:
+        return "\n".join([*self._causes(), *self._effects(), _RESUME])
+
+    def _causes(self) -> list[str]:
+        nowhere = self._swarm.sizes.keys() - set().union(*self._swarm.held.values())
+        return list(self.failures.values()) or [*map(self.bad_source, sorted(nowhere))]
+
+    def _effects(self) -> Iterator[str]:
+        for name, size in self._swarm.bytes_lacking().items():
+            if missing := self._swarm.lacking(name):
+                cut = f": it {self.cuts[name]}. Check the cable and firewall" if name in self.cuts else ""
+                yield f"{name} still lacks {amount(size)} in {count_files(len(missing))}{cut}."
+
+
+def shortfall(node: Node, needed: int, free: int) -> str:
+    return (
+        f"{node.name}: the disk under {node.layout.root} is full. The artifact needs {amount(needed)} more "
+        f"and {amount(free)} is free: {amount(needed - free)} short. Make room there."
+    )

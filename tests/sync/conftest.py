@@ -1,0 +1,26 @@
+import shutil
+
+import pytest
+
+from tests.sync.support import MIB, Site, tiny_stack, write_model
+
+
+@pytest.fixture(scope="session")
+def pristine(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"), ballast=4, size=6 * MIB)
+
+
+@pytest.fixture
+def model(pristine, tmp_path):
+    return shutil.copytree(pristine, tmp_path / "my model")
+
+
+@pytest.fixture(scope="module")
+def lab(new_module_lab, tmp_path_factory):
+    return new_module_lab(variables={"sparkfleet_stack": tiny_stack(tmp_path_factory.mktemp("stack"))})
+
+
+@pytest.fixture
+def site(lab, tmp_path):
+    yield Site(lab, tmp_path / "cache")
+    lab.shape(None)

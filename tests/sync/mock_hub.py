@@ -1,0 +1,83 @@
+"""The two routes of the Hugging Face Hub that a download uses, for one gated repository.
+
+    python mock_hub.py ADDRESS FOLDER LOG
+
+Prints its URL. Large files redirect to a second port, as the Hub's do to its CDN. The first download of
+each breaks off half way. LOG gets a line of JSON for each request.
+"""
+
+import hashlib
+import json
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+REPOSITORY, REVISION, TOKEN = "some-org/Tiny.Model", "c0ffee" * 6 + "abcd", "hf_only-for-the-mock"
+
+
+def describe(folder, path):
+    data = path.read_bytes()
+    row = {"rfilename": str(path.relative_to(folder)), "size": len(data)}
+    if path.suffix == ".safetensors":
+        return row | {
+            "blobId": "0" * 40,
+            "lfs": {"sha256": hashlib.sha256(data).hexdigest(), "size": len(data)},
+        }
+    return row | {"blobId": hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest()}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server, route = self.server, unquote(self.path)
+        prefix = f"/{REPOSITORY}/resolve/{REVISION}/"
+        if server.is_cdn:
+            self.send_file(route[1:], breaks=route not in server.seen)
+            server.seen.add(route)
+        elif self.headers["Authorization"] != f"Bearer {TOKEN}":
+            self.answer(401)
+        elif route == f"/api/models/{REPOSITORY}/revision/{REVISION}?blobs=true":
+            rows = [describe(server.folder, path) for path in server.folder.rglob("*") if path.is_file()]
+            self.answer(200, json.dumps({"sha": REVISION, "siblings": rows}).encode())
+        elif route.startswith(prefix) and route.endswith(".safetensors"):
+            self.answer(302, Location=f"{server.cdn}/{quote(route.removeprefix(prefix))}")
+        elif route.startswith(prefix):
+            self.answer(307, Location=f"/api/resolve-cache/{quote(route.removeprefix(prefix))}")
+        elif route.startswith("/api/resolve-cache/"):
+            self.send_file(route.removeprefix("/api/resolve-cache/"))
+        else:
+            self.answer(404)
+
+    def send_file(self, name, breaks=False):
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+        data = (self.server.folder / name).read_bytes()[start:]
+        self.answer(206 if start else 200, data, len(data) // 2 if breaks else None, name)
+
+    def answer(self, status, body=b"", cut_at=None, file=None, **headers):
+        entry = {"client": self.client_address[0], "file": file, "bytes": len(body[:cut_at])}
+        entry |= {"cdn": self.server.is_cdn, "token": "Authorization" in self.headers}
+        with self.server.log.open("a") as log:
+            log.write(json.dumps(entry) + "\n")
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body[:cut_at])
+
+    def log_message(self, *_):
+        pass
+
+
+def main(address, folder, log):
+    hub, cdn = (ThreadingHTTPServer((address, 0), Handler) for _ in range(2))
+    for server in (hub, cdn):
+        vars(server).update(folder=Path(folder), log=Path(log), seen=set(), is_cdn=server is cdn)
+        server.cdn = f"http://{address}:{cdn.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+    print(f"http://{address}:{hub.server_port}", flush=True)
+    sys.stdin.read()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,159 @@
+"""Each kind of source reaches four hosts."""
+
+import json
+import os
+import shutil
+import sys
+from collections import Counter
+
+import pytest
+
+from sparkfleet.artifacts.progress import amount
+from sparkfleet.sandbox import wiring
+from tests.sync import mock_hub
+from tests.sync.support import (
+    HOSTS,
+    MIB,
+    Site,
+    flip_a_byte,
+    flip_last_byte,
+    hashes,
+    listening,
+    size_of,
+    tiny_stack,
+    traffic,
+    write_model,
+)
+
+BALLAST = "more weights/part 0.safetensors"
+
+
+def copies(moved, model):
+    """How many times over each host received the model."""
+    return [round(moved[host] / size_of(model), 1) for host in HOSTS]
+
+
+def test_a_controller_folder_enters_once_and_later_only_changes_move(site, lab, model):
+    plan = site.sync(model, "--dry").stdout
+    assert f"copy {len(hashes(model))} files ({amount(size_of(model))})" in plan
+    assert all(lab.on(host, "test", "-e", site.root, check=False).returncode for host in HOSTS)
+
+    with traffic(lab) as moved:
+        assert "uploading slowly" not in site.sync(model).stdout
+    site.assert_holds(model)
+    assert copies(moved["management"], model) == [1, 0, 0, 0]
+    assert copies(moved["fabric"], model) == [0, 1, 1, 1]
+    assert not any(listening(lab, host) for host in HOSTS)
+    assert "No changes." in site.sync(model).stdout
+
+    # The same name and size: only the hash tells.
+    (first,), original = site.complete("spark-3"), hashes(model)
+    flip_last_byte(model / BALLAST)
+    with traffic(lab) as moved:
+        assert "copy 1 file (6.0 MiB); verify and reuse" in site.sync(model).stdout
+    site.assert_holds(model)
+    assert 6 * MIB < moved["fabric"]["spark-3"] < 7 * MIB
+    assert site.hashes("spark-3", first) == original
+    assert lab.on("spark-3", "stat", "-c%h", f"{first}/more weights/part 1.safetensors").stdout == "2\n"
+
+
+def test_a_hub_cache_snapshot_arrives_as_files_even_without_rsync_on_the_controller(site, tmp_path):
+    model = write_model(tmp_path / "hub cache", layout="snapshot")
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/rsync").symlink_to(shutil.which("false"))
+    path = f"{tmp_path / 'bin'}{os.pathsep}{site.lab.environment()['PATH']}"
+    assert "uploading slowly" in site.sync(model, env={"PATH": path}).stdout
+    site.assert_holds(model)
+
+
+def test_a_node_folder_and_copies_of_other_users_are_reused_and_never_altered(site, lab, model):
+    lab.on("spark-2", "useradd -m -d '/home/ann lee' ann && cp -r /home/spark/.ssh '/home/ann lee'")
+    lab.on("spark-2", "chown -R ann: '/home/ann lee' && echo 'ann ALL=NOPASSWD:ALL' > /etc/sudoers.d/ann")
+    folders = {"spark-2": "/home/ann lee/glm 5.3", "spark-4": "/home/spark/old copy"}
+    site.place("spark-2", model, folders["spark-2"], "ann")
+    site.place("spark-4", model, folders["spark-4"], "spark")
+    lab.on("spark-2", "chmod", "600", f"{folders['spark-2']}/{BALLAST}")
+    flip_a_byte(lab, "spark-4", f"{folders['spark-4']}/{BALLAST}")
+
+    def look():
+        script = 'cd "$1" && find . -printf "%p %u %m %T@\\n" -type f -exec sha256sum {} +'
+        return [lab.on(host, "sh", "-c", script, "sh", folder).stdout for host, folder in folders.items()]
+
+    before = look()
+    hosts = {"spark-2": {"ansible_user": "ann"}, "spark-4": {"sparkfleet_model_copies": "~/old copy"}}
+    with traffic(lab) as moved:
+        site.sync("spark-2:~/glm 5.3", hosts=hosts)
+    site.assert_holds(model)
+    assert look() == before
+    assert copies(moved["management"], model) == [0, 0, 0, 0]
+    assert copies(moved["fabric"], model)[:3] == [1, 0, 1]
+    assert 6 * MIB < moved["fabric"]["spark-4"] < 7 * MIB
+    assert "No changes." in site.sync("spark-2:~/glm 5.3", hosts=hosts).stdout
+
+
+def test_a_source_that_differs_from_its_publishers_hash_completes_nowhere(site, model):
+    shard = next(model.glob("layers/*.safetensors"))
+    flip_last_byte(shard)
+    result = site.sync(model, check=False)
+    assert result.returncode == 1
+    assert f"layers/{shard.name} of {model} does not have its listed sha256" in result.stdout
+    assert not any(site.complete(host) for host in HOSTS)
+
+
+@pytest.fixture
+def hub(site, model, tmp_path):
+    """Syncs from a mock Hub on the lab's own network. Returns the result, and the requests that it made."""
+    log = tmp_path / "requests"
+    with site.lab.popen(sys.executable, mock_hub.__file__, wiring.CONTROLLER_ADDRESS, model, log) as server:
+        endpoint = server.stdout.readline().strip()
+        assert endpoint.startswith(f"http://{wiring.CONTROLLER_ADDRESS}:")
+
+        def sync(*args, **options):
+            log.write_text("")
+            options |= {"model_revision": mock_hub.REVISION, "hub_endpoint": endpoint}
+            result = site.sync(f"hf://{mock_hub.REPOSITORY}", *args, **options)
+            return result, [json.loads(line) for line in log.read_text().splitlines()]
+
+        yield sync
+
+
+def test_a_hub_revision_is_downloaded_once_by_one_node(site, lab, hub, model):
+    result, _ = hub(check=False)
+    assert result.returncode == 1
+    assert "401" in result.stdout and "sparkfleet_hub_token" in result.stdout
+
+    result, requests = hub(hub_token=mock_hub.TOKEN)
+    site.assert_holds(model)
+    sent = Counter()
+    for request in requests:
+        sent[request["file"]] += request["bytes"]
+    del sent[None]
+    assert sent == {path: (model / path).stat().st_size for path in hashes(model)}
+    assert {request["client"] for request in requests} == {lab.host("spark-1").address}
+    assert all(request["token"] != request["cdn"] for request in requests)
+    assert mock_hub.TOKEN not in result.stdout
+    assert (
+        lab.on("spark-1", "grep", "-rq", mock_hub.TOKEN, site.root, "/var/log", check=False).returncode == 1
+    )
+
+    result, requests = hub(hub_token=mock_hub.TOKEN)
+    assert "No changes." in result.stdout
+    assert requests == []
+
+
+def test_a_hub_model_that_we_cannot_run_is_refused_before_its_weights_move(site, hub, model):
+    (model / "config.json").write_text('{"model_type": "llama"}')
+    result, requests = hub(hub_token=mock_hub.TOKEN, check=False)
+    assert result.returncode == 1
+    assert "llama" in result.stdout
+    assert not any(request["cdn"] for request in requests)
+
+
+def test_a_ring_is_filled_through_neighbours(new_lab, model, tmp_path):
+    lab = new_lab(fabric=wiring.ring, variables={"sparkfleet_stack": tiny_stack(tmp_path)})
+    site = Site(lab, tmp_path / "cache")
+    with traffic(lab) as moved:
+        site.sync(model)
+    site.assert_holds(model)
+    assert copies(moved["management"], model) == [1, 0, 0, 0]
+    assert copies(moved["fabric"], model) == [0, 1, 1, 1]
