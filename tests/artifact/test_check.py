@@ -128,6 +128,7 @@ def test_a_path_that_leaves_the_folder_though_a_sound_shard_is_there(hybrid, abs
         (lambda manifest: manifest["files"].pop(0), f"does not list '{RETAINED}'"),
         (lambda manifest: manifest["files"].append(manifest["files"][0] | {"bytes": 5}), "listed twice"),
         (lambda manifest: manifest.update(indexed_tensor_count=583_090), "says 583,090"),
+        (lambda manifest: manifest.update(schema_version="2"), "'2', expected an integer"),
         (lambda manifest: manifest.update(state="RUNNING"), "state is 'RUNNING'"),
     ],
 )

@@ -72,7 +72,7 @@ def test_a_bitmap_that_contradicts_itself(hybrid):
 def test_a_bitmap_k_outside_2_to_4(hybrid, k):
     with editing(hybrid / BITMAP) as bitmap:
         bitmap["layers"]["3"]["expert_k"][5] = k
-    assert_refused(hybrid, f"layer 3 expert 5 has K={k!r}, not 2 to 4")
+    assert_refused(hybrid, f"layer 3 expert 5 has K={k!r}, not an integer from 2 to 4")
 
 
 @pytest.mark.parametrize("layout", ["hybrid", "sidecars"])

@@ -72,7 +72,7 @@ def _number(section: dict[str, Any], key: str, low: int, high: int, source: str 
         return None
     if not is_count(value) or not low <= value <= high:
         raise ArtifactError(
-            f"{source}: {key} is {show(value)}, expected a whole number from {low} to {high:,}. {AGAIN}"
+            f"{source}: {key} is {show(value)}, expected an integer from {low} to {high:,}. {AGAIN}"
         )
     return value
 

@@ -7,8 +7,9 @@ import stat
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO, TypeGuard
+from typing import Any, TypeGuard
 
 from sparkfleet_runtime.errors import InputError
 
@@ -63,7 +64,7 @@ def inside(path: object, source: str) -> str:
 
 
 @contextmanager
-def opened(root: Path, name: str) -> Iterator[tuple[BinaryIO, int]]:
+def opened(root: Path, name: str) -> Iterator[tuple[BufferedReader, int]]:
     """A regular file that holds real content, and its size."""
     path = root / name
     try:

@@ -48,7 +48,10 @@ def bitmap_tiers(bitmap: dict[str, Any], layer: int, count: int, problems: list[
         if is_count(k) and k in TIERS:
             tiers[expert] = k
         else:
-            problems.append(f"{BITMAP}: layer {layer} expert {expert} has K={show(k)}, not 2 to 4. {AGAIN}")
+            problems.append(
+                f"{BITMAP}: layer {layer} expert {expert} has K={show(k)}, not an integer from 2 to 4. "
+                + AGAIN
+            )
     # Beside expert_k a list may be left out, but none may contradict it.
     read = _once_each if entry.keys() >= TIER_LISTS.keys() else _once
     for expert, k in read(listed, BITMAP, layer, count, problems).items():
@@ -96,7 +99,8 @@ def _once(
     for expert, value in listed:
         if not is_count(expert) or expert >= count:
             raise ArtifactError(
-                f"{source}: layer {layer} expert {show(expert)} is not one of 0 to {count - 1}. {AGAIN}"
+                f"{source}: layer {layer} expert {show(expert)} is not an integer from 0 to {count - 1}. "
+                + AGAIN
             )
         if expert in found:
             twice.add(expert)

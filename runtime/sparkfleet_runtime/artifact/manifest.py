@@ -89,7 +89,9 @@ def read_published(root: Path, problems: list[str]) -> Published:
 def _read_manifest(root: Path, source: str, published: Published, problems: list[str]) -> None:
     manifest = read_object(root, source)
     version = manifest.get("schema_version", 1)
-    if not is_count(version) or version > _NEWEST_SCHEMA:
+    if not is_count(version):
+        raise ArtifactError(f"{source}: schema_version is {show(version)}, expected an integer. {AGAIN}")
+    if version > _NEWEST_SCHEMA:
         raise ArtifactError(
             f"{source}: schema_version is {show(version)}, and this sparkfleet reads 1 to {_NEWEST_SCHEMA}. "
             "Upgrade sparkfleet."
