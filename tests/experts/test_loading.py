@@ -1,3 +1,5 @@
+import errno
+import mmap
 import os
 import shutil
 import subprocess
@@ -17,6 +19,20 @@ RANKS = random_ranks(BY_PROJECTION, hidden=512)
 @pytest.fixture
 def source(tmp_path):
     return open_artifact(write_layer(tmp_path, RANKS)).experts(LAYER, 1)
+
+
+@pytest.fixture(params=["direct", "cached"])
+def either_way(request, monkeypatch):
+    """Some file systems refuse direct reads."""
+    real_open = os.open
+
+    def refusing(path, flags, *rest, **options):
+        if flags & getattr(os, "O_DIRECT", 0):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real_open(path, flags, *rest, **options)
+
+    if request.param == "cached":
+        monkeypatch.setattr(os, "open", refusing)
 
 
 def assert_same(found, expected):
@@ -48,15 +64,14 @@ def test_reads_little_besides_this_rank_and_joins_neighbours(source, monkeypatch
         return count
 
     monkeypatch.setattr(os, "preadv", counted)
-    monkeypatch.setattr("sparkfleet_runtime.experts.reading._PAGE", 4096)
     load_experts(source)
-    assert source.rank_bytes <= sum(counts) < 1.2 * source.rank_bytes
+    assert source.rank_bytes <= sum(counts) < 1.2 * source.rank_bytes + 2 * mmap.PAGESIZE * len(counts)
     assert len(counts) < len(list(source.spans())) / 2
 
 
-def test_goes_on_after_short_reads(source, monkeypatch):
+def test_goes_on_after_short_reads(source, either_way, monkeypatch):
     preadv = os.preadv
-    monkeypatch.setattr(os, "preadv", lambda fd, buffers, at: preadv(fd, [buffers[0][:3001]], at))
+    monkeypatch.setattr(os, "preadv", lambda fd, buffers, at: preadv(fd, [buffers[0][: mmap.PAGESIZE]], at))
     assert_same(load_experts(source), RANKS[1])
 
 
@@ -64,14 +79,14 @@ def test_goes_on_after_short_reads(source, monkeypatch):
     ("damage", "message"),
     [(lambda file: os.truncate(file, 50_000), "ends before byte"), (os.remove, "cannot be read")],
 )
-def test_names_a_shard_that_changes_under_it(source, damage, message):
+def test_names_a_shard_that_changes_under_it(source, either_way, damage, message):
     damage(source[1].gate.trellis.file)
     with pytest.raises(ArtifactError, match=f"part-1.safetensors: {message}"):
         load_experts(source)
 
 
 @pytest.mark.skipif(not shutil.which("fincore"), reason="needs fincore, from util-linux")
-def test_leaves_nothing_in_the_page_cache(source):
+def test_leaves_nothing_in_the_page_cache(source, either_way):
     file = source[0].gate.trellis.file
 
     def cached():

@@ -49,7 +49,7 @@ def _read(experts: Sequence[Expert], into: PackedExperts, pool: Executor) -> Non
             whole = target.new_empty(span.shape)
             cuts.append((target, whole.narrow(axis, start, stop - start)))
             target = whole
-        pieces.append(Piece(span.file, offset, target.numpy().data.cast("B")))
+        pieces.append(Piece(span.file, offset, target.view(-1).view(torch.uint8).numpy()))
     read_pieces(pieces, pool)
     for target, part in cuts:
         target.copy_(part)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,7 +43,10 @@ class PackedExperts:
     def empty(cls, hidden: int, width: int, k: Sequence[Triple], device: torch.device | str) -> Self:
         sizes = (hidden * width * bits // 16 for expert in k for bits in expert)
         offsets = tuple(accumulate(sizes, initial=0))
-        trellis = torch.empty(offsets[-1], dtype=torch.int16, device=device)
+        if torch.device(device).type == "cpu":  # numpy asks for huge pages, which are quicker to fill
+            trellis = torch.from_numpy(np.empty(offsets[-1], np.int16))
+        else:
+            trellis = torch.empty(offsets[-1], dtype=torch.int16, device=device)
         scales = torch.empty(len(k), 3, hidden + width, dtype=torch.float16, device=device)
         return cls(hidden, width, tuple(k), offsets, trellis, scales)
 

@@ -3,8 +3,10 @@
 On a Spark the page cache and the GPU share memory, and CUDA counts cached pages as taken.
 """
 
+import errno
 import mmap
 import os
+import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
@@ -12,18 +14,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ..artifact import ArtifactError
 
-_PAGE = mmap.PAGESIZE
-_MAX_BUFFERS = 1024  # IOV_MAX
-_MAX_BYTES = 8 << 20  # so that threads share a long stretch
-_CAN_ADVISE = hasattr(os, "posix_fadvise")  # not on macOS
+_PAGE = mmap.PAGESIZE  # direct reads need their offset, length and address aligned
+_MAX_BYTES = 4 << 20  # so that threads share a long stretch
+_DIRECT = getattr(os, "O_DIRECT", 0)  # neither is on macOS
+_CAN_ADVISE = hasattr(os, "posix_fadvise")
+
+_thread = threading.local()
 
 
 class Piece(NamedTuple):
     file: Path
     offset: int
-    target: memoryview  # of bytes
+    target: NDArray[np.uint8]  # flat
 
 
 @dataclass
@@ -31,9 +38,9 @@ class _Read:
     """One system call."""
 
     file: Path
-    start: int
+    start: int  # at a page boundary
     stop: int
-    buffers: list[memoryview]
+    pieces: list[Piece]
 
 
 def read_pieces(pieces: Iterable[Piece], pool: Executor) -> None:
@@ -50,54 +57,57 @@ def read_pieces(pieces: Iterable[Piece], pool: Executor) -> None:
 def _coalesce(pieces: Iterable[Piece]) -> list[_Read]:
     """Join pieces less than a page apart: the disk delivers such a gap anyway."""
     reads: list[_Read] = []
-    discard = memoryview(bytearray(_PAGE))
-    for file, offset, target in sorted(pieces, key=lambda piece: (str(piece.file), piece.offset)):
+    for piece in sorted(pieces, key=lambda piece: (str(piece.file), piece.offset)):
+        file, offset, stop = piece.file, piece.offset, piece.offset + len(piece.target)
         last = reads[-1] if reads else None
-        if (
-            last is not None
-            and last.file == file
-            and 0 <= offset - last.stop < _PAGE
-            and offset - last.start < _MAX_BYTES
-            and len(last.buffers) + 2 <= _MAX_BUFFERS
-        ):
-            last.buffers += [discard[: offset - last.stop], target]
-            last.stop = offset + len(target)
+        if last and last.file == file and 0 <= offset - last.stop < _PAGE and stop - last.start <= _MAX_BYTES:
+            last.pieces.append(piece)
+            last.stop = stop
         else:
-            reads.append(_Read(file, offset, offset + len(target), [target]))
+            reads.append(_Read(file, offset - offset % _PAGE, stop, [piece]))
     return reads
 
 
 @contextmanager
 def _opened(file: Path) -> Iterator[int]:
-    with _named(file), open(file, "rb", buffering=0) as stream:
+    with _named(file):
+        try:  # bypassing the cache also takes a fraction of the CPU time
+            descriptor = os.open(file, os.O_RDONLY | _DIRECT)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # a file system without direct reads
+                raise
+            descriptor = os.open(file, os.O_RDONLY)
+    try:
         if _CAN_ADVISE:  # read-ahead would fetch the other ranks' bytes
-            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-        yield stream.fileno()
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def _fill(descriptor: int, read: _Read) -> None:
-    position, buffers = read.start, read.buffers
+    needed, done = read.stop - read.start, 0
+    buffer = _aligned(needed + -needed % _PAGE)
     with _named(read.file):
-        while position < read.stop:
-            count = os.preadv(descriptor, buffers, position)
-            if not count:
+        while done < needed:
+            resume = done - done % _PAGE
+            reached = resume + os.preadv(descriptor, [buffer[resume:].data], read.start + resume)
+            if reached <= done:
                 raise ArtifactError(
                     f"{read.file}: ends before byte {read.stop:,}. Download the artifact again."
                 )
-            position += count
-            buffers = _after(buffers, count)
-        if _CAN_ADVISE:  # only whole pages are dropped, so round outwards
-            start, stop = read.start - read.start % _PAGE, read.stop + -read.stop % _PAGE
-            os.posix_fadvise(descriptor, start, stop - start, os.POSIX_FADV_DONTNEED)
+            done = reached
+        if _CAN_ADVISE:  # for reads that went through the cache after all
+            os.posix_fadvise(descriptor, read.start, len(buffer), os.POSIX_FADV_DONTNEED)
+    for _, offset, target in read.pieces:
+        target[:] = buffer[offset - read.start :][: len(target)]  # numpy copies without the GIL
 
 
-def _after(buffers: list[memoryview], count: int) -> list[memoryview]:
-    """What a read of `count` bytes leaves to fill."""
-    for index, buffer in enumerate(buffers):
-        if count < len(buffer):
-            return [buffer[count:], *buffers[index + 1 :]]
-        count -= len(buffer)
-    return []
+def _aligned(size: int) -> NDArray[np.uint8]:
+    """This thread's buffer, which starts on a page and ends with the thread."""
+    if len(getattr(_thread, "buffer", b"")) < size:
+        _thread.buffer = mmap.mmap(-1, max(size, _MAX_BYTES), flags=mmap.MAP_PRIVATE)
+    return np.frombuffer(_thread.buffer, np.uint8, size)
 
 
 @contextmanager
