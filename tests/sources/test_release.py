@@ -1,27 +1,34 @@
-"""The role, through pyinfra and SSH, on four bare hosts. Each test builds on a root of its own."""
+"""The roles, through pyinfra and SSH, on bare hosts in two clusters. Each test has a root of its own."""
 
 import json
 import re
 import shlex
+import shutil
 
 import pytest
 
 from sparkfleet.release import index
-from sparkfleet.site.lock import Pin, format_lock, read_lock
+from sparkfleet.site.lock import Pin, format_lock
 from sparkfleet.site.stack import load_stack
 from tests.sources.repositories import PROJECT, commit, git
-from tests.sources.tiny import diff_patch, write_stack, write_wheel
+from tests.sources.tiny import diff_patch, pin_of, write_stack, write_wheel
 
 HOSTS = ("spark-1", "spark-2", "spark-3", "spark-4")
-PAIR = HOSTS[:2]
+PAIR = ("spark-1", "spark-5")
+SECOND = {f"spark-{number}": {"sparkfleet_cluster": "second"} for number in range(5, 9)}
 COMPILER = ["gcc", "libc6-dev", "libpython3.11-dev"]
 SETUPTOOLS = Pin("setuptools", "80.10.2")
 ENGINE = {"engine/__init__.py": "SPEED = 1\n", "engine/old.py": "OLD = 1\n", "engine/same.py": "SAME = 1\n"}
+PRUNE = """
+import pathlib, sys
+from sparkfleet_runtime.node import layout, releases
+releases.prune(layout.Layout(pathlib.Path.cwd()), sys.argv[1:])
+"""
 
 
 @pytest.fixture(scope="module")
 def lab(new_module_lab):
-    return new_module_lab(packages=COMPILER)
+    return new_module_lab(hosts=8, packages=COMPILER)
 
 
 class Fleet:
@@ -32,10 +39,16 @@ class Fleet:
     def stack(self, **options):
         return write_stack(self.folder, [self.engine], self.lab.wheelhouse, **options)
 
-    def deploy(self, stack, *args, hosts=(), **options):
+    def deploy(self, stack, *args, hosts=HOSTS, second_stack=None, **options):
         variables = {"sparkfleet_stack": str(stack), "sparkfleet_root": self.root}
+        second = {"sparkfleet_stack": str(second_stack or stack)}
+        options |= {"variables": variables, "host_variables": {h: v | second for h, v in SECOND.items()}}
         limit = [f"--limit={host}" for host in hosts]
-        return self.lab.deploy("deploys/patch.py", "-y", *limit, *args, variables=variables, **options)
+        return self.lab.deploy("deploys/patch.py", "-y", *limit, *args, **options)
+
+    def prune(self, host, *releases):
+        ids = [release.rpartition("/")[2] for release in releases]
+        self.sh(host, shlex.join(["env", "PYTHONPATH=agent.pyz", "python3", "-c", PRUNE, *ids]))
 
     def sh(self, host, line, **options):
         return self.lab.on(host, f"cd {shlex.quote(self.root)} && {line}", **options).stdout.strip()
@@ -66,7 +79,9 @@ def speed_patch(fleet, speed):
 
 def test_a_release_is_planned_built_kept_and_repaired(fleet):
     stack = fleet.stack(tables=speed_patch(fleet, 2))
-    assert fleet.deploy(stack, "--dry").stdout.count("+SPEED = 2") == 1
+    plan = fleet.deploy(stack, "--dry", hosts=[*HOSTS, *SECOND]).stdout
+    assert plan.count("+SPEED = 2") == 1
+    assert f"{', '.join([*HOSTS, *SECOND])}: patch engine with change.diff" in plan
     assert fleet.lab.on("spark-1", "test", "-e", fleet.root, check=False).returncode == 1
 
     fleet.deploy(stack)
@@ -96,34 +111,30 @@ def test_a_release_is_planned_built_kept_and_repaired(fleet):
     assert "SPEED" not in fleet.deploy(stack).stdout
     assert fleet.sh("spark-1", snapshot) == before
 
-    fleet.deploy(fleet.stack(tables=speed_patch(fleet, 3)))
-    speeds = [
-        fleet.python("spark-1", r, "import engine; print(engine.SPEED)") for r in fleet.releases("spark-1")
-    ]
-    assert speeds == ["2", "3"]
-    assert fleet.sh("spark-1", "stat -c %h releases/*/venv/lib/*/*/engine/__pycache__/same.*").split() == [
-        "2",
-        "2",
-    ]
+    fleet.deploy(fleet.stack(tables=speed_patch(fleet, 3)), hosts=["spark-1"])
+    both = fleet.releases("spark-1")
+    assert [fleet.python("spark-1", r, "import engine; print(engine.SPEED)") for r in both] == ["2", "3"]
+    links = fleet.sh("spark-1", "stat -c %h releases/*/venv/lib/*/*/engine/__pycache__/same.*")
+    assert links.split() == ["2", "2"]
 
 
-def fork_stack(fleet, pin, tables=""):
+def fork_stack(fleet, pin, tables="", name="tiny"):
     table = f'[sources.fork]\ngit = "fork"\ncommit = "{pin}"\nenv = {{ FORK_EXTRA = "20" }}\n'
-    stack = fleet.stack(top=f"packages = {json.dumps(COMPILER)}", tables=table + tables)
+    stack = fleet.stack(name=name, top=f"packages = {json.dumps(COMPILER)}", tables=table + tables)
     setuptools = index.wheel(SETUPTOOLS, index.Platform.of(load_stack(stack)))
-    pins = [
-        *read_lock(load_stack(stack)).values(),
-        Pin(SETUPTOOLS.name, SETUPTOOLS.version, (index.sha256(setuptools),)),
-    ]
-    stack.with_suffix(".lock").write_text(format_lock(pins))
-    (fleet.lab.wheelhouse / setuptools.name).write_bytes(setuptools.read_bytes())
+    stack.with_suffix(".lock").write_text(format_lock(map(pin_of, [fleet.engine, setuptools])))
+    if not (fleet.lab.wheelhouse / setuptools.name).exists():
+        shutil.copy(setuptools, fleet.lab.wheelhouse)
     return stack
 
 
 def compilations(fleet):
-    return sum(
-        len(re.findall(r"== .* Building fork with \d+ jobs", fleet.sh(h, "cat logs/build-*"))) for h in PAIR
-    )
+    logs = "".join(fleet.sh(host, "cat logs/build-*") for host in PAIR)
+    return len(re.findall(r"== .* Building fork with \d+ jobs", logs))
+
+
+def answer(fleet, host):
+    return fleet.python(host, fleet.releases(host)[-1], "import fork.native as n; print(n.answer)")
 
 
 def test_a_fork_compiles_once_for_the_fleet_and_again_only_when_it_changes(fleet):
@@ -131,22 +142,19 @@ def test_a_fork_compiles_once_for_the_fleet_and_again_only_when_it_changes(fleet
     pin = commit(repository, PROJECT)
     git(repository, "tag", "v1")
     native = PROJECT["native.c"]
-    patch = diff_patch(
-        fleet.folder, "fork", {"native.c": (native, native.replace("100", "300"))}, name="c.diff"
-    )
-    fleet.deploy(fork_stack(fleet, pin, patch), hosts=PAIR)
-    (first,) = fleet.releases("spark-1")
-    for host in PAIR:
-        assert fleet.python(host, first, "import fork.native as n; print(n.answer)") == "320"
+    changes = {"native.c": (native, native.replace("100", "300"))}
+    patch = diff_patch(fleet.folder, "fork", changes, name="c.diff")
+    other = fork_stack(fleet, pin, patch + speed_patch(fleet, 2), name="other")
+    said = fleet.deploy(fork_stack(fleet, pin, patch), hosts=PAIR, second_stack=other).stdout
+    assert said.count("+#define BASE 300") == 1
+    assert "compile fork on spark-1" in said and "reuse spark-1's build of fork" in said
+    assert [answer(fleet, host) for host in PAIR] == ["320", "320"]
     assert compilations(fleet) == 1
 
     broken = commit(repository, {"native.c": native + "#error the kernel is not ready\n"})
     git(repository, "tag", "--force", "v1")
-    fleet.deploy(fork_stack(fleet, pin, patch + speed_patch(fleet, 2)), hosts=PAIR)
-    assert (
-        fleet.python("spark-2", fleet.releases("spark-2")[1], "import fork.native as n; print(n.answer)")
-        == "320"
-    )
+    fleet.deploy(other, hosts=PAIR)
+    assert [answer(fleet, host) for host in PAIR] == ["320", "320"]
     assert compilations(fleet) == 1
 
     failed = fleet.deploy(fork_stack(fleet, broken), hosts=PAIR, check=False)
@@ -154,12 +162,34 @@ def test_a_fork_compiles_once_for_the_fleet_and_again_only_when_it_changes(fleet
     assert "#error the kernel is not ready" in failed.stdout
     assert f"{fleet.root}/logs/build-" in failed.stdout
     assert "Traceback (most recent call last):\n  File" not in failed.stdout
-    assert [len(fleet.releases(host)) for host in PAIR] == [2, 2]
+    assert [len(fleet.releases(host)) for host in PAIR] == [2, 1]
+
+    newest = fleet.releases("spark-1")[-1]
+    fleet.prune("spark-1", newest)
+    assert fleet.sh("spark-1", "ls -d releases/*") == newest
+    product = json.loads(fleet.sh("spark-1", f"cat {newest}/release.json"))["products"]
+    assert set(fleet.sh("spark-1", "ls builds/store").split()) == {pin, *product}
+    assert answer(fleet, "spark-1") == "320"
 
 
-def test_a_wheelhouse_that_falls_short_stops_the_deploy_before_any_change(fleet):
-    stack = write_stack(fleet.folder, [write_wheel(fleet.folder, "elsewhere", "1.0", {})])
+def test_pruning_frees_packages_that_no_release_links_and_they_can_come_back(fleet):
+    cached = "cat builds/uv-cache/archive-*/*/engine/same.py"
+    old = fleet.stack(name="old")
+    fleet.deploy(old, hosts=["spark-1"])
+    fleet.engine = write_wheel(fleet.folder, "engine", "2.0", {"engine/same.py": "SAME = 2\n"})
+    fleet.deploy(fleet.stack(), hosts=["spark-1"])
+    fleet.prune("spark-1", fleet.releases("spark-1")[-1])
+    assert fleet.sh("spark-1", cached) == "SAME = 2"
+
+    fleet.deploy(old, hosts=["spark-1"])
+    assert fleet.python("spark-1", fleet.releases("spark-1")[-1], "import engine; print(engine.SPEED)") == "1"
+
+
+def test_a_short_wheelhouse_and_an_unexpected_verdict_stop_the_deploy_before_any_change(fleet):
+    wheels = [fleet.engine, write_wheel(fleet.folder, "elsewhere", "1.0", {})]
+    stack = write_stack(fleet.folder, wheels, tables=speed_patch(fleet, 2) + 'expect = "not-needed"')
     refused = fleet.deploy(stack, check=False)
     assert refused.returncode != 0
-    assert "lacks elsewhere==1.0" in refused.stdout
+    assert re.search(r"/mirror/wheels lacks .*elsewhere==1.0", refused.stdout)
+    assert "change.diff on engine 1.0 is applies, and the stack expects not-needed" in refused.stdout
     assert fleet.lab.on("spark-1", "test", "-e", fleet.root, check=False).returncode == 1
