@@ -1,0 +1,83 @@
+"""vLLM's own GLM-5.3-Flash, loaded on four ranks. Only official.py's environment can import this.
+
+Everything is vLLM's but the attention kernels, which a CPU lacks, so attention loads and cannot run.
+"""
+
+import hashlib
+import os
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from unittest.mock import MagicMock, patch
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.distributed import init_distributed_environment, initialize_model_parallel
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers import utils
+from vllm.model_executor.layers.attention import mla_attention
+from vllm.model_executor.model_loader import get_model
+from vllm.models.glm5next.common.model import Glm5NextMoE
+
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.plugin import loader
+from tests.plugin.inside import configure
+
+RANKS = 4
+
+
+def load_all(launches, states):
+    """For each named command line, what each rank reports."""
+    configs = {name: configure(arguments) for name, arguments in launches.items()}
+    # Forked, so that the imports are paid for once.
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(RANKS, get_context("fork")) as pool:
+        ranks = [pool.submit(_rank, rank, f"file://{folder}/store", configs, states) for rank in range(RANKS)]
+        return {name: [rank.result()[name] for rank in ranks] for name in launches}
+
+
+def _rank(rank, rendezvous, configs, states):
+    os.environ["VLLM_DIST_IDENT"] = rendezvous
+    with set_current_vllm_config(next(iter(configs.values()))):
+        init_distributed_environment(RANKS, rank, rendezvous, rank, "gloo")
+        initialize_model_parallel(RANKS, 1)
+    return {name: _report(config, torch.tensor(states)) for name, config in configs.items()}
+
+
+@torch.no_grad()
+def _report(config, states):
+    config.compilation_config.custom_ops = ["none"]
+    with (
+        set_current_vllm_config(config),
+        patch.object(mla_attention, "get_attn_backend", return_value=_no_kernels()),
+        patch.object(mla_attention, "get_mla_prefill_backend"),
+        patch.object(utils, "dispatch_cpu_unquantized_gemm", _plain_gemm),
+        patch.object(loader, "safe_open", wraps=loader.safe_open) as opened,
+    ):
+        try:
+            model = get_model(vllm_config=config)
+        except SparkfleetError as error:
+            return {"error": str(error)}
+        layers = [module for module in model.modules() if isinstance(module, Glm5NextMoE)]
+        with set_forward_context(None, config):
+            outputs = [layer(states.to(config.model_config.dtype, copy=True)) for layer in layers]
+    return {
+        "outputs": [output.tolist() for output in outputs],
+        "shards": [str(call.args[0]) for call in opened.call_args_list],
+        "parameters": {name: _digest(parameter) for name, parameter in model.named_parameters()},
+    }
+
+
+def _no_kernels():
+    backend = MagicMock()
+    backend.get_impl_cls()().configure_mock(
+        dcp_world_size=1, use_shardq=False, uses_amx_bmm=False, q_pad_num_heads=None
+    )
+    return backend
+
+
+def _plain_gemm(layer, *_, **__):
+    layer.cpu_linear = torch.nn.functional.linear
+
+
+def _digest(tensor):
+    return hashlib.sha256(tensor.float().contiguous().numpy()).hexdigest()[:16]
