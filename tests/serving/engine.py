@@ -1,0 +1,124 @@
+"""A stand-in for `vllm serve` that starts at once. test_real_engine.py runs the real one.
+
+It fails as vLLM does: every step needs all ranks, a lost rank makes requests hang while /health stays 200,
+and no rank can rejoin. STANDIN_FAULT is `crash` (rank 2 dies as it starts), `hang` or `wrong`.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import sys
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+
+FAULT = os.environ.get("STANDIN_FAULT")
+STEP_SECONDS = 0.01
+
+
+class Engine:
+    def __init__(self, options):
+        self.options, self.workers, self.steps = options, [], 0
+        self.identity = f"{version('vllm')} {Path(options.model).name} {FAULT}"
+        self.stepping = asyncio.Lock()
+
+    async def follow(self):
+        listener = await asyncio.start_server(lambda _, writer: writer.write(b"rank\n"), "0.0.0.0", 0)
+        async with listener:
+            while True:
+                try:
+                    reader, writer = await asyncio.open_connection(
+                        self.options.master_addr, self.options.master_port
+                    )
+                    break
+                except OSError:
+                    await asyncio.sleep(0.05)
+            writer.write(self.identity.encode() + b"\n")
+            while await reader.readline():
+                writer.write(b"done\n")
+            await asyncio.Future()
+
+    async def lead(self):
+        async def welcome(reader, writer):
+            if identity := (await reader.readline()).decode().strip():
+                if identity != self.identity:
+                    Path.home().joinpath("mixed").write_text(f"{identity} met {self.identity}")
+                self.workers.append((reader, writer))
+
+        await asyncio.start_server(welcome, "0.0.0.0", self.options.master_port)
+        while len(self.workers) < self.options.nnodes - 1:
+            await asyncio.sleep(0.02)
+        module, _, name = self.options.middleware.rpartition(".")
+        self.app = getattr(import_module(module), name)(self.route)
+        await asyncio.start_server(self.http, self.options.host, self.options.port)
+        await asyncio.Future()
+
+    async def step(self):
+        async with self.stepping:
+            await asyncio.sleep(STEP_SECONDS)
+            for reader, writer in self.workers:
+                writer.write(b"step\n")
+                if FAULT == "hang" or not await reader.readline():
+                    await asyncio.Future()
+            self.steps += 1
+
+    async def http(self, reader, writer):
+        first, *lines = (await reader.readuntil(b"\r\n\r\n")).strip().split(b"\r\n")
+        headers = {name.lower(): value for name, value in (line.split(b": ", 1) for line in lines)}
+        body = await reader.readexactly(int(headers.get(b"content-length", 0)))
+        method, path, _ = first.decode().split()
+
+        async def receive():
+            return {"body": body}
+
+        async def send(message):
+            writer.write(
+                b"HTTP/1.0 %d .\r\n\r\n" % message["status"] if "status" in message else message["body"]
+            )
+
+        await self.app(
+            {"type": "http", "method": method, "path": path, "headers": headers.items()}, receive, send
+        )
+        writer.close()
+
+    async def route(self, scope, receive, send):
+        async def write(text):
+            await send({"body": text.encode()})
+
+        await send({"status": 200})
+        if scope["path"] == "/metrics":
+            await write(f"vllm:generation_tokens_total {self.steps}\n")
+        elif scope["method"] == "GET":
+            await write(json.dumps({"data": [{"max_model_len": 64}]}))
+        else:
+            await self.complete(json.loads((await receive())["body"]), write)
+
+    async def complete(self, request, write):
+        count = request["max_tokens"]
+        top = [{"token_id:1": -3.0 if FAULT == "wrong" else -0.2, "token_id:2": -4.0}] * count
+        reply = {"choices": [{"text": version("vllm"), "logprobs": {"top_logprobs": top}}]}
+        # One at a time, so that a probe waits behind a long request.
+        async with BATCH:
+            for _ in range(count):
+                await self.step()
+                if request.get("stream"):
+                    await write(f"data: {json.dumps(reply)}\n\n")
+        if not request.get("stream"):
+            await write(json.dumps(reply | {"usage": {"completion_tokens": count}}))
+
+
+BATCH = asyncio.Lock()
+
+
+def main():
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    for name in ("command", "model", "--master-addr", "--host", "--middleware"):
+        parser.add_argument(name)
+    for name in ("--nnodes", "--node-rank", "--master-port", "--port"):
+        parser.add_argument(name, type=int)
+    options, _ = parser.parse_known_args()
+    if FAULT == "crash" and options.node_rank == 2:
+        sys.exit("RuntimeError: the stand-in was told to crash")
+    engine = Engine(options)
+    asyncio.run(engine.follow() if options.node_rank else engine.lead())

@@ -1,0 +1,76 @@
+"""Sandbox hosts that serve the stand-in engine, through the real deploys."""
+
+import json
+import shlex
+from pathlib import Path
+
+from tests.sandbox.lab import wait_until
+from tests.sources.tiny import write_stack, write_wheel
+
+HOSTS = ("spark-1", "spark-2", "spark-3", "spark-4")
+ENGINE = Path(__file__).with_name("engine.py").read_text()
+# The stand-in has neither torch nor a model to try.
+VARIABLES = {"sparkfleet_skip_checks": ["backend", "all-reduce", "engine"], "sparkfleet_hang_timeout": 10}
+
+
+def standin_stack(folder, wheelhouse, version="1.0", **options):
+    folder = Path(folder, version)
+    files = {"vllm/__init__.py": ENGINE, "vllm/tuning.py": "BLOCK = 64\n"}
+    wheel = write_wheel(folder, "vllm", version, files, scripts={"vllm": "vllm:main"})
+    return write_stack(folder, [wheel], wheelhouse, **options)
+
+
+class Fleet:
+    def __init__(self, lab, root="/opt/sparkfleet"):
+        self.lab, self.root = lab, root
+
+    def deploy(self, name, *args, check=True, ask=None, **settings):
+        """Keywords are settings, without their prefix. `ask` is what to type, in place of -y."""
+        variables = {f"sparkfleet_{key}": value for key, value in settings.items()}
+        yes = ["-y"] if ask is None else []
+        return self.lab.deploy(
+            f"deploys/{name}.py", *yes, *args, variables=variables, check=check, input=ask or ""
+        )
+
+    def use(self, **settings):
+        self.lab.variables |= {f"sparkfleet_{key}": value for key, value in settings.items()}
+
+    def pids(self):
+        show = "systemctl show --property=MainPID --value sparkfleet-serve"
+        return [int(self.lab.on(host, show).stdout) for host in HOSTS]
+
+    def state(self, host="spark-1"):
+        return json.loads(self.lab.on(host, "cat", f"{self.root}/state.json").stdout)
+
+    def watch(self, host="spark-1"):
+        return json.loads(self.lab.on(host, "cat /run/sparkfleet/watch.json", check=False).stdout or "{}")
+
+    def request(self, body=None, path="/v1/completions", timeout=5):
+        """The reply, or None if there is no good one."""
+        body = json.dumps(body or {"model": "glm-5.3-flash", "prompt": "Hi", "max_tokens": 1})
+        curl = f"curl -sf --max-time {timeout} --json {shlex.quote(body)} http://127.0.0.1:8000{path}"
+        done = self.lab.on("spark-1", curl, check=False)
+        return None if done.returncode else json.loads(done.stdout)
+
+    def version(self):
+        """Of the stand-in that answers."""
+        reply = self.request()
+        return reply and reply["choices"][0]["text"]
+
+    def await_restart(self, before, timeout=90):
+        def restarted():
+            fresh = all(new not in (0, old) for new, old in zip(self.pids(), before, strict=True))
+            return fresh and self.watch().get("phase") == "serving"
+
+        wait_until(restarted, timeout, interval=0.5)
+
+    def mixed(self):
+        """What the stand-in noted if ranks of different deployments ever met."""
+        return self.lab.on("spark-1", "cat", f"{self.root}/cache/mixed", check=False).stdout
+
+
+def standin_fleet(new_lab, folder, root="/opt/sparkfleet", hosts=4):
+    """Bare hosts, set to serve version 1.0 of the stand-in."""
+    fleet = Fleet(new_lab(hosts, model=True, variables=VARIABLES), root)
+    fleet.use(stack=str(standin_stack(folder, fleet.lab.wheelhouse)), root=root)
+    return fleet

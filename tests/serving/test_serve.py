@@ -1,0 +1,133 @@
+"""serve.py and stop.py, from bare hosts. The tests run in order on one cluster."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.sandbox.lab import wait_until
+from tests.serving.fleet import HOSTS, standin_fleet
+
+ROOT = """/srv/it's "a" 100%n $HOME root"""
+NAME = """glm "5" $USER %i; it's"""
+KEY, TOKEN = "key-5f2c0a9d81", "hf_token77c1e0b3"
+SNAPSHOT = "find /etc /opt /srv /usr /var/lib/dpkg -xdev -printf '%p %T@\\n' | sha256sum"
+
+
+@pytest.fixture(scope="module")
+def fleet(new_module_lab, tmp_path_factory):
+    return standin_fleet(new_module_lab, tmp_path_factory.mktemp("stacks"), ROOT)
+
+
+def test_a_dry_run_and_a_declined_one_write_nothing(fleet):
+    before = fleet.lab.on("spark-2", SNAPSHOT).stdout
+    plan = fleet.deploy("serve", "--dry").stdout
+    for expected in ("install nftables, rsync", "build release", "MiB", "start release"):
+        assert expected in plan
+    for answer in ("n\n", ""):
+        declined = fleet.deploy("serve", ask=answer, check=False)
+        assert (declined.returncode, "Traceback" in declined.stdout) == (1, False)
+    assert fleet.lab.on("spark-2", SNAPSHOT).stdout == before
+
+
+@pytest.mark.parametrize("options", [{"ask": "y\n"}, {}])
+def test_one_failing_node_keeps_all_from_starting(fleet, options):
+    fleet.lab.on("spark-3", "sh", "-c", 'mkdir -p "$0" && touch "$0/releases"', ROOT)
+    failed = fleet.deploy("serve", *([] if options else ["--no-wait"]), check=False, **options)
+    fleet.lab.on("spark-3", "rm", f"{ROOT}/releases")
+    assert failed.returncode == 1
+    assert "Release failed:\nspark-3:" in failed.stdout
+    assert "Traceback" not in failed.stdout
+    assert fleet.pids() == [0] * 4
+
+
+def test_it_serves_with_odd_names_as_text(fleet):
+    fleet.use(served_name=NAME, engine_env={"GREETING": NAME})
+    assert "at http://127.0.0.1:8000/v1 on spark-1" in fleet.deploy("serve").stdout
+    assert fleet.version() == "1.0"
+    pid = fleet.pids()[1]
+    assert f"--served-model-name={NAME}" in fleet.lab.on("spark-2", f"cat /proc/{pid}/cmdline").stdout.split(
+        "\0"
+    )
+    environment = fleet.lab.on("spark-2", f"cat /proc/{pid}/environ").stdout.split("\0")
+    assert {f"GREETING={NAME}", "VLLM_HOST_IP=10.78.0.12", "GLOO_SOCKET_IFNAME=fabric0"} <= set(environment)
+
+
+def test_a_second_run_changes_nothing_and_asks_nothing(fleet):
+    before, pids = fleet.lab.on("spark-1", SNAPSHOT).stdout, fleet.pids()
+    again = fleet.deploy("serve", ask="").stdout
+    assert "No changes." in again
+    assert "curl http://127.0.0.1:8000" in again
+    assert (fleet.lab.on("spark-1", SNAPSHOT).stdout, fleet.pids()) == (before, pids)
+
+
+def test_watchdog_settings_and_a_new_agent_restart_no_rank(fleet):
+    pids = fleet.pids()
+    fleet.lab.on("spark-1", "sh", "-c", 'echo >> "$0/agent.pyz"', ROOT)
+    fleet.lab.on("spark-2", "systemctl disable --now sparkfleet-watch")
+    fleet.use(hang_timeout=60)
+    assert "+hang_timeout = 60" in fleet.deploy("serve").stdout
+    assert fleet.lab.on("spark-2", "systemctl is-enabled sparkfleet-watch").stdout == "enabled\n"
+    assert (fleet.pids(), fleet.version()) == (pids, "1.0")
+
+
+def test_secrets_reach_no_output_and_no_command_line(fleet):
+    fleet.use(api_host="0.0.0.0", api_key=KEY, hub_token=TOKEN, engine_env={"MY_TOKEN": "t0p-s3cret"})
+    seen = ""
+    with ThreadPoolExecutor() as pool:
+        deploy = pool.submit(fleet.deploy, "serve", "-vv", "--diff", "--debug")
+        while not deploy.done():
+            seen += fleet.lab.run("ps", "-eww", "-o", "args").stdout  # the hosts' processes are among these
+    printed = deploy.result().stdout
+    assert "--node-rank=3" in seen
+    assert "+env.MY_TOKEN = ****" in printed
+    for name, flags in (
+        ("status", []),
+        ("upgrade", ["--dry"]),
+        ("rollback", ["--dry"]),
+        ("sync", []),
+        ("patch", []),
+    ):
+        printed += fleet.deploy(name, "-vv", "--diff", "--debug", *flags).stdout
+    printed += fleet.deploy("provision", "-vv", "--diff", "--debug").stdout
+    printed += fleet.deploy("stop", "-vv", "--diff", "--debug", "--dry").stdout
+    journal = fleet.lab.on("spark-1", "journalctl").stdout
+    for secret in (KEY, TOKEN, "t0p-s3cret"):
+        assert secret not in printed + seen + journal
+
+
+def test_strangers_reach_only_ssh_and_the_api_and_need_its_key(fleet):
+    def status(*options):
+        url = "http://10.77.0.11:8000/invocations"
+        return fleet.lab.run(
+            "curl", "-so/dev/null", "-w%{http_code}", "--json", '{"max_tokens": 1}', *options, url
+        ).stdout
+
+    def connects(run, address, port):
+        return not run("timeout", "1", "bash", "-c", f"</dev/tcp/{address}/{port}", check=False).returncode
+
+    assert (status(), status("-HAuthorization: Bearer wrong")) == ("401", "401")
+    assert status(f"-HAuthorization: Bearer {KEY}") == "200"
+    listening = fleet.lab.on("spark-2", "ss -Hltnp | grep vllm").stdout
+    rank_port = listening.split()[3].removeprefix("0.0.0.0:")
+    for number, port in ((1, 29501), (2, rank_port)):
+        assert connects(lambda *a, **k: fleet.lab.on("spark-3", *a, **k), f"10.78.0.1{number}", port)
+        assert not connects(fleet.lab.run, f"10.77.0.1{number}", port)
+    assert connects(fleet.lab.run, "10.77.0.12", 22)
+    fleet.lab.on("spark-2", "nft delete table inet sparkfleet")
+    assert connects(fleet.lab.run, "10.77.0.12", rank_port), (
+        "it was not our rule that kept the controller out"
+    )
+
+
+def test_a_stop_lasts_through_a_reboot_until_serve_runs(fleet):
+    fleet.use(api_host="127.0.0.1", api_key=None)
+    fleet.deploy("stop")
+    assert fleet.pids() == [0] * 4
+    fleet.lab.reboot(*HOSTS)
+    assert "stays so" in fleet.deploy("upgrade").stdout
+    wait_until(
+        lambda: fleet.lab.on("spark-1", "systemctl is-active sparkfleet-watch", check=False).returncode == 0
+    )
+    assert fleet.pids() == [0] * 4
+    fleet.deploy("serve")
+    assert fleet.version() == "1.0"

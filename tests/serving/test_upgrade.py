@@ -1,0 +1,129 @@
+"""Upgrades, rollbacks and healing. The tests share one cluster, and each leaves it serving."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.sandbox.lab import wait_until
+from tests.serving.fleet import HOSTS, standin_fleet, standin_stack
+
+
+@pytest.fixture(scope="module")
+def fleet(new_module_lab, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stacks")
+    fleet = standin_fleet(new_module_lab, folder)
+    fleet.stack = lambda version: str(standin_stack(folder, fleet.lab.wheelhouse, version))
+    fleet.deploy("serve")
+    yield fleet
+    assert not fleet.mixed()
+
+
+def test_there_is_nothing_to_roll_back_to_at_first(fleet):
+    refused = fleet.deploy("rollback", check=False)
+    assert (refused.returncode, "nothing to go back to" in refused.stdout) == (1, True)
+
+
+def test_part_of_a_cluster_is_staged_but_not_switched(fleet):
+    pids = fleet.pids()
+    refused = fleet.deploy("upgrade", "--limit", "spark-2", stack=fleet.stack("2.0"), check=False)
+    assert (refused.returncode, "without --limit" in refused.stdout) == (1, True)
+    assert [len(fleet.lab.on(host, "ls /opt/sparkfleet/releases").stdout.split()) for host in HOSTS] == [
+        1,
+        2,
+        1,
+        1,
+    ]
+    assert fleet.pids() == pids
+    assert fleet.deploy("upgrade", "--limit", "spark-9", check=False).returncode != 0
+
+
+def test_an_upgrade_lets_a_running_request_finish(fleet):
+    fleet.use(stack=fleet.stack("2.0"))
+    fleet.deploy("patch")
+    with ThreadPoolExecutor() as pool, fleet.lab.start_deploy("deploys/upgrade.py") as upgrade:
+        next(line for line in upgrade.stdout if "will be shown in the results" in line)
+        running = pool.submit(fleet.request, {"max_tokens": 400}, timeout=120)
+        wait_until(
+            lambda: (
+                '"running": 0'
+                not in fleet.lab.on("spark-1", "curl -s 127.0.0.1:8000/sparkfleet/requests").stdout
+            )
+        )
+        output, _ = upgrade.communicate("\n")
+    assert upgrade.returncode == 0, output
+    assert running.result()["choices"][0]["text"] == "1.0"
+    assert fleet.version() == "2.0"
+
+
+@pytest.mark.parametrize(
+    ("fault", "settings", "messages"),
+    [
+        ("crash", {}, ["rank 2 exited with status 1", "spark-3's log:", "the stand-in was told to crash"]),
+        ("hang", {"start_timeout": 4}, ["no completion within sparkfleet_start_timeout"]),
+        ("wrong", {}, ["a logprob moved by 2.8"]),
+    ],
+)
+def test_a_bad_release_is_undone(fleet, fault, settings, messages):
+    before = fleet.state()
+    failed = fleet.deploy("upgrade", engine_env={"STANDIN_FAULT": fault}, check=False, **settings)
+    assert failed.returncode == 1
+    for message in [*messages, "which serves again"]:
+        assert message in failed.stdout
+    assert [fleet.state(host) | {"serial": 0} for host in HOSTS] == [before | {"serial": 0}] * 4
+    assert fleet.version() == "2.0"
+
+
+def test_rollback_needs_no_source_and_old_releases_are_pruned(fleet):
+    fleet.use(stack=fleet.stack("3.0"), served_name="newer", keep=0)
+    fleet.deploy("upgrade")
+    state = fleet.state()
+    kept = sorted(state[which]["release"] for which in ("current", "previous"))
+    assert fleet.lab.on("spark-4", "ls /opt/sparkfleet/releases").stdout.split() == kept
+    fleet.deploy("rollback", model="/no/such/model", wheelhouse="/no/such/wheels")
+    assert (fleet.version(), fleet.state()["current"]["served_name"]) == ("2.0", "glm-5.3-flash")
+    fleet.use(stack=fleet.stack("2.0"), served_name="glm-5.3-flash")
+
+
+@pytest.mark.parametrize(("signal", "reason"), [("KILL", "rank 2 was ended by signal 9"), ("STOP", "hung")])
+def test_a_dead_or_hung_rank_restarts_all_four(fleet, signal, reason):
+    pids = fleet.pids()
+    fleet.lab.on("spark-3", f"systemctl kill --signal={signal} sparkfleet-serve")
+    fleet.await_restart(pids)
+    assert reason in fleet.watch()["reason"]
+    assert fleet.version() == "2.0"
+
+
+def test_a_long_request_and_a_compiler_are_no_hang(fleet):
+    pids = fleet.pids()
+    assert fleet.request({"max_tokens": 1100}, timeout=120)  # longer than the hang_timeout of 10 s
+    fleet.lab.on("spark-4", "cp /bin/sleep /run/ptxas && systemctl kill --signal=STOP sparkfleet-serve")
+    fleet.lab.on("spark-4", "runuser -u sparkfleet -- /run/ptxas 12")
+    fleet.lab.on("spark-4", "systemctl kill --signal=CONT sparkfleet-serve")
+    assert (fleet.version(), fleet.pids()) == ("2.0", pids)
+
+
+@pytest.mark.parametrize("hosts", [["spark-1"], ["spark-3"], HOSTS])
+def test_it_serves_again_after_a_reboot(fleet, hosts):
+    tickets = set(fleet.watch()["tickets"])
+    fleet.lab.reboot(*hosts)
+    wait_until(
+        lambda: (seen := fleet.watch()).get("phase") == "serving" and not tickets & set(seen["tickets"]), 90
+    )
+    assert fleet.version() == "2.0"
+
+
+def test_after_repeated_failures_it_stays_down_and_says_why(fleet):
+    fleet.deploy("serve", max_restarts=1)
+    module = f"/opt/sparkfleet/releases/{fleet.state()['current']['release']}/venv/bin/vllm"
+    fleet.lab.on("spark-2", f"mv {module} {module}.away && systemctl kill --signal=KILL sparkfleet-serve")
+    wait_until(lambda: fleet.watch()["phase"] == "down")
+    wait_until(lambda: fleet.pids() == [0] * 4)
+    fleet.lab.on("spark-2", f"mv {module}.away {module}")
+    time.sleep(2)
+    status = fleet.deploy("status", max_restarts=1, check=False)
+    assert status.returncode == 1
+    for message in ("gave up", "rank 1 exited with status 1", "spark-2's log:", "No such file"):
+        assert message in status.stdout
+    fleet.deploy("serve")
+    assert fleet.version() == "2.0"
