@@ -3,10 +3,12 @@
 import os
 import socket
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import state, transfer
+from sparkfleet_runtime.node.checks import stamps
 from sparkfleet_runtime.node.fabric import environment as fabric
 from sparkfleet_runtime.node.layout import USER, Layout
 from sparkfleet_runtime.node.process import SYSTEM_PATH
@@ -27,7 +29,7 @@ def own_rank(launch: Launch) -> int:
     )
 
 
-def command(layout: Layout, launch: Launch, rank: int) -> list[str]:
+def command(layout: Layout, launch: Launch, rank: int, model: Path | None = None) -> list[str]:
     size = len(launch["addresses"])
     flags: dict[str, object] = {
         "tensor-parallel-size": size,
@@ -42,14 +44,20 @@ def command(layout: Layout, launch: Launch, rank: int) -> list[str]:
         flags |= {"host": launch["api_host"], "port": launch["api_port"], "middleware": _GUARD}
     program = layout.release(launch["release"]) / "venv/bin/vllm"
     own = [f"--{name}={value}" for name, value in flags.items()] + ["--headless"] * (rank > 0)
-    return [str(program), "serve", str(layout.artifact(launch["artifact"])), *own, *launch["args"]]
+    return [str(program), "serve", str(model or layout.artifact(launch["artifact"])), *own, *launch["args"]]
 
 
 def environment(layout: Layout, launch: Launch, rank: int) -> dict[str, str]:
     """The whole of it: nothing is inherited."""
+    variables = local_environment(layout, launch) | fabric.for_rank(layout, launch, rank) | launch["env"]
+    return variables | api.guard_variables(layout, launch)
+
+
+def local_environment(layout: Layout, launch: Launch) -> dict[str, str]:
+    """What does not depend on the network."""
     cuda = [f"{launch['cuda_home']}/bin"] if launch["device"] == "cuda" else []
-    variables = {
-        "HOME": str(layout.cache),
+    return {
+        "HOME": str(layout.cache),  # where Triton, FlashInfer, TileLang and the driver keep their kernels
         "USER": USER,
         "LANG": "C.UTF-8",
         "PATH": ":".join([str(layout.release(launch["release"]) / "venv/bin"), *cuda, SYSTEM_PATH]),
@@ -57,12 +65,13 @@ def environment(layout: Layout, launch: Launch, rank: int) -> dict[str, str]:
         "HF_HUB_OFFLINE": "1",
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_CACHE_ROOT": str(layout.cache / "vllm"),
-        "SPARKFLEET_BACKEND": launch["backend"],
+        # These two would go to /tmp, which a restart empties.
+        "TORCHINDUCTOR_CACHE_DIR": str(layout.cache / "inductor"),
+        "CUTE_DSL_CACHE_DIR": str(layout.cache / "cute"),
+        "SPARKFLEET_BACKEND": stamps.backend(layout, launch),
         **({"CUDA_HOME": launch["cuda_home"]} if cuda else {}),
-        **fabric.for_rank(layout, launch, rank),
         **launch["env"],
     }
-    return variables | api.guard_variables(layout, launch)
 
 
 def main(layout: Layout, arguments: list[str]) -> NoReturn:

@@ -1,0 +1,71 @@
+"""The two checks that need torch and no vLLM. Each runs a module of the release, and judges its answer."""
+
+import json
+import re
+import subprocess
+from typing import Any
+
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node.checks.order import Order
+from sparkfleet_runtime.node.checks.stamps import Outcome
+from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.serving.launch import environment, local_environment
+
+# Only NCCL's log tells which transport it took.
+_NCCL_LOG = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET", "NCCL_DEBUG_FILE": "/dev/stdout"}
+# A healthy twin carries about 98 Gb/s, and a link that has trained badly about 13.
+_SLOW_GBITS = 40
+
+
+def backend(layout: Layout, order: Order) -> Outcome:
+    launch = order["launch"]
+    words = ["experts", "check", "--json", f"--backend={launch['backend']}", f"--device={launch['device']}"]
+    verdict, _ = _ask(layout, order, words, local_environment(layout, launch))
+    if not verdict["ok"]:
+        raise SparkfleetError(verdict["reason"])
+    if (launch["device"], launch["backend"], verdict["backend"]) == ("cuda", "auto", "reference"):
+        raise SparkfleetError(f"only the reference passed, which is too slow to serve: {verdict['reason']}")
+    return Outcome(state="passed", text=verdict["reason"], backend=verdict["backend"])
+
+
+def all_reduce(layout: Layout, order: Order) -> Outcome:
+    launch, rank = order["launch"], order["rank"]
+    addresses = launch["addresses"]
+    words = ["all_reduce", launch["device"], addresses[0], launch["master_port"], rank, len(addresses)]
+    result, log = _ask(layout, order, words, environment(layout, launch, rank) | _NCCL_LOG)
+    if not result["correct"]:
+        raise SparkfleetError("the sum over the ranks came out wrong")
+    speed = f"{result['microseconds']:,.0f} us for one token's states, {result['gbits']:.1f} Gb/s in bulk"
+    if launch["device"] != "cuda":
+        return Outcome(state="passed", text=f"over TCP, {speed}", backend=None)
+    network = re.search(r"NCCL INFO Using network (\S+)", log)
+    if not (network[1].startswith("IB") if network else "NET/IB : Using" in log):
+        raise SparkfleetError(
+            f"NCCL used {network[1] if network else 'an unknown transport'}, not RDMA. "
+            "Check the cables, and any NCCL variable in sparkfleet_engine_env"
+        )
+    if result["gbits"] < _SLOW_GBITS and not order["reserve"]:
+        speed += ". That is SLOW: check the links' speed and MTU, then unplug the nodes' power for a minute"
+    return Outcome(state="passed", text=f"over RDMA, {speed}", backend=None)
+
+
+def how_it_ended(code: int) -> str:
+    return f"exited with status {code}" if code >= 0 else f"was ended by signal {-code}"
+
+
+def _ask(
+    layout: Layout, order: Order, words: list[Any], variables: dict[str, str]
+) -> tuple[dict[str, Any], str]:
+    """The JSON object that the module printed, and all of its output."""
+    module, *arguments = map(str, words)
+    python = layout.release(order["launch"]["release"]) / "venv/bin/python"
+    command = [str(python), "-m", f"sparkfleet_runtime.{module}", *arguments]
+    log = ""
+    with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, errors="replace") as child:
+        for line in child.stdout or ():
+            print(line, end="")
+            log += line
+    answers = re.findall(r'^\{".*\}', log, re.MULTILINE)
+    if not answers:
+        raise SparkfleetError(f"it {how_it_ended(child.returncode)}")
+    return json.loads(answers[-1]), log

@@ -1,0 +1,75 @@
+"""Which checks a release has passed on this node, and so which expert backend its rank takes."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Literal, TypedDict
+
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node import files
+from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.state import Launch
+
+FORMAT = 1
+BACKEND, ALL_REDUCE, ENGINE = CHECKS = ("backend", "all-reduce", "engine")
+
+_UNPROVED = "exllamav3"  # what `auto` takes on a GPU where `fused` has not passed
+_NO_BEARING = {"artifact", "served_name", "api_host", "api_port", "master_port", "watch_port"}
+
+
+class Outcome(TypedDict):
+    state: Literal["passed", "failed", "postponed"]
+    text: str
+    backend: str | None
+
+
+def find(layout: Layout, launch: Launch, check: str) -> Outcome | None:
+    return _read(layout, launch).get(_key(layout, launch, check))
+
+
+def record(layout: Layout, launch: Launch, check: str, outcome: Outcome) -> None:
+    """Stamps for other settings stay, so that a rollback finds its own."""
+    passed = _read(layout, launch) | {_key(layout, launch, check): outcome}
+    files.write(_path(layout, launch), json.dumps({"format": FORMAT, "passed": passed}, indent=1) + "\n")
+
+
+def backend(layout: Layout, launch: Launch) -> str:
+    """What this node's rank is told to use."""
+    if launch["backend"] != "auto":
+        return launch["backend"]
+    stamp = find(layout, launch, BACKEND)
+    return (stamp and stamp["backend"]) or (_UNPROVED if launch["device"] == "cuda" else "auto")
+
+
+def _key(layout: Layout, launch: Launch, check: str) -> str:
+    """A hash of all that the outcome depends on, since the environment may hold secrets."""
+    inputs = {name: value for name, value in launch.items() if name not in _NO_BEARING}
+    if check == BACKEND:
+        inputs = {name: inputs[name] for name in ("device", "backend", "env")}
+    elif check == ALL_REDUCE:
+        inputs |= {"args": None, "backend": None, "kernel": os.uname().release}
+    else:
+        inputs |= {"backend": backend(layout, launch), "toolkit": os.path.realpath(launch["cuda_home"])}
+    inputs["driver"] = files.read("/sys/module/nvidia/version")
+    return f"{check}-{hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]}"
+
+
+def _path(layout: Layout, launch: Launch) -> Path:
+    """Inside the release, so that it goes when that is pruned or built again."""
+    return layout.release(launch["release"]) / "checks.json"
+
+
+def _read(layout: Layout, launch: Launch) -> dict[str, Outcome]:
+    """A damaged file holds no stamps: the checks run again."""
+    path = _path(layout, launch)
+    try:
+        stored = json.loads(files.read(path) or "")
+        if stored["format"] > FORMAT:
+            raise SparkfleetError(f"{path} has format {stored['format']}. Upgrade sparkfleet.")
+        return {
+            key: Outcome(state="passed", text=stamp["text"], backend=stamp["backend"])
+            for key, stamp in stored["passed"].items()
+        }
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return {}

@@ -1,0 +1,58 @@
+"""What has passed on this node, and what may run beside the model that it serves."""
+
+import re
+from typing import TypedDict
+
+from sparkfleet_runtime.node import facts, files, releases, state
+from sparkfleet_runtime.node.checks import stamps
+from sparkfleet_runtime.node.checks.stamps import ALL_REDUCE, BACKEND, CHECKS, ENGINE, Outcome
+from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.serving import rank, report
+from sparkfleet_runtime.node.state import Launch, Policy
+
+GIB = 1 << 30
+# Estimates, by device. On a GPU most of the engine's is for the compilers that it starts.
+_NEEDS = {
+    "cuda": {BACKEND: 6 * GIB, ALL_REDUCE: 4 * GIB, ENGINE: 24 * GIB},
+    "cpu": {BACKEND: GIB, ALL_REDUCE: GIB, ENGINE: 4 * GIB},
+}
+RESERVE = {"cuda": 4 * GIB, "cpu": GIB}  # what a serving model always keeps free
+
+
+class Survey(TypedDict):
+    passed: dict[str, Outcome]
+    obstacles: dict[str, str]  # why a check cannot run just now
+    backend: str  # that the rank would be told to use
+    running: str | None  # the backend that the running rank was told to use
+
+
+def survey(layout: Layout, launch: Launch, policy: Policy) -> Survey:
+    built = releases.inspect(layout, launch["release"])["complete"]
+    return Survey(
+        passed={check: stamp for check in CHECKS if built and (stamp := stamps.find(layout, launch, check))},
+        obstacles={check: why for check in CHECKS if (why := _obstacle(layout, launch, policy, check))},
+        backend=stamps.backend(layout, launch),
+        running=_running_backend(),
+    )
+
+
+def _obstacle(layout: Layout, launch: Launch, policy: Policy, check: str) -> str | None:
+    wanted = state.read(layout)
+    serving, walls = state.active(wanted), wanted["policy"]
+    if not (serving and walls):
+        return None
+    needed = _NEEDS[launch["device"]][check] + RESERVE[launch["device"]]
+    if (free := facts.meminfo()["MemAvailable"]) < needed:
+        return f"it needs {needed // GIB} GiB beside the serving model, and {free / GIB:.0f} are free"
+    # The firewall is the watchdog's while ranks run.
+    admitted = not walls["firewall"] or {*serving["addresses"], *walls["peers"]} >= {*launch["addresses"]}
+    if check != BACKEND and (not admitted or policy["firewall"] > walls["firewall"]):
+        return "the serving model's firewall does not suit the new settings"
+    return None
+
+
+def _running_backend() -> str | None:
+    pid = report.load().pid
+    variables = files.read(f"/proc/{pid}/environ") if pid and rank.is_running(pid) else None
+    found = re.search(r"(?:^|\0)SPARKFLEET_BACKEND=(\w+)", variables or "")
+    return found[1] if found else None

@@ -1,0 +1,105 @@
+"""Runs one check as a transient unit, with the user and the limits of `sparkfleet-serve`."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+from sparkfleet_runtime.node import files, state
+from sparkfleet_runtime.node.checks.order import FOLDER, MODEL, ORDER, OUTCOME, Order
+from sparkfleet_runtime.node.checks.stamps import Outcome
+from sparkfleet_runtime.node.checks.survey import RESERVE
+from sparkfleet_runtime.node.layout import USER, Layout
+from sparkfleet_runtime.node.process import run, tail
+from sparkfleet_runtime.node.serving import firewall, units
+from sparkfleet_runtime.node.state import Launch, Policy
+
+UNIT = "sparkfleet-check.service"
+_LAST_LINES = 15
+
+
+def free_ports(layout: Layout) -> dict[str, int]:
+    with socket.socket() as master, socket.socket() as api:
+        master.bind(("", 0))
+        api.bind(("", 0))
+        return {"master_port": master.getsockname()[1], "api_port": api.getsockname()[1]}
+
+
+def wall(layout: Layout, launch: Launch, policy: Policy) -> None:
+    """The firewall goes by user, so that of a serving model covers the checks too."""
+    wanted = state.read(layout)
+    if (serving := state.active(wanted)) and wanted["policy"]:
+        launch, policy = serving, wanted["policy"]
+    if policy["firewall"]:
+        firewall.load(layout, launch, policy["peers"])
+    else:
+        firewall.unload()
+
+
+def start(
+    layout: Layout, check: str, launch: Launch, rank: int, config: dict[str, Any], prompt_tokens: int
+) -> None:
+    _clear()
+    serving = state.active(state.read(layout))
+    reserve = RESERVE[launch["device"]] if serving else 0
+    order = Order(
+        check=check, launch=launch, rank=rank, prompt_tokens=prompt_tokens, agent=os.getpid(), reserve=reserve
+    )
+    files.write(ORDER, json.dumps(order), 0o640, USER)  # the environment may hold secrets
+    files.write(MODEL / "config.json", json.dumps(config))
+    files.write(OUTCOME, "", 0o660, USER)
+    files.write(_log(layout, check), "", 0o640)
+    own = [
+        f"StandardOutput=append:{_log(layout, check)}",
+        "OOMScoreAdjust=1000",
+        f"Nice={10 * bool(serving)}",
+    ]
+    options = [f"--property={setting}" for setting in (*_service_settings(layout), *own)]
+    paths = [str(path).replace("$", "$$") for path in (layout.agent, layout.root)]
+    worker = ["/usr/bin/python3", "-I", "-B", "-u", *paths, "checks.worker"]
+    run(["systemd-run", f"--unit={UNIT}", "--collect", "--quiet", *options, *worker])
+
+
+def outcome(layout: Layout, wait: float) -> Outcome | None:
+    """None if it is still running after `wait` seconds."""
+    deadline = time.monotonic() + wait
+    while not files.read(OUTCOME) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    running = units.show(UNIT, "ActiveState")["ActiveState"] == "active"
+    if text := files.read(OUTCOME):
+        found: Outcome = json.loads(text)
+        return found
+    return None if running else Outcome(state="failed", text="it was killed, or did not start", backend=None)
+
+
+def excerpt(layout: Layout, check: str) -> str:
+    """The first errors and the last lines, since vLLM's shutdown buries the cause."""
+    lines = (files.read(_log(layout, check)) or "").splitlines()
+    causes = (re.search(r"([\w.]*(Error|Exception):|NCCL WARN) .*", line) for line in lines[:-_LAST_LINES])
+    first = list(dict.fromkeys(cause[0] for cause in causes if cause))[:5]
+    shown = [*first, *["..."] * bool(first), *lines[-_LAST_LINES:]]
+    return f"{_log(layout, check)}:" + tail("\n".join(shown), len(shown)) if shown else ""
+
+
+def stop(layout: Layout) -> None:
+    _clear()
+    if not state.active(state.read(layout)):
+        firewall.unload()
+
+
+def _clear() -> None:
+    run(["systemctl", "stop", UNIT], check=False)
+    shutil.rmtree(FOLDER, ignore_errors=True)
+
+
+def _log(layout: Layout, check: str) -> Path:
+    return layout.logs / f"check-{check}.log"
+
+
+def _service_settings(layout: Layout) -> list[str]:
+    section = units.render(layout)[units.SERVE].partition("[Service]")[2].partition("\n[")[0]
+    return re.findall(r"^(?!Exec)\w+=.*", section, re.MULTILINE)
