@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import subprocess
 from pathlib import Path
 
 from tests.sandbox.lab import wait_until
@@ -23,21 +24,27 @@ def standin_stack(folder, wheelhouse, version="1.0", **options):
 class Fleet:
     def __init__(self, lab, root="/opt/sparkfleet"):
         self.lab, self.root = lab, root
+        beyond = enumerate(lab.hosts[4:], start=4)
+        self.clusters = {
+            host.name: {"sparkfleet_cluster": f"lab{number // 4 + 1}"} for number, host in beyond
+        }
 
-    def deploy(self, name, *args, check=True, ask=None, **settings):
+    def deploy(self, name, *args, check=True, ask=None, stderr=subprocess.STDOUT, **settings):
         """Keywords are settings, without their prefix. `ask` is what to type, in place of -y."""
-        variables = {f"sparkfleet_{key}": value for key, value in settings.items()}
+        options = {
+            "variables": {f"sparkfleet_{key}": value for key, value in settings.items()},
+            "host_variables": self.clusters,
+            "stderr": stderr,
+        }
         yes = ["-y"] if ask is None else []
-        return self.lab.deploy(
-            f"deploys/{name}.py", *yes, *args, variables=variables, check=check, input=ask or ""
-        )
+        return self.lab.deploy(f"deploys/{name}.py", *yes, *args, check=check, input=ask or "", **options)
 
     def use(self, **settings):
         self.lab.variables |= {f"sparkfleet_{key}": value for key, value in settings.items()}
 
-    def pids(self):
+    def pids(self, hosts=HOSTS):
         show = "systemctl show --property=MainPID --value sparkfleet-serve"
-        return [int(self.lab.on(host, show).stdout) for host in HOSTS]
+        return [int(self.lab.on(host, show).stdout) for host in hosts]
 
     def state(self, host="spark-1"):
         return json.loads(self.lab.on(host, "cat", f"{self.root}/state.json").stdout)

@@ -107,7 +107,7 @@ def test_strangers_reach_only_ssh_and_the_api_and_need_its_key(fleet):
 
     assert (status(), status("-HAuthorization: Bearer wrong")) == ("401", "401")
     assert status(f"-HAuthorization: Bearer {KEY}") == "200"
-    listening = fleet.lab.on("spark-2", "ss -Hltnp | grep vllm").stdout
+    listening = fleet.lab.on("spark-2", "ss -Hltn4 sport != 22 and sport != 29510").stdout
     rank_port = listening.split()[3].removeprefix("0.0.0.0:")
     for number, port in ((1, 29501), (2, rank_port)):
         assert connects(lambda *a, **k: fleet.lab.on("spark-3", *a, **k), f"10.78.0.1{number}", port)

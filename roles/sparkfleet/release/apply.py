@@ -7,7 +7,6 @@ from typing import Any
 import click
 from gevent.lock import Semaphore
 from pyinfra.api.command import FunctionCommand
-from pyinfra.api.exceptions import DeployError
 from pyinfra.api.host import Host
 from pyinfra.api.operation import operation
 from pyinfra.api.state import State
@@ -30,7 +29,9 @@ def apply(*roles: Role, read_only: bool = False) -> None:
     with _planning:
         deploy = _deploy(_current(ctx_state), roles, read_only)
     if deploy.error:
-        raise DeployError(deploy.error)
+        command_line.refuse(deploy.error)
+    if deploy.exit_status is not None:
+        command_line.leave(deploy.exit_status)
     for number, step in enumerate(deploy.steps):
         _step(deploy=deploy, number=number, name=step.title)
 
@@ -39,6 +40,7 @@ class _Deploy:
     def __init__(self, state: State, roles: Sequence[Role], read_only: bool) -> None:
         self.steps: list[steps.Step] = []
         self.error: str | None = None
+        self.exit_status: int | None = None
         self._done = 0
         self._executing = Semaphore()
         command_line.take_over()
@@ -47,7 +49,7 @@ class _Deploy:
         except (SparkfleetError, OSError) as error:
             self.error = console.masked(str(error))
 
-    def execute(self, state: State, host: Host, number: int) -> bool:
+    def execute(self, number: int) -> bool:
         """Steps run for all nodes and in order, whatever --serial or --no-wait would make of them."""
         with self._executing:
             while self._done <= number and not self.error:
@@ -61,7 +63,7 @@ class _Deploy:
                     self.error = "a bug in sparkfleet"
                     raise
         if self.error:
-            state.failed_hosts.add(host)  # which --no-wait forgets
+            command_line.end_unless_waiting()
         return not self.error
 
     def _plan(self, clusters: list[Cluster], roles: Sequence[Role], read_only: bool) -> None:
@@ -75,6 +77,7 @@ class _Deploy:
             hosts.lock(clusters)
         planned = steps.plan(run, roles, lenient=read_only)
         if read_only:
+            self.exit_status = run.exit_status
             return
         self.steps = planned
         console.say("\n".join(["", *steps.describe(planned), ""]))
@@ -105,7 +108,7 @@ _deploy = cache(_Deploy)
 @operation()
 def _step(deploy: _Deploy, number: int) -> Generator[FunctionCommand, None, None]:
     def execute(state: State, host: Host) -> bool:
-        return deploy.execute(state, host, number)
+        return deploy.execute(number)
 
     name = _current(ctx_host).name
     if any(node.name == name for change in deploy.steps[number].changes for node in change.nodes):

@@ -7,9 +7,13 @@ from typing import NoReturn
 
 import click
 import pyinfra
+from gevent.lock import Semaphore
+from pyinfra.api.exceptions import DeployError
 from pyinfra.api.state import StateStage
 
 from sparkfleet.release import console
+
+_leaving = Semaphore()
 
 
 def is_dry() -> bool:
@@ -22,6 +26,26 @@ def take_over() -> None:
         signal.signal(signal.SIGINT, _interrupted)
         # Its own prompt takes "y" for no, and ends in a traceback when there is no input.
         vars(import_module("pyinfra_cli.cli"))["_do_confirm"] = _confirm
+
+
+def refuse(reason: str) -> NoReturn:
+    """pyinfra's command would put one of our own source lines before the reason."""
+    if not pyinfra.is_cli:
+        raise DeployError(reason)
+    console.conclude(click.style("error: ", fg="red", bold=True) + reason)
+    leave(1)
+
+
+def end_unless_waiting() -> None:
+    """With --no-wait, pyinfra turns a failed operation into a traceback and forgets it."""
+    if pyinfra.is_cli and "--no-wait" in sys.argv:
+        leave(1)
+
+
+def leave(status: int) -> NoReturn:
+    """Each host's greenlet gets here. A second exit, while the first is under way, prints a traceback."""
+    _leaving.acquire()
+    sys.exit(status)
 
 
 def _interrupted(*_: object) -> NoReturn:

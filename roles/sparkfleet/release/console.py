@@ -39,7 +39,8 @@ def warn(text: str) -> None:
 
 def conclude(text: str) -> None:
     """Printed last of all, below pyinfra's own summary."""
-    _closing.append(text)
+    if text not in _closing:  # pyinfra runs a deploy once for each host
+        _closing.append(text)
 
 
 @contextmanager

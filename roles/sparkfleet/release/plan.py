@@ -68,6 +68,7 @@ class Run:
     clusters: list[Cluster]
     dry: bool
     items: list[Item] = field(default_factory=list)  # of the roles planned so far
+    exit_status: int | None = None  # set by a role that reports, to end the run once it is planned
 
     say = staticmethod(console.say)
     warn = staticmethod(console.warn)

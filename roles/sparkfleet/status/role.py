@@ -24,4 +24,5 @@ def report(run: Run) -> Iterable[Item]:
         click.echo(console.masked(json.dumps(found, ensure_ascii=False)))
     else:
         console.say("\n".join(["", *render(clusters), ""]))
-    sys.exit(0 if ok else 1)
+    run.exit_status = 0 if ok else 1
+    return ()

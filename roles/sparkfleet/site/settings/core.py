@@ -5,7 +5,6 @@ from pydantic import AfterValidator
 
 from sparkfleet.site.settings.fields import (
     PER_HOST,
-    ControllerPath,
     Count,
     Names,
     NodePath,
@@ -45,6 +44,3 @@ class CoreSettings(Section):
 
     keep: Count = 2
     """How many old releases and artifacts a node keeps. The current and the previous one always stay."""
-
-    status_json: ControllerPath | None = None
-    """A file on the controller to which `status.py` also writes its report, as JSON."""

@@ -5,7 +5,6 @@ A field is the same on all nodes of a cluster unless it is marked `PER_HOST`. A 
 shown after the setting's name. An `AfterValidator` sees one field; a rule about several is a `conflicts`.
 """
 
-import os
 import re
 import shlex
 from collections.abc import Iterator
@@ -97,10 +96,6 @@ def _node_path(path: Path) -> Path:
     return path
 
 
-def _controller_path(path: Path) -> Path:
-    return Path(os.path.expanduser(_no_control_characters(str(path)))).absolute()
-
-
 Text = Annotated[str, BeforeValidator(_strip), AfterValidator(_no_control_characters)]
 Secret = Annotated[SecretStr, AfterValidator(_secret)]
 Word = Annotated[str, BeforeValidator(_word), AfterValidator(_no_control_characters)]
@@ -113,4 +108,3 @@ Seconds = Annotated[float, Field(ge=0, le=7 * 86400), BeforeValidator(_not_a_fla
 # The service has no privilege to listen below 1024.
 Port = Annotated[int, Field(ge=1024, le=65535), BeforeValidator(_not_a_flag)]
 NodePath = Annotated[Path, AfterValidator(_node_path)]
-ControllerPath = Annotated[Path, AfterValidator(_controller_path)]
