@@ -2,6 +2,8 @@
 
 from sparkfleet.site.settings.build import BuildSettings
 from sparkfleet.site.settings.core import CoreSettings
+from sparkfleet.site.settings.fusions import FusionSettings
+from sparkfleet.site.settings.hardware import HardwareSettings
 from sparkfleet.site.settings.model import ModelSettings
 from sparkfleet.site.settings.serving import ServingSettings
 from sparkfleet.site.wording import PREFIX
@@ -9,5 +11,5 @@ from sparkfleet.site.wording import PREFIX
 __all__ = ["PREFIX", "Settings"]
 
 
-class Settings(CoreSettings, ModelSettings, ServingSettings, BuildSettings):
+class Settings(CoreSettings, ModelSettings, ServingSettings, BuildSettings, FusionSettings):
     """Every section. docs/settings.md lists them in this order."""

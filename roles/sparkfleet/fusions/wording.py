@@ -1,0 +1,20 @@
+"""An outcome, as the deploy and the status table put it."""
+
+from sparkfleet_runtime.node.fusions import Outcome, is_gain
+
+_RETRY = (
+    "To try again, add `--data sparkfleet_fusions_retry=true`; to do without, set sparkfleet_fusions: false."
+)
+
+
+def label(outcome: Outcome) -> str:
+    if outcome["state"] == "verified":
+        return f"{'verified' if is_gain(outcome) else 'off, slower'} {outcome['speed_ratio'] or 0:.2f}x"
+    return {"failed": "failed", "active": "off, wrong"}.get(outcome["state"], f"off, {outcome['state']}")
+
+
+def sentence(outcome: Outcome) -> str:
+    if outcome["state"] == "verified":
+        return f"{'verified and on' if is_gain(outcome) else 'they stay off'}: {outcome['reason']}"
+    what = "the build failed" if outcome["state"] == "failed" else "they stay off"
+    return f"{what}: {outcome['reason']}\nServing does not depend on them. {_RETRY}"

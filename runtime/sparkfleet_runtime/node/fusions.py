@@ -1,0 +1,145 @@
+"""The fusions' environment on this node: verifying it, switching it on, and remembering how that went."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any, TypedDict
+
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node import apt, files
+from sparkfleet_runtime.node.layout import MARK, USER, Layout
+from sparkfleet_runtime.node.process import progress, run, tail
+
+FORMAT = 1
+GROUP = "fusions"
+_HOOK = "sparkfleet-fusions.pth"
+_HOOK_LINE = "import sparkfleet_runtime.fusions.automatic as fusions; fusions.install()\n"
+_VERIFY_SECONDS = 900  # with the kernels' first compilation
+
+
+class Outcome(TypedDict):
+    inputs: str  # the hash of all that the attempt depended on
+    state: str  # one of verify's, or "failed"
+    reason: str
+    speed_ratio: float | None
+
+
+class Survey(TypedDict):
+    outcome: Outcome | None
+    current: str | None  # the id of the environment that scripts use, if it is whole
+    on: bool  # whether the fusions switch on by themselves there
+
+
+def survey(layout: Layout) -> Survey:
+    current = _current(layout)
+    whole = layout.is_complete(current.resolve().parent) and (current / "bin/python").exists()
+    return {
+        "outcome": _last_outcome(layout),
+        "current": current.resolve().parent.name if whole else None,
+        "on": any(files.read(hook) == _HOOK_LINE for hook in _hooks(current)),
+    }
+
+
+def prepare(layout: Layout, packages: list[str], disk_bytes: int) -> None:
+    """An extra must not fill the disk that serving writes to."""
+    if (free := shutil.disk_usage(layout.root).free) < disk_bytes:
+        found = f"needs {disk_bytes / 2**30:.1f} GiB under {layout.root}, which has {free / 2**30:.1f} free"
+        raise SparkfleetError(f"The build {found}. Make room.")
+    if missing := apt.missing(packages):
+        apt.install(layout, missing)
+
+
+def adopt(layout: Layout, id: str, inputs: str) -> Outcome:
+    """Makes a built environment the current one, with the fusions on only if they are right and no slower."""
+    venv = layout.root / GROUP / id / "venv"
+    report = _verify(layout, venv)
+    outcome = Outcome(
+        inputs=inputs, state=report["state"], reason=report["reason"], speed_ratio=report["speed_ratio"]
+    )
+    for hook in _hooks(venv):
+        if is_gain(outcome):
+            files.write(hook, _HOOK_LINE)
+        else:
+            hook.unlink(missing_ok=True)
+    _make_current(layout, venv)
+    remember(layout, outcome)
+    return outcome
+
+
+def is_gain(outcome: Outcome) -> bool:
+    return outcome["state"] == "verified" and (outcome["speed_ratio"] or 0) >= 1
+
+
+def remember(layout: Layout, outcome: Outcome) -> None:
+    files.write(_record(layout), json.dumps({"format": FORMAT, **outcome}, indent=2) + "\n")
+
+
+def switch_off(layout: Layout) -> None:
+    """The environment stays, since scripts name it."""
+    for hook in _hooks(_current(layout)):
+        hook.unlink(missing_ok=True)
+    _record(layout).unlink(missing_ok=True)
+
+
+def _verify(layout: Layout, venv: Path) -> dict[str, Any]:
+    progress("Verifying the fusions")
+    argv: list[str | Path] = [
+        venv / "bin/python",
+        "-I",
+        "-m",
+        "sparkfleet_runtime.fusions",
+        "verify",
+        "--json",
+    ]
+    done = run(argv, timeout=_VERIFY_SECONDS, env={"HOME": str(layout.cache)}, check=False, user=USER)
+    try:
+        report: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
+    except (IndexError, ValueError):
+        # A kernel can take the whole process down, as with an instruction that these cores lack.
+        reason = f"verify ended with status {done.returncode}.{tail(done.stderr, 5)}"
+        return {"state": "installed", "reason": reason, "speed_ratio": None}
+    return report
+
+
+def _make_current(layout: Layout, venv: Path) -> None:
+    """The one that it replaces stays, for the scripts that are running in it."""
+    current, draft = _current(layout), layout.root / GROUP / ".current"
+    before = current.resolve()
+    if before == venv.resolve():
+        return
+    draft.unlink(missing_ok=True)
+    draft.symlink_to(venv.relative_to(current.parent))
+    draft.replace(current)
+    for folder in list(current.parent.glob("*/")):
+        if folder.name not in (current.name, venv.parent.name, before.parent.name) and folder.is_dir():
+            (folder / MARK).unlink(missing_ok=True)
+            shutil.rmtree(folder)
+            (layout.logs / f"build-{GROUP}-{folder.name}.log").unlink(missing_ok=True)
+
+
+def _last_outcome(layout: Layout) -> Outcome | None:
+    """A record that cannot be read costs one more attempt, and no more."""
+    try:
+        found = json.loads(files.read(_record(layout)) or "")
+        if found["format"] != FORMAT:
+            return None
+        return Outcome(
+            inputs=found["inputs"],
+            state=found["state"],
+            reason=found["reason"],
+            speed_ratio=found["speed_ratio"],
+        )
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def _current(layout: Layout) -> Path:
+    return layout.root / GROUP / "current"
+
+
+def _record(layout: Layout) -> Path:
+    return layout.root / GROUP / "outcome.json"
+
+
+def _hooks(venv: Path) -> list[Path]:
+    return [site / _HOOK for site in venv.glob("lib/python*/site-packages")]
