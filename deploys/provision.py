@@ -1,6 +1,6 @@
 """Prepares bare hosts: packages, CUDA, the fabric and the release. It needs no model and starts nothing."""
 
-from sparkfleet import fabric, patches, preflight, sources, system
+from sparkfleet import fabric, fusions, patches, preflight, sources, system
 from sparkfleet.release.apply import apply
 
 apply(
@@ -10,4 +10,5 @@ apply(
     patches.series,
     sources.release,
     preflight.capacity,
+    fusions.environment,
 )

@@ -1,6 +1,6 @@
 """Takes the hosts, bare or serving, to an endpoint that runs what the inventory describes."""
 
-from sparkfleet import artifacts, fabric, patches, preflight, serving, sources, system
+from sparkfleet import artifacts, fabric, fusions, patches, preflight, serving, sources, system
 from sparkfleet.release.apply import apply
 
 apply(
@@ -12,4 +12,5 @@ apply(
     artifacts.sync,
     preflight.capacity,
     serving.serve,
+    fusions.environment,
 )

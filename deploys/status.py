@@ -1,6 +1,6 @@
 """Prints the fleet's health and its drift from the inventory, and exits 1 on either. Changes nothing."""
 
-from sparkfleet import artifacts, fabric, patches, preflight, serving, sources, status, system
+from sparkfleet import artifacts, fabric, fusions, patches, preflight, serving, sources, status, system
 from sparkfleet.release.apply import apply
 
 apply(
@@ -11,6 +11,7 @@ apply(
     sources.release,
     artifacts.sync,
     serving.serve,
+    fusions.environment,
     status.report,
     read_only=True,
 )

@@ -1,6 +1,6 @@
 """Stages a new release beside the one that serves, switches to it, and goes back if it fails."""
 
-from sparkfleet import artifacts, fabric, patches, preflight, serving, sources, system
+from sparkfleet import artifacts, fabric, fusions, patches, preflight, serving, sources, system
 from sparkfleet.release.apply import apply
 
 apply(
@@ -12,4 +12,5 @@ apply(
     artifacts.sync,
     preflight.capacity,
     serving.upgrade,
+    fusions.environment,
 )
