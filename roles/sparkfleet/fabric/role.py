@@ -6,7 +6,7 @@ from itertools import permutations
 from sparkfleet.release.agent import each
 from sparkfleet.release.plan import Cluster, Item, Run, role
 from sparkfleet.release.values import Network
-from sparkfleet_runtime.node.fabric import addresses
+from sparkfleet_runtime.node.fabric import survey as node_survey
 
 
 @role("Fabric")
@@ -16,12 +16,11 @@ def links(run: Run) -> Iterator[Item]:
 
 def _network(cluster: Cluster) -> Network:
     subnets: dict[str, dict[str, str]] = defaultdict(dict)
-    surveys = each(cluster.nodes, lambda node: node.call(addresses.survey))
+    surveys = each(cluster.nodes, lambda node: node.call(node_survey.survey))
     for node, survey in zip(cluster.nodes, surveys, strict=True):
-        for entry in survey:
-            if entry["address"] != node.facts["ssh_address"]:
-                network = ip_interface(f"{entry['address']}/{entry['prefix']}").network
-                subnets[str(network)][node.name] = entry["address"]
+        for entry in (ip_interface(a) for i in survey["others"] for a in i["addresses"]):
+            if str(entry.ip) != node.facts["ssh_address"]:
+                subnets[str(entry.network)][node.name] = str(entry.ip)
     # Loopback and Docker's bridge have the same address on every node.
     fabric = [held for _, held in sorted(subnets.items()) if len(set(held.values())) == len(held) > 1]
     names = [node.name for node in cluster.nodes]

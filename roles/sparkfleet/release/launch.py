@@ -19,6 +19,8 @@ def launch_of(run: Run, cluster: Cluster, artifact: str) -> Launch:
         cuda_home=str(settings.cuda_home),
         addresses=[network.rendezvous[node.name] for node in cluster.nodes],
         ring=network.ring,
+        rdma=cluster.stack.device == "cuda" and _checks(cluster, "rdma"),
+        nccl=str(settings.nccl_library) if settings.nccl_library else None,
         served_name=settings.served_name,
         api_host=settings.api_host,
         api_port=settings.api_port,
@@ -32,11 +34,15 @@ def launch_of(run: Run, cluster: Cluster, artifact: str) -> Launch:
 
 def policy_of(run: Run, cluster: Cluster) -> Policy:
     network, settings = run.find(Network, cluster), cluster.settings
-    peers = {address for route in network.routes.values() for address in route} if network else set()
+    peers = set(network.sources).union(*network.routes.values()) if network else set()
     return Policy(
         start_timeout=settings.start_timeout,
         hang_timeout=settings.hang_timeout,
         max_restarts=settings.max_restarts,
         peers=sorted(peers),
-        firewall=all("firewall" not in member.skip_checks for member in cluster.members.values()),
+        firewall=_checks(cluster, "firewall"),
     )
+
+
+def _checks(cluster: Cluster, name: str) -> bool:
+    return all(name not in member.skip_checks for member in cluster.members.values())

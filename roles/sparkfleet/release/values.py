@@ -24,6 +24,7 @@ class Network(Value):
     rendezvous: dict[str, str]  # each node's address, by name
     routes: dict[tuple[str, str], list[str]]  # (from, to): the latter's addresses on subnets that both share
     ring: bool = False
+    sources: frozenset[str] = frozenset()  # other addresses that calls to a rendezvous address may come from
 
 
 @dataclass(frozen=True)

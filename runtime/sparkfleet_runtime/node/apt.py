@@ -8,7 +8,7 @@ from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.process import progress, run, tail
 
 LOCK_SECONDS = 900
-_BUSY = ("Could not get lock", "Unable to acquire the dpkg frontend lock", "lock was locked by another")
+_BUSY = ("Could not get lock", "Unable to acquire the dpkg frontend lock", "locked by another process")
 # needrestart would otherwise restart services, ours among them.
 _QUIET = {"DEBIAN_FRONTEND": "noninteractive", "NEEDRESTART_SUSPEND": "1"}
 
@@ -19,6 +19,15 @@ def versions(patterns: Sequence[str]) -> dict[str, str]:
     listing = run(["dpkg-query", "--show", f"--showformat={fields}", "--", *patterns], check=False).stdout
     rows = (line.split() for line in listing.splitlines())
     return {row[1]: row[2] for row in rows if row[0] == "installed"}
+
+
+def held() -> list[str]:
+    listing = run(["dpkg", "--get-selections"]).stdout
+    return [line.split()[0].partition(":")[0] for line in listing.splitlines() if line.endswith("\thold")]
+
+
+def hold(packages: Sequence[str]) -> None:
+    patiently("dpkg", "--set-selections", input="".join(f"{name} hold\n" for name in packages))
 
 
 def missing(packages: Sequence[str]) -> list[str]:
@@ -40,17 +49,21 @@ def install(layout: Layout, packages: Sequence[str]) -> None:
     patiently("apt-get", "install", *options, "--", *packages)
 
 
-def patiently(*argv: str, check: bool = True) -> None:
+def patiently(*argv: str, check: bool = True, input: str | None = None) -> None:
     """Waits while something else holds dpkg's or apt's lock, as a first boot's updates do."""
-    deadline = time.monotonic() + LOCK_SECONDS
-    while (done := run(argv, env=_QUIET, timeout=None, check=False, survive=True)).returncode:
+    deadline, reminder = time.monotonic() + LOCK_SECONDS, 0.0
+    while (done := run(argv, input=input, env=_QUIET, timeout=None, check=False, survive=True)).returncode:
         busy = [line for line in done.stderr.splitlines() if any(sign in line for sign in _BUSY)]
         if busy and time.monotonic() < deadline:
-            progress(f"Waiting for the package lock: {busy[0].removeprefix('E: ')}")
-            time.sleep(3)
+            if time.monotonic() > reminder:
+                progress(f"Waiting for the package lock: {busy[0].removeprefix('E: ')}")
+                reminder = time.monotonic() + 60
+            time.sleep(1)
         elif check:
+            # apt lists unmet dependencies on its standard output.
+            said = tail("".join(done.stdout.partition("The following packages have unmet")[1:]) + done.stderr)
             raise SparkfleetError(
-                f"`{' '.join(argv[:2])}` failed. Mend apt on this host, and deploy again.{tail(done.stderr)}"
+                f"`{' '.join(argv[:2])}` failed. Mend apt on this host, and deploy again.{said}"
             )
         else:
             return

@@ -13,7 +13,11 @@ def taken(layout: Layout, ports: list[int]) -> list[tuple[int, str]]:
     for line in run(["ss", "-Hltnp"], check=False).stdout.splitlines():
         port = int(line.split()[3].rpartition(":")[2])
         owner = re.search(r'\("([^"]*)",pid=(\d+)', line)
-        ours = owner and re.search(r"/sparkfleet-\w+\.service", files.read(f"/proc/{owner[2]}/cgroup") or "")
-        if port in ports and not ours:
+        if port in ports and not (owner and is_ours(owner[2])):
             found[port] = f"{owner[1]} (pid {owner[2]})" if owner else "another program"
     return list(found.items())
+
+
+def is_ours(pid: str) -> bool:
+    """Whether the process belongs to one of our units."""
+    return bool(re.search(r"/sparkfleet-[\w@-]+\.service", files.read(f"/proc/{pid}/cgroup") or ""))

@@ -19,6 +19,8 @@ class Launch(TypedDict):
     cuda_home: str
     addresses: list[str]  # by rank; a node's rank is that of the address it has
     ring: bool
+    rdma: bool  # whether a rank may not start without it
+    nccl: str | None  # the operator's own library
     served_name: str
     api_host: str
     api_port: int

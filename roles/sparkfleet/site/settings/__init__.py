@@ -11,5 +11,5 @@ from sparkfleet.site.wording import PREFIX
 __all__ = ["PREFIX", "Settings"]
 
 
-class Settings(CoreSettings, ModelSettings, ServingSettings, BuildSettings, FusionSettings):
+class Settings(CoreSettings, ModelSettings, ServingSettings, BuildSettings, HardwareSettings, FusionSettings):
     """Every section. docs/settings.md lists them in this order."""

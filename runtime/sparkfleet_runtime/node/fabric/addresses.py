@@ -1,22 +1,51 @@
-"""This node's IPv4 addresses."""
+"""This node's network interfaces and routes."""
 
 import json
+from pathlib import Path
 from typing import TypedDict
 
-from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.process import run
 
 
-class Address(TypedDict):
-    interface: str
-    address: str
-    prefix: int
+class Interface(TypedDict):
+    name: str
+    mac: str
+    mtu: int
+    up: bool  # if not, whether it has a carrier is unknown
+    carrier: bool
+    wireless: bool
+    master: str | None  # the bond or bridge that it is part of
+    addresses: list[str]  # IPv4, with their prefix lengths
+    addresses6: list[str]
 
 
-def survey(layout: Layout) -> list[Address]:
-    links = json.loads(run(["ip", "-json", "-4", "address"]).stdout)
+def interfaces() -> list[Interface]:
     return [
-        Address(interface=link["ifname"], address=entry["local"], prefix=entry["prefixlen"])
-        for link in links
-        for entry in link.get("addr_info", ())
+        Interface(
+            name=link["ifname"],
+            mac=link.get("address", ""),
+            mtu=link["mtu"],
+            up="UP" in link["flags"],
+            carrier="LOWER_UP" in link["flags"],
+            wireless=Path("/sys/class/net", link["ifname"], "phy80211").exists(),
+            master=link.get("master"),
+            addresses=[f"{a['local']}/{a['prefixlen']}" for a in link["addr_info"] if a["family"] == "inet"],
+            addresses6=[a["local"] for a in link["addr_info"] if a["family"] == "inet6"],
+        )
+        for link in json.loads(run(["ip", "-json", "address"]).stdout)
     ]
+
+
+def routes() -> list[tuple[str, str]]:
+    """Each as its destination, which may be "default", and its interface."""
+    listed = json.loads(run(["ip", "-json", "-4", "route"]).stdout or "[]")
+    return [
+        (route["dst"], hop["dev"])
+        for route in listed
+        for hop in route.get("nexthops", [route])
+        if "dev" in hop
+    ]
+
+
+def bare(address: str) -> str:
+    return address.partition("/")[0]

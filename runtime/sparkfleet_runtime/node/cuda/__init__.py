@@ -1,0 +1,1 @@
+"""The driver, the toolkit and what they need of the system."""

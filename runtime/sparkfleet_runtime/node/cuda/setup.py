@@ -1,0 +1,55 @@
+"""Changing a node's driver, boot flags and tuning."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node import apt, files
+from sparkfleet_runtime.node.layout import RUN, Layout
+from sparkfleet_runtime.node.process import progress, run
+
+REBOOT_MARK = RUN / "reboot-for"  # which the reboot itself removes
+# The driver's packages, and those that lead to the next kernel. One kernel's own packages never move.
+_MOVING = re.compile(r"(?!linux-).*nvidia.*-\d{3}(-.*)?|linux-(?!.*\d\.\d+\.\d+-\d).*nvidia.*")
+
+
+def to_hold(installed: Iterable[str]) -> list[str]:
+    """The prebuilt module fits one kernel and one driver version, so neither may move alone."""
+    return sorted(filter(_MOVING.fullmatch, installed))
+
+
+def hold(layout: Layout) -> None:
+    apt.hold(to_hold(apt.versions(["*nvidia*"])))
+
+
+def write(layout: Layout, path: str, text: str) -> None:
+    files.write(Path(path), text)
+
+
+def install_driver(layout: Layout, packages: list[str]) -> None:
+    files.write(REBOOT_MARK, "the new driver")
+    apt.install(layout, packages)
+
+
+def set_boot_flags(layout: Layout, path: str, text: str) -> None:
+    files.write(Path(path), text)
+    try:
+        run(["update-grub"], timeout=300)
+    except SparkfleetError:
+        Path(path).unlink()  # or the next deploy would take the flags for set
+        raise
+    files.write(REBOOT_MARK, "the new boot flags")
+
+
+def set_sysctls(layout: Layout, path: str, text: str) -> None:
+    files.write(Path(path), text)
+    if (done := run(["sysctl", "--quiet", f"--load={path}"], check=False)).returncode:
+        progress(f"{path} takes effect at the next boot: {done.stderr.strip()}")
+
+
+def reboot(layout: Layout) -> None:
+    """In a moment, so that this call still returns."""
+    timer = ["--on-active=1", "--timer-property=AccuracySec=100ms"]
+    # A desktop session's inhibitor would otherwise refuse it.
+    run(["systemd-run", "--quiet", *timer, "systemctl", "reboot", "--check-inhibitors=no"])

@@ -1,0 +1,144 @@
+"""Configuring the ConnectX ports, and no other interface.
+
+`netplan apply` restarts the network's manager and may drop SSH. So netplan generates in a copy of its
+folders, with our file and without, and only the difference takes effect. The next boot generates the same.
+"""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node import files
+from sparkfleet_runtime.node.fabric import addresses, connectx
+from sparkfleet_runtime.node.fabric.connectx import Port
+from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.process import run, tail
+
+# Last in order, so that it overrides what an installer wrote for the same ports.
+OWN = Path("/etc/netplan/99-sparkfleet.yaml")
+SYSCTLS = Path("/etc/sysctl.d/90-sparkfleet-fabric.conf")
+RETIRED = ".replaced"
+_FOLDERS = ("lib/netplan", "etc/netplan", "run/netplan")
+_GENERATED = ("run/systemd/network/*.network", "run/NetworkManager/system-connections/*")
+_SECONDS = 30
+
+
+def mentioning(ports: Sequence[Port]) -> dict[str, str]:
+    """Other people's files that name a port. The rest may hold Wi-Fi passwords, and stay here."""
+    texts = {str(path): files.read(path) or "" for path in sorted(OWN.parent.glob("*.yaml")) if path != OWN}
+    return {path: text for path, text in texts.items() if _mentions(text, ports)}
+
+
+def uses_network_manager(names: Sequence[str]) -> bool:
+    listing = run(["nmcli", "--terse", "--fields=DEVICE,STATE", "device"], timeout=20, check=False).stdout
+    states = dict(line.rpartition(":")[::2] for line in listing.splitlines())
+    return any(states.get(name, "unmanaged") != "unmanaged" for name in names)
+
+
+def raise_links(layout: Layout, names: list[str]) -> None:
+    """So that they show whether they have a cable. A 200 Gb/s link takes seconds to train."""
+    for name in names:
+        run(["ip", "link", "set", "dev", name, "up"])
+    deadline, before = time.monotonic() + _SECONDS, 0
+    while time.monotonic() < deadline:
+        count = sum(port["carrier"] for port in _ports() if port["name"] in names)
+        if count == len(names) or 0 < count == before:
+            return
+        before = count
+        time.sleep(3)
+
+
+def configure(
+    layout: Layout, text: str, wanted: dict[str, str], retire: list[str], release: list[str]
+) -> None:
+    """`text` gives each port in `wanted` its address. The files in `retire` are renamed, and kept."""
+    with tempfile.TemporaryDirectory() as scratch:
+        old, new = Path(scratch, "old"), Path(scratch, "new")
+        before, after = _generate(old, None, []), _generate(new, text, retire)
+        changed = [name for name in before | after if before.get(name) != after.get(name)]
+        ports = _ports()
+        if strangers := [name for name in changed if not _mentions(after.get(name) or before[name], ports)]:
+            raise SparkfleetError(
+                f"replacing {', '.join(retire) or OWN} would also change {Path(strangers[0]).name}, which is "
+                "not the fabric's, so nothing was changed. Take the ConnectX ports out of that file by hand."
+            )
+        files.write(OWN, text, 0o600)
+        for path in retire:
+            os.rename(path, _free_name(path + RETIRED))
+        for name in before.keys() - after.keys():
+            Path("/", name).unlink(missing_ok=True)
+        for name in (name for name in after if _mentions(after[name], ports)):
+            made = (new / name).stat()
+            files.write(Path("/", name), after[name], made.st_mode & 0o777)
+            os.chown(Path("/", name), made.st_uid, made.st_gid)
+    # Twins share a wire. Each must answer for its own address alone, or RDMA goes to the wrong one.
+    arp = (f"net/ipv4/conf/{name}/arp_ignore = 1\nnet/ipv4/conf/{name}/arp_announce = 2\n" for name in wanted)
+    files.write(SYSCTLS, "".join(arp))
+    run(["sysctl", "--quiet", f"--load={SYSCTLS}"], check=False)
+    _activate(list(wanted), release)
+    _await_addresses(wanted)
+
+
+def _generate(root: Path, text: str | None, without: Sequence[str]) -> dict[str, str]:
+    for folder in _FOLDERS:
+        with suppress(FileNotFoundError):
+            shutil.copytree(Path("/", folder), root / folder)
+    for path in without:
+        (root / path.lstrip("/")).unlink()
+    if text is not None:
+        files.write(root / OWN.relative_to("/"), text, 0o600)
+    root.mkdir(exist_ok=True)
+    if (done := run(["netplan", "generate", f"--root-dir={root}"], check=False)).returncode:
+        # Only the verdicts: netplan goes on to quote the line, which may hold a password.
+        said = "\n".join(line for line in done.stderr.splitlines() if "rror" in line) or done.stderr
+        whose = "this host's files" if text is None else f"this host's files together with {OWN}"
+        said = tail(said.replace(str(root), ""))
+        raise SparkfleetError(f"netplan refuses {whose}, so nothing was changed. Mend what it names.{said}")
+    made = (path for pattern in _GENERATED for path in root.glob(pattern))
+    return {str(path.relative_to(root)): path.read_text() for path in made}
+
+
+def _activate(names: list[str], release: list[str]) -> None:
+    managed = uses_network_manager(names)
+    if managed:
+        run(["nmcli", "connection", "reload"])
+    else:
+        run(["systemctl", "start", "systemd-networkd"])
+        run(["networkctl", "reload"])
+    for name in release:
+        run(["ip", "-4", "address", "flush", "dev", name])
+    for name in names:
+        up = ["nmcli", f"--wait={_SECONDS}", "connection", "up", "id", f"sparkfleet-{name}"]
+        run(up if managed else ["networkctl", "reconfigure", name])
+
+
+def _await_addresses(wanted: dict[str, str]) -> None:
+    deadline = time.monotonic() + _SECONDS
+    while True:
+        have = {port["name"]: port["addresses"] for port in _ports()}
+        if not (wrong := [name for name, address in wanted.items() if have.get(name) != [address]]):
+            return
+        if time.monotonic() > deadline:
+            found = ", ".join(have.get(wrong[0], [])) or "no address"
+            raise SparkfleetError(
+                f"{wrong[0]} has {found}, and {OWN} gives it {wanted[wrong[0]]}. "
+                "Something else configures it: look at `netplan get`, `networkctl` and `nmcli`."
+            )
+        time.sleep(0.2)
+
+
+def _ports() -> list[Port]:
+    return connectx.ports(addresses.interfaces())
+
+
+def _mentions(text: str, ports: Sequence[Port]) -> bool:
+    return any(port["name"] in text or (port["mac"] and port["mac"] in text.lower()) for port in ports)
+
+
+def _free_name(path: str) -> str:
+    return _free_name(path + "~") if os.path.lexists(path) else path

@@ -1,0 +1,36 @@
+"""All that planning needs to know of a node's network, in one call."""
+
+import shutil
+from typing import TypedDict
+
+from sparkfleet_runtime.node import files
+from sparkfleet_runtime.node.fabric import addresses, connectx, netplan
+from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.process import SYSTEM_PATH
+
+_TOOLS = {"netplan": "netplan.io", "ping": "iputils-ping"}
+
+
+class Survey(TypedDict):
+    ports: list[connectx.Port]
+    others: list[addresses.Interface]
+    routes: list[tuple[str, str]]
+    own_netplan: str
+    other_netplans: dict[str, str]  # by path
+    network_manager: bool
+    missing_packages: list[str]
+
+
+def survey(layout: Layout) -> Survey:
+    interfaces = addresses.interfaces()
+    ports = connectx.ports(interfaces)
+    names = [port["name"] for port in ports]
+    return Survey(
+        ports=ports,
+        others=[interface for interface in interfaces if interface["name"] not in names],
+        routes=addresses.routes(),
+        own_netplan=files.read(netplan.OWN) or "",
+        other_netplans=netplan.mentioning(ports),
+        network_manager=bool(ports) and netplan.uses_network_manager(names),
+        missing_packages=[name for tool, name in _TOOLS.items() if not shutil.which(tool, path=SYSTEM_PATH)],
+    )
