@@ -1,11 +1,12 @@
 """Takes the hosts, bare or serving, to an endpoint that runs what the inventory describes."""
 
-from sparkfleet import artifacts, fabric, fusions, patches, preflight, serving, sources, system
+from sparkfleet import artifacts, cuda, fabric, fusions, patches, preflight, serving, sources, system
 from sparkfleet.release.apply import apply
 
 apply(
     preflight.hosts,
     system.base,
+    cuda.driver,
     fabric.links,
     patches.series,
     sources.release,

@@ -1,11 +1,12 @@
 """Stages a new release beside the one that serves, switches to it, and goes back if it fails."""
 
-from sparkfleet import artifacts, fabric, fusions, patches, preflight, serving, sources, system
+from sparkfleet import artifacts, cuda, fabric, fusions, patches, preflight, serving, sources, system
 from sparkfleet.release.apply import apply
 
 apply(
     preflight.hosts,
     system.base,
+    cuda.driver,
     fabric.links,
     patches.series,
     sources.release,

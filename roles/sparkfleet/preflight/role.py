@@ -1,10 +1,11 @@
 from collections.abc import Iterator
 
+from sparkfleet.preflight.memory import GIB, shortfalls
 from sparkfleet.release.agent import Node, each
-from sparkfleet.release.plan import Item, Problem, Run, role
-from sparkfleet_runtime.node import ports
-
-GIB = 1 << 30
+from sparkfleet.release.launch import launch_of
+from sparkfleet.release.plan import Cluster, Item, Problem, Run, role
+from sparkfleet.release.values import Network, StagedArtifact, StagedRelease
+from sparkfleet_runtime.node import gpu, ports
 
 
 @role("Hosts")
@@ -26,6 +27,21 @@ def capacity(run: Run) -> Iterator[Item]:
         if needed > free:
             found = f"needs {needed / GIB:.1f} GiB under {node.layout.root} and has {free / GIB:.1f} free"
             yield Problem(node, "disk", f"{found}. Make room, or set sparkfleet_root.")
+    for problems in each(run.clusters, lambda cluster: list(_room_for_ranks(run, cluster))):
+        yield from problems
+
+
+def _room_for_ranks(run: Run, cluster: Cluster) -> Iterator[Problem]:
+    if not (run.find(StagedRelease, cluster) and run.find(Network, cluster)):
+        return
+    artifact, launch = run.find(StagedArtifact, cluster), launch_of(run, cluster, artifact="")
+    usages = each(cluster.nodes, lambda node: node.call(gpu.usage, launch["device"]))
+    for node, usage in zip(cluster.nodes, usages, strict=True):
+        if others := ", ".join(usage["others"]):
+            yield Problem(node, "gpu-busy", f"the GPU is in use by {others}. Stop that first.")
+        if artifact:
+            for message in shortfalls(usage, artifact.rank_bytes or 0, launch["args"], launch["device"]):
+                yield Problem(node, "memory", message)
 
 
 def _taken_ports(node: Node) -> list[Problem]:

@@ -1,0 +1,90 @@
+"""What is wrong with a host's GPU, driver, kernel or toolkit, and no deploy will mend."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from sparkfleet.cuda.wants import GRUB, KHO, UBUNTU, Wants
+from sparkfleet.release.plan import Problem
+from sparkfleet_runtime.node import gpu
+
+_OLDEST_KERNEL = (6, 11)
+
+
+def host(wants: Wants) -> Iterator[Problem]:
+    found = [*_system(wants), *_toolkit(wants)]
+    # What a reboot may cure is judged after it.
+    if wants.host["gpu"]["state"] == "ok" or not wants.reboot_for:
+        found += _driver(wants)
+    if not wants.reboot_for:
+        found += _kernel(wants)
+    return (Problem(wants.node, check, message) for check, message in found)
+
+
+def drift(cluster: Sequence[Wants]) -> Iterator[Problem]:
+    """Among the nodes that will stay as they are."""
+    settled = [wants for wants in cluster if wants.host["gpu"]["state"] == "ok" and not wants.reboot_for]
+    for what, versions in (
+        ("kernels", [wants.host["kernel"] for wants in settled]),
+        ("drivers", [wants.host["gpu"]["driver"] for wants in settled]),
+    ):
+        holders: dict[str, list[str]] = {}
+        for wants, version in zip(settled, versions, strict=True):
+            holders.setdefault(version, []).append(wants.node.name)
+        if len(holders) > 1:
+            listed = "; ".join(f"{version} on {', '.join(names)}" for version, names in holders.items())
+            yield Problem(None, "drift", f"the {what} differ: {listed}. Update all to one level, and reboot.")
+
+
+def _system(wants: Wants) -> Iterator[tuple[str, str]]:
+    host = wants.host
+    if host["system"] != UBUNTU:
+        yield "os", f"runs {host['system']}. Install DGX OS 7 or Ubuntu 24.04, or driver and toolkit by hand."
+    if not host["on_bus"] and host["gpu"]["state"] != "ok":
+        yield "gpu", f"has no NVIDIA GPU, which the stack {wants.stack.name} needs. Check the inventory."
+
+
+def _driver(wants: Wants) -> Iterator[tuple[str, str]]:
+    host, cuda = wants.host, wants.stack.cuda
+    seen, package = host["gpu"], f"nvidia-driver-{cuda.driver}-open"
+    if seen["state"] == "ok":
+        if seen["capability"] != cuda.arch.rstrip("af"):
+            found = f"has an {seen['name']} of compute capability {seen['capability']}"
+            yield "gpu", f"{found}, and the stack builds for {cuda.arch}. Check sparkfleet_stack."
+        if seen["driver"].partition(".")[0] != cuda.driver:
+            found = f"has the driver {seen['driver']}, and the stack is for {cuda.driver}"
+            yield "driver", f"{found}. Install {package} yourself, or change the stack's [cuda] driver."
+    elif host["module"] and not host["open_module"]:
+        yield "driver", f"has the proprietary kernel module, which cannot start a GB10. Install {package}."
+    elif seen["state"] == "hung":
+        yield "driver", f"nvidia-smi gave no answer in {gpu.SECONDS} s. Switch the host off and on."
+    elif seen["state"] == "failed":
+        remedy = f"Reboot; if it stays so, see `dmesg` and whether kernel {host['kernel']} has the module."
+        yield "driver", f"nvidia-smi says: {seen['error']}. {remedy}"
+    elif host["on_bus"]:
+        remedy = "Restore it with DGX OS's own update." if host["dgx"] else f"Install {package}."
+        yield "driver", f"has no nvidia-smi. {remedy}"
+
+
+def _kernel(wants: Wants) -> Iterator[tuple[str, str]]:
+    kernel = wants.host["kernel"]
+    series = tuple(map(int, re.findall(r"\d+", kernel)[:2]))
+    if "-nvidia" not in kernel or series < _OLDEST_KERNEL:
+        found = f"runs the kernel {kernel}, and a GB10 needs NVIDIA's, from 6.11 on"
+        yield "kernel", f"{found}. Install linux-nvidia-hwe-24.04, and boot that."
+    if wants.lacks_kho:
+        by_hand = f"Add {KHO} to GRUB_CMDLINE_LINUX in /etc/default/grub.d, run update-grub and reboot"
+        remedy = f"{by_hand}, or set sparkfleet_reboot: true to have that done."
+        if wants.host["files"][GRUB]:
+            remedy = f"{GRUB} sets it, yet this boot lacks it. Run update-grub, check its output, and reboot."
+        yield "kho", f"the kernel {kernel} breaks RDMA unless booted with {KHO}. {remedy}"
+
+
+def _toolkit(wants: Wants) -> Iterator[tuple[str, str]]:
+    found, wanted, home = wants.host["toolkit"], wants.stack.cuda.toolkit, wants.node.settings.cuda_home
+    if found != wanted and not wants.toolkit_package:
+        has = f"{home} is CUDA {found}" if found else f"{home}/bin/nvcc is missing"
+        usual = f"/usr/local/cuda-{wanted}"
+        remedy = f"Set sparkfleet_cuda_home: {usual}, where a deploy installs it if need be."
+        if str(home) == usual:
+            remedy = f"Reinstall cuda-toolkit-{wanted.replace('.', '-')}."
+        yield "toolkit", f"{has}, and the stack is for CUDA {wanted}. {remedy}"

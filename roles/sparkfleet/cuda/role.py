@@ -1,0 +1,116 @@
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from sparkfleet.cuda import checks
+from sparkfleet.cuda.wants import GRUB, LIMITS, PINS, SYSCTLS, TUNING, Wants, repository
+from sparkfleet.release.agent import Node, each
+from sparkfleet.release.plan import Change, Cluster, Item, Problem, Run, role
+from sparkfleet.release.steps import problem_lines
+from sparkfleet.release.values import Cell
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node import apt, files
+from sparkfleet_runtime.node.cuda import repository as node_repository
+from sparkfleet_runtime.node.cuda import setup
+
+REBOOT_SECONDS = 900
+_DRIVER_BYTES, _TOOLKIT_BYTES = 3 << 30, 8 << 30  # downloaded and unpacked, roughly
+
+
+@role("CUDA")
+def driver(run: Run) -> Iterator[Item]:
+    clusters = [cluster for cluster in run.clusters if cluster.stack.device == "cuda"]
+    for cluster, hosts in zip(clusters, each(clusters, _observe), strict=True):
+        problems = _problems(hosts)
+        changes = [change for wants in hosts for change in _changes(wants)]
+        pending = [_pending(wants) for wants in hosts if wants.reboot_for and not _may_reboot(wants.node)]
+        yield from problems
+        yield from changes
+        if pending and not changes:
+            yield from pending
+        elif any(wants.toolkit_package or (wants.reboot_for and _stops(wants)) for wants in hosts):
+            summary = (
+                "stop, with a reboot pending"
+                if not all(map(run.skips, pending))
+                else "check driver and toolkit"
+            )
+            yield Change(cluster.nodes, summary, partial(_prove, run, cluster))
+        yield from (_cell(run, cluster, wants, problems + pending) for wants in hosts)
+
+
+def _observe(cluster: Cluster) -> list[Wants]:
+    """Of a host of another architecture, preflight has said all there is to say."""
+    skipping = [node for node in cluster.nodes if "architecture" in node.settings.skip_checks]
+    nodes = [n for n in cluster.nodes if n.facts["machine"] == cluster.stack.machine or n in skipping]
+    return each(nodes, lambda node: Wants.observe(node, cluster.stack))
+
+
+def _problems(hosts: list[Wants]) -> list[Problem]:
+    return [*(problem for wants in hosts for problem in checks.host(wants)), *checks.drift(hosts)]
+
+
+def _changes(wants: Wants) -> Iterator[Change]:
+    node, host = wants.node, wants.host
+
+    def change(summary: str, function: Callable[..., object], *args: object, size: int = 0) -> Change:
+        return Change([node], summary, partial(node.call, function, *args), disk_bytes=size)
+
+    if wants.driver_packages and host["files"][PINS] != wants.pins:
+        yield change(
+            f"keep NVIDIA's repository from supplying the driver, in {PINS}", setup.write, PINS, wants.pins
+        )
+    if wants.toolkit_package and not host["has_repository"]:
+        url = repository(node, wants.stack)
+        yield change(f"add the signed repository {url}", node_repository.add, url, node.settings.cuda_key)
+    if flags := " ".join(wants.boot_flags):
+        text = f'GRUB_CMDLINE_LINUX="$GRUB_CMDLINE_LINUX {flags}"\n'
+        yield change(f"boot with {flags}, in {GRUB}", setup.set_boot_flags, GRUB, text)
+    if packages := wants.driver_packages:
+        yield change(f"install {', '.join(packages)}", setup.install_driver, packages, size=_DRIVER_BYTES)
+    loose = set(setup.to_hold(host["packages"])) - set(host["held"])
+    if (loose or wants.driver_packages) and "hold" not in node.settings.skip_checks:
+        yield change("hold the driver's and the kernel's packages at their versions", setup.hold)
+    if packages := [*filter(None, [wants.toolkit_package]), *wants.rdma_packages]:
+        size = _TOOLKIT_BYTES if wants.toolkit_package else 0
+        yield change(f"install {', '.join(packages)}", apt.install, packages, size=size)
+    for path, write in ((SYSCTLS, setup.set_sysctls), (LIMITS, setup.write)):
+        if host["files"][path] != TUNING[path]:
+            yield change(f"write {path}", write, path, TUNING[path])
+    if wants.reboot_for and _may_reboot(node):
+        yield Change([node], f"reboot, for {wants.reboot_for}", partial(_reboot, node))
+
+
+def _may_reboot(node: Node) -> bool:
+    return node.settings.reboot and not _is_controller(node)
+
+
+def _is_controller(node: Node) -> bool:
+    return (files.read("/proc/sys/kernel/random/boot_id") or "").strip() == node.facts["boot_id"]
+
+
+def _stops(wants: Wants) -> bool:
+    return _may_reboot(wants.node) or "reboot" not in wants.node.settings.skip_checks
+
+
+def _pending(wants: Wants) -> Problem:
+    remedy = "Reboot and deploy again, or set sparkfleet_reboot: true."
+    if _is_controller(wants.node):
+        remedy = "This deploy runs on that host, so reboot it yourself and deploy again."
+    return Problem(wants.node, "reboot", f"reboot pending, for {wants.reboot_for}. {remedy}")
+
+
+def _reboot(node: Node) -> None:
+    node.say("Rebooting")
+    node.call(setup.reboot)
+    node.reconnect(REBOOT_SECONDS)
+
+
+def _prove(run: Run, cluster: Cluster) -> None:
+    hosts = _observe(cluster)
+    problems = [*(_pending(wants) for wants in hosts if wants.reboot_for), *_problems(hosts)]
+    if lines := problem_lines(problem for problem in problems if not run.skips(problem)):
+        raise SparkfleetError("\n".join(lines))
+
+
+def _cell(run: Run, cluster: Cluster, wants: Wants, problems: list[Problem]) -> Cell:
+    ok = all(run.skips(problem) for problem in problems if problem.node is wants.node)
+    return Cell(cluster, wants.node, "driver", wants.host["gpu"]["driver"] or "none", ok)

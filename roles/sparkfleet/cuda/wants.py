@@ -1,0 +1,108 @@
+"""What a host lacks, of what the stack asks for."""
+
+from dataclasses import dataclass
+
+from sparkfleet.release.agent import Node
+from sparkfleet.site.stack import Stack
+from sparkfleet_runtime.node.cuda import survey
+from sparkfleet_runtime.node.cuda.survey import Host
+from sparkfleet_runtime.node.layout import USER
+
+UBUNTU = "ubuntu 24.04"
+# Without the providers, which libibverbs only recommends, NCCL sees no device.
+RDMA = ("rdma-core", "ibverbs-providers", "ibverbs-utils")
+GRUB = "/etc/default/grub.d/99-sparkfleet.cfg"
+PINS = "/etc/apt/preferences.d/sparkfleet-cuda"
+SYSCTLS = "/etc/sysctl.d/90-sparkfleet.conf"
+LIMITS = "/etc/security/limits.d/90-sparkfleet.conf"
+TUNING = {
+    SYSCTLS: "# Background compaction stalls the ranks.\nvm.compaction_proactiveness = 0\n",
+    LIMITS: f"# RDMA pins memory.\n{USER} - memlock unlimited\n{USER} - nofile 524288\n",
+}
+KHO = "kho=off"
+_KHO_KERNEL = "7.0.0-1019-"
+# What DGX OS boots a GB10 with.
+_PLATFORM_FLAGS = ("initcall_blacklist=tegra234_cbb_init,power_wrap_init", "pci=pcie_bus_safe", KHO)
+_REPOSITORY = "https://developer.download.nvidia.com/compute/cuda/repos/ubuntu2404/{}/"
+
+
+def repository(node: Node, stack: Stack) -> str:
+    return node.settings.cuda_repository or _REPOSITORY.format(
+        "sbsa" if stack.machine == "aarch64" else stack.machine
+    )
+
+
+@dataclass(frozen=True)
+class Wants:
+    node: Node
+    stack: Stack
+    host: Host
+
+    @classmethod
+    def observe(cls, node: Node, stack: Stack) -> "Wants":
+        home, url = str(node.settings.cuda_home), repository(node, stack)
+        return cls(node, stack, node.call(survey.survey, home, RDMA, url, [GRUB, PINS, *TUNING]))
+
+    @property
+    def driver_packages(self) -> list[str]:
+        """Ubuntu's own: its module is prebuilt and signed, so it loads under Secure Boot."""
+        host, branch = self.host, self.stack.cuda.driver
+        # A driver that is there is never replaced. Only our own install, if it was cut short, is finished.
+        present = host["gpu"]["state"] != "missing" or host["module"] or self.installed_driver
+        if host["dgx"] or host["system"] != UBUNTU or (present and not host["files"][PINS]):
+            return []
+        kernel = ["linux-nvidia-hwe-24.04", f"linux-modules-nvidia-{branch}-open-nvidia-hwe-24.04"]
+        names = [*kernel, f"nvidia-driver-{branch}-open"]
+        return [] if host["module"] or set(names) <= host["packages"].keys() else names
+
+    @property
+    def installed_driver(self) -> str | None:
+        """Its version, which the loaded module's must equal."""
+        versions = [
+            v for name, v in self.host["packages"].items() if name.startswith("nvidia-kernel-common-")
+        ]
+        return versions[0].rpartition(":")[2].partition("-")[0] if versions else None
+
+    @property
+    def pins(self) -> str:
+        patterns = f"*nvidia*-{self.stack.cuda.driver}* nvidia-open* cuda-drivers*"
+        reason = "# The driver comes from Ubuntu, whose signed module fits no other build of it."
+        return f"{reason}\nPackage: {patterns}\nPin: release l=NVIDIA CUDA\nPin-Priority: -1\n"
+
+    @property
+    def toolkit_package(self) -> str | None:
+        version = self.stack.cuda.toolkit
+        name = f"cuda-toolkit-{version.replace('.', '-')}"
+        goes_there = str(self.node.settings.cuda_home) in ("/usr/local/cuda", f"/usr/local/cuda-{version}")
+        absent = not self.host["toolkit"] and name not in self.host["packages"]
+        return name if absent and goes_there and self.host["system"] == UBUNTU else None
+
+    @property
+    def rdma_packages(self) -> list[str]:
+        return [name for name in RDMA if name not in self.host["packages"]]
+
+    @property
+    def lacks_kho(self) -> bool:
+        """With kexec handover on, RDMA cannot register memory. Kernels not known for it show it in CMA."""
+        affected = self.host["kernel"].startswith(_KHO_KERNEL) or self.host["cma_miscounted"]
+        return affected and KHO not in self.host["flags"]
+
+    @property
+    def boot_flags(self) -> list[str]:
+        """To be written."""
+        written = self.host["files"][GRUB]
+        if self.driver_packages:
+            return [] if written else list(_PLATFORM_FLAGS)
+        mend = self.lacks_kho and self.node.settings.reboot and "kho" not in self.node.settings.skip_checks
+        return [KHO] if mend and not written else []
+
+    @property
+    def reboot_for(self) -> str | None:
+        loaded, installed = self.host["module"], self.installed_driver
+        if self.driver_packages:
+            return "the new driver"
+        if self.boot_flags:
+            return KHO
+        if loaded and installed and loaded != installed and self.host["gpu"]["state"] == "failed":
+            return f"the driver {installed}, in place of the loaded {loaded}"
+        return self.host["reboot_for"]

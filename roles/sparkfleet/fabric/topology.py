@@ -1,0 +1,107 @@
+"""From the nodes' addresses to who reaches whom, and where the ranks meet."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from ipaddress import IPv4Interface, IPv4Network
+from itertools import permutations
+
+from sparkfleet.release.agent import Node
+from sparkfleet.release.plan import Cluster
+from sparkfleet.release.values import Network
+from sparkfleet_runtime.node.fabric.addresses import Interface, bare
+from sparkfleet_runtime.node.fabric.survey import Survey
+
+Surveys = Mapping[Node, Survey]
+Addresses = Mapping[Node, Iterable[str]]  # with their prefix lengths
+Subnet = dict[Node, list[str]]  # without
+
+
+def network(cluster: Cluster, fabric: Addresses, surveys: Surveys) -> Network:
+    subnets, nodes = shared_subnets(fabric), cluster.nodes
+    routes = {
+        (a.name, b.name): [address for held in subnets if {a, b} <= held.keys() for address in held[b]]
+        for a, b in permutations(nodes, 2)
+    }
+    if whole := next((held for held in subnets if len(held) == len(nodes)), None):
+        return Network(cluster, {node.name: whole[node][0] for node in nodes}, routes)
+    meeting = _management(surveys)
+    sources = frozenset(a for node in nodes for a in _sources(surveys[node], meeting[node]))
+    return Network(cluster, {node.name: meeting[node] for node in nodes}, routes, bool(subnets), sources)
+
+
+def shared_subnets(addresses: Addresses) -> list[Subnet]:
+    subnets: dict[IPv4Network, Subnet] = defaultdict(lambda: defaultdict(list))
+    for node, own in addresses.items():
+        for address in own:
+            subnets[IPv4Interface(address).network][node].append(bare(address))
+    # Loopback and Docker's bridge have the same address on every node.
+    return [
+        dict(held)
+        for _, held in sorted(subnets.items())
+        if len({own[0] for own in held.values()}) == len(held) > 1
+    ]
+
+
+def neighbouring(nodes: Sequence[Node]) -> list[tuple[Node, Node]]:
+    return list(zip(nodes, [*nodes[1:], *nodes[:1]], strict=True))
+
+
+def misordered(nodes: Sequence[Node], joined: set[tuple[Node, Node]]) -> str | None:
+    """What to say if these pairs make a ring, given that it is not the ranks'."""
+    for rest in permutations(nodes[1:]):
+        if set(neighbouring(order := [nodes[0], *rest])) <= joined:
+            return (
+                f"the ring runs {', '.join(map(str, order))}, and ranks must follow the cables. "
+                "List the hosts in that order, or set sparkfleet_rank."
+            )
+    return None
+
+
+def _management(surveys: Surveys) -> dict[Node, str]:
+    """A subnet that all nodes share: wired rather than Wi-Fi, and then the one that SSH comes over."""
+    others = {node: survey["others"] for node, survey in surveys.items()}
+    wireless = {bare(a) for own in others.values() for i in own if i["wireless"] for a in i["addresses"]}
+    subnets = shared_subnets({node: _usable(own) for node, own in others.items()})
+    choices = [
+        {
+            node: min(own, key=lambda a: (a in wireless, a != node.facts["ssh_address"]))
+            for node, own in held.items()
+        }
+        for held in subnets
+        if len(held) == len(surveys)
+    ]
+
+    def drawbacks(choice: dict[Node, str]) -> tuple[int, int]:
+        indirect = sum(address != node.facts["ssh_address"] for node, address in choice.items())
+        return len(wireless.intersection(choice.values())), indirect
+
+    return min(choices, key=drawbacks, default={node: _routed(node, s) for node, s in surveys.items()})
+
+
+def _routed(node: Node, survey: Survey) -> str:
+    """SSH's address, unless that is IPv6 or loopback."""
+    usable = [bare(address) for address in _usable([*survey["others"], *survey["ports"]])]
+    outward = [bare(address) for address in _usable(_outward(survey))]
+    ssh = node.facts["ssh_address"]
+    return str(ssh) if ssh in usable else next(iter(outward + usable), str(ssh))
+
+
+def _sources(survey: Survey, meeting: str) -> list[str]:
+    """A host with Wi-Fi and a cable may call from either."""
+    own = [IPv4Interface(address) for address in _usable(survey["others"])]
+    subnets = [address.network for address in own if str(address.ip) == meeting]
+    holders = [i for i in survey["others"] if meeting in map(bare, i["addresses"])]
+    near = [str(address.ip) for address in own if address.network in subnets]
+    return near + [bare(address) for address in _usable(holders + _outward(survey))]
+
+
+def _outward(survey: Survey) -> list[Interface]:
+    return [
+        interface
+        for interface in survey["others"]
+        if ("default", interface["name"]) in map(tuple, survey["routes"])
+    ]
+
+
+def _usable(interfaces: Iterable[Interface]) -> list[str]:
+    return [a for i in interfaces if i["carrier"] for a in i["addresses"] if not IPv4Interface(a).is_loopback]

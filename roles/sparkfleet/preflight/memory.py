@@ -1,0 +1,56 @@
+"""Whether a rank fits in a node's memory, which on a Spark the GPU shares."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from sparkfleet_runtime.node.gpu import Usage
+
+GIB = 1 << 30
+_VLLM_FRACTION = 0.92  # its default
+_LEAST_CACHE, _ACTIVATIONS = GIB, 4 * GIB
+
+
+def shortfalls(usage: Usage, weights: int, args: Sequence[str], device: str) -> Iterator[str]:
+    pinned = _size(_last(args, "--kv-cache-memory-bytes"))
+    needed = weights + (pinned or 0)
+    allowed = asked = 0
+    if device == "cuda":
+        needed += _ACTIVATIONS + (0 if pinned else _LEAST_CACHE)
+        fraction = _fraction(_last(args, "--gpu-memory-utilization"))
+        asked = int(fraction * usage["total"])  # vLLM does not start with less free
+        allowed = 0 if pinned else asked
+    needs = f"a rank needs {_gib(needed)} for weights, cache and activations"
+    if needed > usage["total"]:
+        yield f"{needs}, and the host has {_gib(usage['total'])}. Choose a smaller artifact or cache."
+    elif allowed and needed > allowed:
+        remedy = "Choose a smaller artifact, or raise it with care in sparkfleet_engine_args."
+        yield f"{needs}, and --gpu-memory-utilization {fraction:g} allows {_gib(allowed)}. {remedy}"
+    elif usage["ours"] is not None and (free := usage["available"] + usage["ours"]) < max(needed, asked):
+        found = (
+            f"{_gib(free)} of memory is free or ours, and a rank starts only with {_gib(max(needed, asked))}"
+        )
+        yield f"{found}. Stop what holds the rest; if nothing does, reboot."
+
+
+def _last(args: Sequence[str], flag: str) -> str:
+    """vLLM takes `_` for `-`, and `--flag=value`."""
+    words = [part for word in args for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    values = [value for word, value in pairwise(words) if word.replace("_", "-") == flag]
+    return values[-1] if values else ""
+
+
+def _size(text: str) -> int | None:
+    """As vLLM reads it: 1k is 1000 and 1K is 1024. What it would refuse is left to it."""
+    if not (found := re.fullmatch(r"(\d{1,15}(?:\.\d+)?)([kmgt]?)", text.strip(), re.IGNORECASE)):
+        return None
+    power = " kmgt".index(found[2].lower() or " ")
+    return int(float(found[1]) * (1024 if found[2].isupper() else 1000) ** power)
+
+
+def _fraction(text: str) -> float:
+    return float(text) if re.fullmatch(r"0?\.\d+|1(\.0*)?", text.strip()) else _VLLM_FRACTION
+
+
+def _gib(size: int) -> str:
+    return f"{size / GIB:.1f} GiB"
