@@ -102,12 +102,12 @@ def targets(node: Node, assignment: Assignment, network: Network) -> Iterator[Ta
 
 def echoes(node: Node, results: dict[Target, Echo], small: set[Node]) -> Iterator[Problem]:
     """`small` are the nodes whose own MTU is reported already."""
-    failures: dict[tuple[Echo, bool], dict[str, None]] = {}
+    failures: dict[tuple[Echo, bool], dict[Node, list[str]]] = {}
     for (peer, port, address), echo in results.items():
         if echo == "none" or (echo == "small" and small.isdisjoint({node, peer})):
-            failures.setdefault((echo, bool(port)), {})[f"{peer} ({address})"] = None
+            failures.setdefault((echo, bool(port)), {}).setdefault(peer, []).append(address)
     for (echo, on_fabric), peers in failures.items():
-        whom = ", ".join(peers)
+        whom = ", ".join(f"{peer} ({', '.join(addresses)})" for peer, addresses in peers.items())
         if not on_fabric:
             remedy = "A ring's ranks meet over the management network: put all four on one."
             yield Problem(node, "rendezvous", f"gets no answer from {whom}. {remedy}")

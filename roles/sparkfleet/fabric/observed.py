@@ -4,7 +4,7 @@ import secrets
 from functools import cached_property
 
 from sparkfleet.fabric import checks, netplan, topology
-from sparkfleet.fabric.cabling import Assignment, Cabling
+from sparkfleet.fabric.cabling import TWINS, Assignment, Cabling
 from sparkfleet.release.agent import Node, each
 from sparkfleet.release.plan import Cluster, Problem
 from sparkfleet.release.values import Network
@@ -40,8 +40,11 @@ class Links:
         return not any("iputils-ping" in seen["missing_packages"] for seen in self.surveys.values())
 
     def assumed(self) -> Cabling:
+        """As the inventory says, or else as the nodes were last configured."""
         kind = self.cluster.settings.fabric
-        return Cabling(self.cluster, self.surveys, self.network.ring if kind == "auto" else kind == "ring")
+        both = any(len(netplan.own_addresses(seen)) > TWINS for seen in self.surveys.values())
+        ring = (both or self.network.ring) if kind == "auto" else kind == "ring"
+        return Cabling(self.cluster, self.surveys, ring)
 
     def has(self, node: Node, wanted: dict[str, str]) -> bool:
         """Whether the node is configured so, by us alone, on disk and in effect."""

@@ -24,9 +24,11 @@ def network(cluster: Cluster, fabric: Addresses, surveys: Surveys) -> Network:
     }
     if whole := next((held for held in subnets if len(held) == len(nodes)), None):
         return Network(cluster, {node.name: whole[node][0] for node in nodes}, routes)
+    # Not a switch that one node has left.
+    ring = all(len(held) == 2 for held in subnets) and len(set(map(frozenset, subnets))) > 1
     meeting = _management(surveys)
     sources = frozenset(a for node in nodes for a in _sources(surveys[node], meeting[node]))
-    return Network(cluster, {node.name: meeting[node] for node in nodes}, routes, bool(subnets), sources)
+    return Network(cluster, {node.name: meeting[node] for node in nodes}, routes, ring, sources)
 
 
 def shared_subnets(addresses: Addresses) -> list[Subnet]:

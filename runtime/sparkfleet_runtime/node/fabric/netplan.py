@@ -25,7 +25,7 @@ SYSCTLS = Path("/etc/sysctl.d/90-sparkfleet-fabric.conf")
 RETIRED = ".replaced"
 _FOLDERS = ("lib/netplan", "etc/netplan", "run/netplan")
 _GENERATED = ("run/systemd/network/*.network", "run/NetworkManager/system-connections/*")
-_SECONDS = 30
+_SECONDS, _STRAGGLER_SECONDS = 30, 8
 
 
 def mentioning(ports: Sequence[Port]) -> dict[str, str]:
@@ -44,13 +44,14 @@ def raise_links(layout: Layout, names: list[str]) -> None:
     """So that they show whether they have a cable. A 200 Gb/s link takes seconds to train."""
     for name in names:
         run(["ip", "link", "set", "dev", name, "up"])
-    deadline, before = time.monotonic() + _SECONDS, 0
+    deadline = time.monotonic() + _SECONDS
     while time.monotonic() < deadline:
-        count = sum(port["carrier"] for port in _ports() if port["name"] in names)
-        if count == len(names) or 0 < count == before:
+        carriers = [port["carrier"] for port in _ports() if port["name"] in names]
+        if all(carriers):
             return
-        before = count
-        time.sleep(3)
+        if any(carriers):  # the other socket may have no cable
+            deadline = min(deadline, time.monotonic() + _STRAGGLER_SECONDS)
+        time.sleep(0.5)
 
 
 def configure(

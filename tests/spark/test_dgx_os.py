@@ -1,0 +1,141 @@
+"""DGX OS on a ring: a drifted lab, somebody else's netplan, and serving. The tests share one lab, in order."""
+
+import re
+
+import pytest
+
+from tests.sandbox.lab import wait_until
+from tests.serving.fleet import HOSTS, Fleet
+from tests.spark.repositories import DRIVER, KERNEL, KHO_KERNEL, OLD_DRIVER, nvidia_smi
+from tests.spark.simulation import FIRMWARE, P0, P1, Sparks, ring
+
+NCCL = "/opt/libnccl.so.2"
+THEIRS = "/etc/netplan/40-cx7.yaml"
+MANAGEMENT = "ip -oneline address show eth0; ip route show dev eth0"
+
+
+@pytest.fixture(scope="module")
+def sparks(new_module_lab, tmp_path_factory):
+    sparks = Sparks(new_module_lab, tmp_path_factory.mktemp("dgx"), fabric=ring, dgx_os=True)
+    sparks.everywhere(f"echo NCCL_RUNTIME_CONNECT NCCL_IB_SUBNET_AWARE_ROUTING > {NCCL}")
+    sparks.lab.variables["sparkfleet_nccl_library"] = NCCL
+    return sparks
+
+
+def boot_with(sparks, host, kernel, driver):
+    sparks.write(host, "/usr/bin/nvidia-smi", nvidia_smi(driver))
+    module = f"mkdir -p /usr/lib/modules/{kernel} && echo {driver} > /usr/lib/modules/{kernel}/nvidia.ko"
+    sparks.on(
+        host, f"rm /boot/vmlinuz-* && touch /boot/vmlinuz-{kernel} && {module} && python3 {FIRMWARE} boot"
+    )
+
+
+def configure_by_hand(sparks, host, mtu):
+    """With other subnets and host numbers than ours."""
+    number = int(host[-1])
+    ports = {
+        link.name: f"192.168.{10 * int(link.segment[-1]) + link.name.islower()}.{100 + number}/24"
+        for link in ring(number, 4)
+    }
+    stanzas = "".join(f"    {port}: {{addresses: [{a}], mtu: {mtu}}}\n" for port, a in ports.items())
+    renderer = "NetworkManager" if number % 2 else "networkd"
+    sparks.write(host, THEIRS, f"network:\n  version: 2\n  ethernets:\n    renderer: {renderer}\n{stanzas}")
+    if number % 2:
+        apply = "nmcli connection reload" + "".join(
+            f" && nmcli connection up netplan-{port}" for port in ports
+        )
+    else:
+        apply = "systemctl start systemd-networkd && networkctl reload"
+    sparks.on(host, f"chmod 600 {THEIRS} && netplan generate && {apply}")
+    wait_until(lambda: sparks.addresses(host) == sorted(ports.items()))
+
+
+def test_a_drifted_lab_hears_every_problem_at_once_and_nothing_changes(sparks):
+    boot_with(sparks, "spark-2", KHO_KERNEL, DRIVER)
+    boot_with(sparks, "spark-3", "6.11.0-1016-nvidia", OLD_DRIVER)
+    sparks.on("spark-4", "echo '4242, 9000, /usr/local/bin/ollama' > /run/spark/apps")
+    sparks.on(
+        "spark-4", "printf 'MemTotal: 127600000 kB\\nMemAvailable: 41943040 kB\\n' > /run/spark/meminfo"
+    )
+    sparks.on("spark-1", "systemd-run --unit=squatter python3 -m http.server --bind 127.0.0.1 8000")
+    wait_until(lambda: ":8000" in sparks.on("spark-1", "ss -ltn"))
+    sparks.lab.cut("spark-1", *P0)
+    output = sparks.deploy(script="deploys/serve.py", ok=False)
+    found = re.findall(r"^ *(spark-\d)?.*\[check: (\S+)\]$", output, re.MULTILINE)
+    assert sorted(found) == [
+        ("", "drift"),
+        ("", "drift"),
+        ("spark-1", "cable"),
+        ("spark-1", "port"),
+        ("spark-2", "kho"),
+        ("spark-4", "gpu-busy"),
+        ("spark-4", "memory"),
+    ], output
+    assert (
+        sparks.everywhere("ls /opt/sparkfleet /etc/netplan 2>/dev/null | grep -c -v : || true") == ["0"] * 4
+    )
+
+
+def test_stock_hosts_keep_their_driver_their_repository_and_a_working_netplan(sparks):
+    sparks.lab.restore("spark-1", *P0)
+    sparks.on("spark-1", "systemctl stop squatter")
+    sparks.on("spark-4", "rm /run/spark/apps")
+    for host in HOSTS:
+        boot_with(sparks, host, KERNEL, DRIVER)
+        configure_by_hand(sparks, host, mtu=9000)
+    kept = "cat /etc/netplan/* /etc/apt/sources.list.d/*; dpkg-query --show '*nvidia*' 'cuda*'; ip -4 address"
+    before = sparks.everywhere(kept)
+    assert f"keeps the configuration that it has ({THEIRS})" in sparks.deploy()
+    assert sparks.everywhere(kept) == before
+    assert len(sparks.on("spark-1", "apt-mark showhold").split()) == 4
+    assert sparks.on("spark-1", "cat /proc/sys/vm/compaction_proactiveness") == "0"
+
+
+def test_their_wrong_mtu_is_reported_and_replaced_only_when_told_to(sparks):
+    sparks.on("spark-2", f"ip link set {P0[0]} mtu 1500")
+    assert f"spark-2: {P0[0]} has MTU 1500, not 9000" in sparks.deploy(ok=False)
+    before = sparks.everywhere(MANAGEMENT)
+    sparks.deploy(fabric_replace=True)
+    assert sparks.everywhere(MANAGEMENT) == before
+    assert sparks.everywhere("cd /etc/netplan && echo *") == ["40-cx7.yaml.replaced 99-sparkfleet.yaml"] * 4
+    forward, back = (
+        [(P1[0], "10.200.4.3/24"), (P1[1], "10.200.5.3/24")],
+        [(P0[0], "10.200.2.3/24"), (P0[1], "10.200.3.3/24")],
+    )
+    assert sparks.addresses("spark-3") == sorted(forward + back)
+
+
+def test_a_file_that_netplan_refuses_stops_the_change(sparks):
+    before = sparks.addresses("spark-2")
+    sparks.write("spark-2", "/etc/netplan/10-typo.yaml", "network:\n  version: 2\n  ethernet: {}\n")
+    sparks.on("spark-2", f"ip link set {P0[0]} mtu 1500")
+    output = sparks.deploy(ok=False)
+    sparks.on("spark-2", "rm /etc/netplan/10-typo.yaml")
+    assert "spark-2: netplan refuses this host's files" in output
+    assert "/etc/netplan/10-typo.yaml:3:3: Error in network definition: unknown key 'ethernet'" in output
+    assert sparks.addresses("spark-2") == before
+
+
+def test_it_sets_kho_off_reboots_and_serves_over_the_ring(sparks):
+    for host in HOSTS:
+        boot_with(sparks, host, KHO_KERNEL, DRIVER)
+    sparks.deploy(script="deploys/serve.py", reboot=True)
+    assert all("kho=off" in flags for flags in sparks.everywhere("cat /proc/cmdline"))
+    fleet = Fleet(sparks.lab)
+    assert fleet.version() == "1.0"
+    listing = sparks.on("spark-3", f"tr '\\0' '\\n' < /proc/{fleet.pids()[2]}/environ")
+    variables = dict(line.split("=", 1) for line in listing.splitlines())
+    assert variables["NCCL_IB_HCA"] == "=rocep1s0f0,rocep1s0f1,roceP2p1s0f0,roceP2p1s0f1"
+    assert (variables["VLLM_HOST_IP"], variables["GLOO_SOCKET_IFNAME"]) == ("10.77.0.13", "eth0")
+    assert (variables["NCCL_ALGO"], variables["VLLM_NCCL_SO_PATH"]) == ("Ring", NCCL)
+
+
+def test_beside_our_own_ranks_a_second_run_changes_nothing_and_status_is_clean(sparks):
+    pid = Fleet(sparks.lab).pids()[0]
+    sparks.on("spark-1", f"echo '{pid}, 92160, VLLM::Worker' > /run/spark/apps")
+    sparks.on(
+        "spark-1", "printf 'MemTotal: 127600000 kB\\nMemAvailable: 29000000 kB\\n' > /run/spark/meminfo"
+    )
+    assert "No changes." in sparks.deploy(script="deploys/serve.py")
+    table = sparks.deploy(script="deploys/status.py")
+    assert len(re.findall(rf"^spark-\d .* {DRIVER} .* ring 200G\+200G ", table, re.MULTILINE)) == 4, table

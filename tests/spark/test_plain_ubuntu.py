@@ -1,0 +1,98 @@
+"""From bare Ubuntu on a switch to provisioned, and then the faults of a switch. The tests share one lab, in order."""
+
+import pytest
+
+from tests.sandbox.lab import wait_until
+from tests.serving.fleet import HOSTS
+from tests.spark.repositories import DRIVER, KERNEL, META, MODULES
+from tests.spark.simulation import HARDWARE, P0, P1, Sparks, switch
+
+BOOT = "cat /proc/sys/kernel/random/boot_id"
+DISK = "find /etc /opt /boot /var/lib/dpkg/status -type f -printf '%p %T@\\n' | sort | sha256sum"
+HOLD_LOCK = """
+import fcntl, os, time
+lock = open("/var/lib/dpkg/lock-frontend", "w")
+fcntl.lockf(lock, fcntl.LOCK_EX)
+open("/run/locked", "w")
+while os.path.exists("/run/locked"):
+    time.sleep(0.1)
+"""
+
+
+@pytest.fixture(scope="module")
+def sparks(new_module_lab, tmp_path_factory):
+    sparks = Sparks(new_module_lab, tmp_path_factory.mktemp("ubuntu"), fabric=switch, dgx_os=False)
+    for host in HOSTS:
+        sparks.lab.cut(host, *(P1 if host == "spark-2" else P0))
+    return sparks
+
+
+def test_a_dry_run_shows_the_plan_and_writes_nothing(sparks):
+    before = sparks.everywhere(DISK)
+    output = sparks.deploy("--dry", script="deploys/provision.py")
+    for step in ("add the signed repository", "nvidia-driver-580-open", "cuda-toolkit-13-0", "for a switch"):
+        assert step in output
+    assert sparks.everywhere(DISK) == before
+
+
+def test_a_repository_signed_by_another_key_is_not_added(sparks):
+    output = sparks.deploy("--limit", "spark-1", ok=False, cuda_key="0" * 40)
+    assert f"the key {'0' * 40} did not sign it" in output
+    assert (
+        sparks.on("spark-1", "ls /etc/apt/sources.list.d /etc/apt/keyrings | grep -c sparkfleet || true")
+        == "0"
+    )
+
+
+def test_it_waits_for_the_package_lock_installs_and_stops_at_the_reboot(sparks):
+    boots = sparks.everywhere(BOOT)
+    sparks.write("spark-1", "/run/hold.py", HOLD_LOCK)
+    sparks.on("spark-1", "systemd-run python3 /run/hold.py")
+    wait_until(lambda: sparks.on("spark-1", "ls /run/locked", check=False))
+    with sparks.lab.start_deploy(HARDWARE, "-y") as deploy:
+        waited = any("[spark-1] Waiting for the package lock" in line for line in deploy.stdout)
+        sparks.on("spark-1", "rm /run/locked")
+        output = deploy.stdout.read()
+    assert waited and deploy.returncode, output
+    assert f"{', '.join(HOSTS)}: reboot pending, for the new driver" in output
+    assert sparks.everywhere(BOOT) == boots
+    versions = sparks.everywhere("dpkg-query --show --showformat='${Version}' nvidia-driver-580-open")
+    assert versions == [f"{DRIVER}-0ubuntu0.24.04.1"] * 4
+    held = {META, MODULES, "nvidia-driver-580-open", "nvidia-kernel-common-580"}
+    assert set(sparks.on("spark-3", "apt-mark showhold").split()) == held
+
+
+def test_when_allowed_it_reboots_and_goes_on_to_the_fabric(sparks):
+    sparks.deploy(reboot=True)
+    assert sparks.everywhere("cat /proc/sys/kernel/osrelease") == [KERNEL] * 4
+    assert "kho=off" in sparks.on("spark-4", "cat /proc/cmdline")
+    assert sparks.addresses("spark-1") == [(P1[1], "10.200.1.1/24"), (P1[0], "10.200.0.1/24")]
+    assert sparks.addresses("spark-2") == [(P0[1], "10.200.1.2/24"), (P0[0], "10.200.0.2/24")]
+    assert sparks.on("spark-2", f"cat /proc/sys/net/ipv4/conf/{P0[0]}/arp_ignore") == "1"
+    assert sparks.on("spark-2", "stat -c %a /etc/netplan/99-sparkfleet.yaml") == "600"
+
+
+def test_it_lasts_through_a_reboot_and_a_second_run_changes_nothing(sparks):
+    sparks.lab.reboot("spark-3")
+    wait_until(lambda: len(sparks.addresses("spark-3")) == 2)
+    before = sparks.everywhere(DISK)
+    assert "No changes." in sparks.deploy(reboot=True)
+    assert sparks.everywhere(DISK) == before
+
+
+def test_a_switch_port_that_drops_jumbo_frames_and_a_slow_link_are_both_named(sparks):
+    sparks.set_switch_mtu("spark-4", 1500)
+    sparks.on("spark-1", f"echo 100000 > /run/spark/pci/devices/0000:01:00.1/net/{P1[0]}/speed")
+    output = sparks.deploy(ok=False)
+    sparks.set_switch_mtu("spark-4", 9000)
+    sparks.on("spark-1", "systemctl restart spark-follow")
+    assert "small packets reach spark-4 (10.200.0.4, 10.200.1.4), and those of 9000 bytes" in output
+    assert "spark-1: socket p1 runs at 100 Gb/s, not 200" in output
+
+
+def test_a_pulled_cable_is_named_and_the_other_socket_needs_no_edit(sparks):
+    sparks.lab.cut("spark-4", *P1)
+    assert "spark-4: no ConnectX socket has a link. Check the cable" in sparks.deploy(ok=False)
+    sparks.lab.restore("spark-4", *P0)
+    sparks.deploy()
+    assert sparks.addresses("spark-4") == [(P0[1], "10.200.1.4/24"), (P0[0], "10.200.0.4/24")]
