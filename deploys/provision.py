@@ -1,6 +1,6 @@
 """Prepares bare hosts: packages, CUDA, the fabric and the release. It needs no model and starts nothing."""
 
-from sparkfleet import cuda, fabric, fusions, patches, preflight, sources, system
+from sparkfleet import checks, cuda, fabric, fusions, patches, preflight, sources, system
 from sparkfleet.release.apply import apply
 
 apply(
@@ -10,6 +10,7 @@ apply(
     fabric.links,
     patches.series,
     sources.release,
+    checks.release,
     preflight.capacity,
     fusions.environment,
 )

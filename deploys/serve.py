@@ -1,6 +1,6 @@
 """Takes the hosts, bare or serving, to an endpoint that runs what the inventory describes."""
 
-from sparkfleet import artifacts, cuda, fabric, fusions, patches, preflight, serving, sources, system
+from sparkfleet import artifacts, checks, cuda, fabric, fusions, patches, preflight, serving, sources, system
 from sparkfleet.release.apply import apply
 
 apply(
@@ -10,6 +10,7 @@ apply(
     fabric.links,
     patches.series,
     sources.release,
+    checks.release,
     artifacts.sync,
     preflight.capacity,
     serving.serve,

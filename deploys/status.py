@@ -1,6 +1,18 @@
 """Prints the fleet's health and its drift from the inventory, and exits 1 on either. Changes nothing."""
 
-from sparkfleet import artifacts, cuda, fabric, fusions, patches, preflight, serving, sources, status, system
+from sparkfleet import (
+    artifacts,
+    checks,
+    cuda,
+    fabric,
+    fusions,
+    patches,
+    preflight,
+    serving,
+    sources,
+    status,
+    system,
+)
 from sparkfleet.release.apply import apply
 
 apply(
@@ -10,6 +22,7 @@ apply(
     fabric.links,
     patches.series,
     sources.release,
+    checks.release,
     artifacts.sync,
     serving.serve,
     fusions.environment,

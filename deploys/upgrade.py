@@ -1,6 +1,6 @@
 """Stages a new release beside the one that serves, switches to it, and goes back if it fails."""
 
-from sparkfleet import artifacts, cuda, fabric, fusions, patches, preflight, serving, sources, system
+from sparkfleet import artifacts, checks, cuda, fabric, fusions, patches, preflight, serving, sources, system
 from sparkfleet.release.apply import apply
 
 apply(
@@ -10,6 +10,7 @@ apply(
     fabric.links,
     patches.series,
     sources.release,
+    checks.release,
     artifacts.sync,
     preflight.capacity,
     serving.upgrade,

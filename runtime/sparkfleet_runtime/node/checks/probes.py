@@ -35,18 +35,15 @@ def all_reduce(layout: Layout, order: Order) -> Outcome:
     result, log = _ask(layout, order, words, environment(layout, launch, rank) | _NCCL_LOG)
     if not result["correct"]:
         raise SparkfleetError("the sum over the ranks came out wrong")
-    speed = f"{result['microseconds']:,.0f} us for one token's states, {result['gbits']:.1f} Gb/s in bulk"
-    if launch["device"] != "cuda":
-        return Outcome(state="passed", text=f"over TCP, {speed}", backend=None)
+    speed = f"{result['microseconds']:,.0f} µs for one token's states, {result['gbits']:.1f} Gb/s in bulk"
     network = re.search(r"NCCL INFO Using network (\S+)", log)
-    if not (network[1].startswith("IB") if network else "NET/IB : Using" in log):
-        raise SparkfleetError(
-            f"NCCL used {network[1] if network else 'an unknown transport'}, not RDMA. "
-            "Check the cables, and any NCCL variable in sparkfleet_engine_env"
-        )
-    if result["gbits"] < _SLOW_GBITS and not order["reserve"]:
+    rdma = network[1].startswith("IB") if network else "NET/IB : Using" in log
+    if launch["rdma"] and not rdma:
+        raise SparkfleetError("NCCL did not use RDMA. Check any NCCL variable in sparkfleet_engine_env")
+    # Beside a serving model the links are shared.
+    if rdma and result["gbits"] < _SLOW_GBITS and not order["reserve"]:
         speed += ". That is SLOW: check the links' speed and MTU, then unplug the nodes' power for a minute"
-    return Outcome(state="passed", text=f"over RDMA, {speed}", backend=None)
+    return Outcome(state="passed", text=f"over {'RDMA' if rdma else 'TCP'}, {speed}", backend=None)
 
 
 def how_it_ended(code: int) -> str:

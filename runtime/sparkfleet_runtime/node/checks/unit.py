@@ -20,6 +20,7 @@ from sparkfleet_runtime.node.state import Launch, Policy
 
 UNIT = "sparkfleet-check.service"
 _LAST_LINES = 15
+_BENIGN = "Tokenizer not available"
 
 
 def free_ports(layout: Layout) -> dict[str, int]:
@@ -78,7 +79,8 @@ def outcome(layout: Layout, wait: float) -> Outcome | None:
 
 def excerpt(layout: Layout, check: str) -> str:
     """The first errors and the last lines, since vLLM's shutdown buries the cause."""
-    lines = (files.read(_log(layout, check)) or "").splitlines()
+    # vLLM complains that it cannot try the chat template, which is as it should be.
+    lines = [line for line in (files.read(_log(layout, check)) or "").splitlines() if _BENIGN not in line]
     causes = (re.search(r"([\w.]*(Error|Exception):|NCCL WARN) .*", line) for line in lines[:-_LAST_LINES])
     first = list(dict.fromkeys(cause[0] for cause in causes if cause))[:5]
     shown = [*first, *["..."] * bool(first), *lines[-_LAST_LINES:]]
