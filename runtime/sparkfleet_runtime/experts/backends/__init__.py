@@ -7,12 +7,13 @@ import torch
 from ...errors import InputError, SparkfleetError
 from .base import Backend
 from .exllamav3 import ExLlamaV3
+from .fused import Fused
 from .linear import Linear
 from .reference import Reference
 
 __all__ = ["BACKENDS", "Backend", "candidates", "choose"]
 
-_PREFERENCE: tuple[type[Backend], ...] = (ExLlamaV3, Linear, Reference)
+_PREFERENCE: tuple[type[Backend], ...] = (Fused, ExLlamaV3, Linear, Reference)
 BACKENDS = {backend.name: backend for backend in _PREFERENCE}
 
 

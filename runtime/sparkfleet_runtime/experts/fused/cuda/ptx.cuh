@@ -1,0 +1,75 @@
+// Single instructions. sm_90 and sm_121 both have all of them.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+// Registers hold pairs of fp16 numbers as uint32_t.
+__device__ inline __half2 as_pair(uint32_t bits) { return *reinterpret_cast<__half2*>(&bits); }
+__device__ inline uint32_t as_bits(__half2 pair) { return *reinterpret_cast<uint32_t*>(&pair); }
+__device__ inline uint32_t pack(float low, float high) { return as_bits(__floats2half2_rn(low, high)); }
+__device__ inline uint2 pack(float4 v) { return {pack(v.x, v.y), pack(v.z, v.w)}; }
+
+__device__ inline float4 unpack(uint2 bits) {
+  const float2 low = __half22float2(as_pair(bits.x)), high = __half22float2(as_pair(bits.y));
+  return {low.x, low.y, high.x, high.y};
+}
+
+// Every kernel waits before it lets the next one start. So a kernel that has not waited yet may read
+// whatever was written two launches ago, but may write nothing.
+__device__ inline void await_previous() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ inline void start_next() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// Shared memory is addressed by 32-bit offsets, whose constant parts fold into the instructions.
+__device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+__device__ inline void copy_16_async(uint32_t target, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Afterwards the whole warp sees all its copies but those of the latest commit.
+__device__ inline void await_older_copies() {
+  asm volatile("cp.async.wait_group 1;" ::: "memory");
+  __syncwarp();
+}
+
+template <class T>
+__device__ inline T& shared(uint32_t address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// Four 8x8 matrices, transposed. Lane 8m + r gives the address of row r of matrix m.
+__device__ inline void store_transposed(uint32_t address, uint4 m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w)
+               : "memory");
+}
+
+// sum[16x8] += a[16x16] * b[16x8], in fp32. Lane 4g + q holds:
+//   a: rows g (x, z) and g + 8 (y, w), at columns 2q and 2q + 1 (x, y) and 8 further on (z, w)
+//   b: column g, at rows 2q and 2q + 1 (x) and 8 further on (y)
+//   sum: rows g (x, y) and g + 8 (z, w), at columns 2q and 2q + 1
+__device__ inline void mma(float4& sum, uint4 a, uint2 b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(sum.x), "+f"(sum.y), "+f"(sum.z), "+f"(sum.w)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+// a * b, rounded to fp16: rows g (x) and g + 8 (y).
+__device__ inline uint2 mma_half(uint4 a, uint2 b) {
+  uint2 product;
+  asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%8, %8};"
+      : "=r"(product.x), "=r"(product.y)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y), "r"(0));
+  return product;
+}
+
+// (value & mask) ^ flip. The compiler would spend two instructions on two constants.
+__device__ inline uint32_t mask_and_flip(uint32_t value, uint32_t mask, uint32_t flip) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(value) : "r"(mask), "r"(flip));
+  return value;
+}
