@@ -1,12 +1,16 @@
-"""Sandbox hosts that serve the stand-in engine, through the real deploys."""
+"""Sandbox hosts that serve, through the real deploys."""
 
 import json
 import shlex
+import shutil
 import subprocess
+import zipfile
 from pathlib import Path
 
-from tests.sandbox.lab import wait_until
-from tests.sources.tiny import write_stack, write_wheel
+from sparkfleet.release.archives import fetch
+from sparkfleet.site.stack import load_stack
+from tests.sandbox.lab import PROJECT, wait_until
+from tests.sources.tiny import diff_patch, write_stack, write_wheel
 
 HOSTS = ("spark-1", "spark-2", "spark-3", "spark-4")
 ENGINE = Path(__file__).with_name("engine.py").read_text()
@@ -19,6 +23,16 @@ def standin_stack(folder, wheelhouse, version="1.0", **options):
     files = {"vllm/__init__.py": ENGINE, "vllm/tuning.py": "BLOCK = 64\n"}
     wheel = write_wheel(folder, "vllm", version, files, scripts={"vllm": "vllm:main"})
     return write_stack(folder, [wheel], wheelhouse, **options)
+
+
+def stack_with(folder, text):
+    """The sandbox stack with one more patch, which adds to a file that every rank imports."""
+    shutil.copytree(PROJECT / "inventories/stacks", folder, dirs_exist_ok=True)
+    stack = folder / "sandbox.toml"
+    path = "vllm/entrypoints/cli/__init__.py"
+    before = zipfile.Path(fetch(load_stack(stack), "vllm"), path).read_text()
+    stack.write_text(f"{stack.read_text()}\n{diff_patch(folder, 'vllm', {path: (before, before + text)})}")
+    return str(stack)
 
 
 class Fleet:

@@ -1,17 +1,11 @@
 """Real vLLM at TP4 on four bare hosts. The tests share one cluster, and each leaves it serving."""
 
 import json
-import shutil
-import zipfile
 
 import pytest
 
-from sparkfleet.release.archives import fetch
-from sparkfleet.site.stack import load_stack
 from tests.plugin.dense import greedy
-from tests.sandbox.lab import PROJECT
-from tests.serving.fleet import HOSTS, Fleet
-from tests.sources.tiny import diff_patch
+from tests.serving.fleet import HOSTS, Fleet, stack_with
 
 PROMPT = list(range(40, 60))
 NOTE = "MARK = 1\n"
@@ -29,16 +23,6 @@ def fleet(new_module_lab):
     fleet = Fleet(new_module_lab(wheels=True, model=True))
     fleet.first = fleet.deploy("serve", ask="\n").stdout
     return fleet
-
-
-def stack_with(folder, text):
-    """The sandbox stack with one more patch, which adds to a file that every rank imports."""
-    shutil.copytree(PROJECT / "inventories/stacks", folder, dirs_exist_ok=True)
-    stack = folder / "sandbox.toml"
-    path = "vllm/entrypoints/cli/__init__.py"
-    before = zipfile.Path(fetch(load_stack(stack), "vllm"), path).read_text()
-    stack.write_text(f"{stack.read_text()}\n{diff_patch(folder, 'vllm', {path: (before, before + text)})}")
-    return str(stack)
 
 
 def test_the_endpoint_matches_transformers_on_the_decoded_model(fleet):

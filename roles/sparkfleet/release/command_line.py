@@ -1,5 +1,6 @@
 """Mends the places where pyinfra's command exits 0 from a run that it did not finish."""
 
+import os
 import signal
 import sys
 from importlib import import_module
@@ -49,8 +50,9 @@ def leave(status: int) -> NoReturn:
 
 
 def _interrupted(*_: object) -> NoReturn:
-    console.conclude("Interrupted. Deploy again to finish or undo what was under way.")
-    sys.exit(130)
+    """Raises nothing: that would end only the greenlet that happens to run. Nodes are safe from any kill."""
+    os.write(2, b"\nInterrupted. Deploy again to finish or undo what was under way.\n")
+    os._exit(130)
 
 
 def _confirm(message: str) -> bool:

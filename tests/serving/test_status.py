@@ -1,0 +1,87 @@
+"""status.py, on two clusters. The tests run in order, and each leaves both serving."""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.serving.fleet import HOSTS, standin_fleet, standin_stack
+from tests.sources.tiny import diff_patch
+
+SECOND = [f"spark-{number}" for number in range(5, 9)]
+TUNING = {"vllm/tuning.py": ("BLOCK = 64\n", "BLOCK = 128\n")}
+
+
+@pytest.fixture(scope="module")
+def fleet(new_module_lab, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stacks")
+    fleet = standin_fleet(new_module_lab, folder, hosts=8)
+    (folder / "2.0").mkdir()
+    patch = diff_patch(folder / "2.0", "vllm", TUNING)
+    fleet.use(stack=str(standin_stack(folder, fleet.lab.wheelhouse, "2.0", tables=patch)))
+    fleet.deploy("serve")
+    return fleet
+
+
+def status(fleet, **settings):
+    done = fleet.deploy("status", "--json", check=False, stderr=subprocess.PIPE, **settings)
+    found = json.loads(done.stdout)
+    assert done.returncode == (0 if found["ok"] else 1)
+    return found
+
+
+def marked(found):
+    nodes = (node for cluster in found["clusters"] for node in cluster["nodes"])
+    return {node["name"]: node["marked"] for node in nodes if node["marked"]}
+
+
+def test_a_healthy_fleet_is_one_table_and_a_timed_completion(fleet):
+    text = fleet.deploy("status").stdout
+    rows = [line for line in text.splitlines() if line.startswith("spark-")]
+    assert [row.split()[0] for row in rows] == [*HOSTS, *SECOND]
+    assert all("1 applied" in row and "serving" in row and "!" not in row for row in rows)
+    assert text.count("endpoint: healthy. First token after") == 2
+    assert all(cluster["endpoint"]["tokens_per_second"] for cluster in status(fleet)["clusters"])
+
+
+def test_a_hand_edited_patch_is_drift_that_serve_repairs(fleet):
+    tuning = "/opt/sparkfleet/releases/*/venv/lib/*/site-packages/vllm/tuning.py"
+    fleet.lab.on("spark-2", f"sed -i s/128/999/ {tuning}")
+    pids, others = fleet.pids(), fleet.pids(SECOND)
+    found = status(fleet)
+    assert marked(found) == {"spark-2": ["patches"]}
+    assert [cluster["ok"] for cluster in found["clusters"]] == [False, True]
+    assert "vllm/tuning.py" in found["clusters"][0]["nodes"][1]["details"]["patches"]
+    assert (fleet.pids(), fleet.lab.on("spark-2", f"cat {tuning}").stdout) == (pids, "BLOCK = 999\n")
+    fleet.deploy("serve")
+    assert fleet.lab.on("spark-2", f"cat {tuning}").stdout == "BLOCK = 128\n"
+    assert not set(fleet.pids()) & set(pids)
+    assert fleet.pids(SECOND) == others
+    assert status(fleet)["ok"]
+
+
+def test_a_changed_setting_is_drift(fleet):
+    found = status(fleet, served_name="other")
+    assert not found["ok"]
+    assert "serving restarts" in found["clusters"][0]["drift"][0]
+
+
+def test_an_upgrade_stops_at_the_first_cluster_that_fails(fleet):
+    others = fleet.pids(SECOND)
+    failed = fleet.deploy("upgrade", engine_env={"STANDIN_FAULT": "crash"}, check=False)
+    assert (failed.returncode, failed.stdout.count("which serves again")) == (1, 1)
+    assert (fleet.pids(SECOND), fleet.version()) == (others, "2.0")
+
+
+def test_it_reports_with_a_node_unreachable_and_serve_refuses(fleet):
+    fleet.lab.on("spark-3", "systemctl stop ssh")
+    try:
+        found = status(fleet)
+        refused = fleet.deploy("serve", served_name="other", check=False)
+    finally:
+        fleet.lab.on("spark-3", "systemctl start ssh")
+    assert marked(found) == {"spark-3": ["rank"]}
+    assert found["clusters"][0]["nodes"][2]["values"]["rank"] == "unreachable"
+    assert found["clusters"][0]["endpoint"]["healthy"]
+    assert (refused.returncode, "Nothing was changed" in refused.stdout) == (1, True)
+    assert fleet.state()["current"]["served_name"] == "glm-5.3-flash"
