@@ -10,15 +10,19 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 
 @cache
-def _parser():
+def _parsers():
+    """The command's, and the subcommand's."""
     parser = FlexibleArgumentParser()
-    ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
-    return parser
+    return parser, ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
+
+
+def flags():
+    return list(_parsers()[1]._option_string_actions)
 
 
 def parse(arguments):
     """What `vllm serve ARGUMENTS...` makes of its command line. A refusal raises, or exits with status 2."""
-    options = _parser().parse_args(["serve", *arguments])
+    options = _parsers()[0].parse_args(["serve", *arguments])
     ServeSubcommand().validate(options)
     options.model = options.model_tag
     return options
@@ -28,3 +32,20 @@ def configure(arguments):
     """The engine's settings for that command line, short of the CPU platform's own, which need Triton."""
     with patch.object(type(current_platform), "check_and_update_config"):
         return AsyncEngineArgs.from_cli_args(parse(arguments)).create_engine_config()
+
+
+def summary(config):
+    parallel, cache, scheduler = config.parallel_config, config.cache_config, config.scheduler_config
+    return {
+        "method": [config.model_config.quantization, config.load_config.load_format],
+        "parallel": [
+            *(parallel.tensor_parallel_size, parallel.nnodes, parallel.master_addr, parallel.master_port),
+            parallel.distributed_executor_backend,
+            *(parallel.distributed_timeout_seconds, parallel.cpu_distributed_timeout_seconds),
+        ],
+        "limits": [
+            *(cache.gpu_memory_utilization, cache.kv_cache_memory_bytes, cache.cache_dtype),
+            *(config.model_config.max_model_len, scheduler.max_num_seqs, scheduler.max_num_batched_tokens),
+        ],
+        "text": config.model_config.hf_text_config.to_dict(),
+    }

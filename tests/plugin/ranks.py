@@ -51,6 +51,7 @@ def _report(config, states):
         patch.object(mla_attention, "get_attn_backend", return_value=_no_kernels()),
         patch.object(mla_attention, "get_mla_prefill_backend"),
         patch.object(utils, "dispatch_cpu_unquantized_gemm", _plain_gemm),
+        patch.object(torch.accelerator, "empty_cache"),
         patch.object(loader, "safe_open", wraps=loader.safe_open) as opened,
     ):
         try:

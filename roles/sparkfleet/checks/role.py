@@ -62,7 +62,7 @@ def _results(check: str, outcomes: Mapping[Node, Outcome]) -> Iterator[str]:
 
 def _postponements(check: str, obstacles: Mapping[Node, str]) -> Iterator[str]:
     for reason, nodes in grouped(obstacles).items():
-        yield f"The check {check} is put off: on {names(nodes)} {reason}. It runs after deploys/stop.py."
+        yield f"The check {check} is put off: on {names(nodes)} {reason}. To run it now, stop serving first."
 
 
 def _cell(trial: Trial, node: Node) -> Cell:

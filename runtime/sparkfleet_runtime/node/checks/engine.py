@@ -8,7 +8,7 @@ from http.client import HTTPConnection, HTTPException
 
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import files
-from sparkfleet_runtime.node.checks.order import MODEL, Order
+from sparkfleet_runtime.node.checks.order import FOLDER, MODEL, Order
 from sparkfleet_runtime.node.checks.probes import how_it_ended
 from sparkfleet_runtime.node.checks.stamps import Outcome
 from sparkfleet_runtime.node.layout import Layout
@@ -21,7 +21,9 @@ _TOKENS = 4
 def generate(layout: Layout, order: Order) -> Outcome:
     """Only rank 0 can pass. The others return when their engine ends, which is a failure."""
     launch, rank, started = order["launch"], order["rank"], time.monotonic()
-    engine = subprocess.Popen(command(layout, launch, rank, MODEL), env=environment(layout, launch, rank))
+    variables = environment(layout, launch, rank)
+    variables["SPARKFLEET_DRAIN_FILE"] = str(FOLDER / "draining")  # the serving model's drain is not ours
+    engine = subprocess.Popen(command(layout, launch, rank, MODEL), env=variables)
     while engine.poll() is None:
         if rank == 0 and _completes(layout, order):
             text = (

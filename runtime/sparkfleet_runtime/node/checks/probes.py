@@ -12,7 +12,7 @@ from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.serving.launch import environment, local_environment
 
 # Only NCCL's log tells which transport it took.
-_NCCL_LOG = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET", "NCCL_DEBUG_FILE": "/dev/stdout"}
+NCCL_LOG = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET", "NCCL_DEBUG_FILE": "/dev/stdout"}
 # A healthy twin carries about 98 Gb/s, and a link that has trained badly about 13.
 _SLOW_GBITS = 40
 
@@ -32,7 +32,7 @@ def all_reduce(layout: Layout, order: Order) -> Outcome:
     launch, rank = order["launch"], order["rank"]
     addresses = launch["addresses"]
     words = ["all_reduce", launch["device"], addresses[0], launch["master_port"], rank, len(addresses)]
-    result, log = _ask(layout, order, words, environment(layout, launch, rank) | _NCCL_LOG)
+    result, log = _ask(layout, order, words, environment(layout, launch, rank) | NCCL_LOG)
     if not result["correct"]:
         raise SparkfleetError("the sum over the ranks came out wrong")
     speed = f"{result['microseconds']:,.0f} µs for one token's states, {result['gbits']:.1f} Gb/s in bulk"

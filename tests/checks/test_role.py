@@ -1,0 +1,156 @@
+"""The checks in real deploys, on stand-ins. The tests share four hosts, and run in order."""
+
+import json
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.sandbox.lab import wait_until
+from tests.serving.fleet import ENGINE, HOSTS, Fleet
+from tests.sources.tiny import write_stack, write_wheel
+
+ROOT = "/srv/a $b %n"
+STANDINS = Path(__file__).with_name("standins.py").read_text()
+ALL = ["backend", "all-reduce", "engine"]
+
+
+class Checked(Fleet):
+    def fault(self, host, *words):
+        self.lab.on(host, "tee", f"{ROOT}/cache/faults", input=" ".join(words))
+
+    def runs(self, host="spark-1"):
+        """Those since the last call."""
+        listing = self.lab.on(host, "sh", "-c", 'cat "$0"; rm -f "$0"', f"{ROOT}/cache/runs").stdout
+        return [json.loads(line) for line in listing.splitlines()]
+
+    def ran(self, host="spark-1"):
+        return [run["name"] for run in self.runs(host)]
+
+    def checking(self):
+        active = "systemctl is-active --quiet sparkfleet-check"
+        return [host for host in HOSTS if self.lab.on(host, active, check=False).returncode == 0]
+
+    def reaches(self, source, port):
+        """Whether a connection to spark-1 from the controller, or from a host, is accepted."""
+        probe = f"import socket; socket.create_connection(({self.lab.host('spark-1').address!r}, {port}), 1)"
+        run = self.lab.run if source == "controller" else lambda *a, **k: self.lab.on(source, *a, **k)
+        return run("python3", "-c", probe, check=False).returncode == 0
+
+
+@pytest.fixture(scope="module")
+def fleet(new_module_lab, tmp_path_factory):
+    fleet, folder = Checked(new_module_lab(model=True), ROOT), tmp_path_factory.mktemp("stack")
+    files = {
+        "vllm/__init__.py": ENGINE,
+        "standins.py": STANDINS,
+        "s.pth": "import standins",
+    }
+    wheel = write_wheel(folder, "vllm", "1.0", files, scripts={"vllm": "vllm:main"})
+    fleet.use(stack=str(write_stack(folder, [wheel], fleet.lab.wheelhouse)), root=ROOT)
+    return fleet
+
+
+def test_a_dry_run_plans_them_and_a_skipped_one_never_runs(fleet):
+    planned = fleet.deploy("provision", "--dry", model=None, skip_checks=["all-reduce"]).stdout
+    assert [check for check in ALL if f"[check: {check}]" in planned] == ["backend", "engine"]
+    fleet.deploy("provision", model=None, skip_checks=ALL)
+    assert [fleet.ran(host) for host in HOSTS] == [[]] * 4
+
+
+def test_a_failure_names_its_node_and_cause_and_stops_before_the_copy(fleet):
+    fleet.fault("spark-2", "fused", "exllamav3", "linear", "reference")
+    failed = fleet.deploy("serve", check=False)
+    assert failed.returncode == 1
+    assert "spark-2: fused is wrong; exllamav3 is wrong" in failed.stdout
+    assert "add backend to sparkfleet_skip_checks" in failed.stdout
+
+    fleet.fault("spark-2", "fused")
+    fleet.fault("spark-3", "no-route")
+    failed = fleet.deploy("serve", check=False).stdout
+    assert "on spark-2: the experts run on exllamav3: fused is wrong" in failed
+    assert "fails the check all-reduce" in failed and "spark-3: it exited with status 1" in failed
+    assert "NCCL WARN ibv_modify_qp failed" in failed
+
+    fleet.fault("spark-3", "no-ninja")
+    failed = fleet.deploy("serve", check=False).stdout
+    assert "spark-3: vLLM exited with status 1" in failed and "FileNotFoundError: no ninja" in failed
+    assert fleet.ran() == ["backend", "backend", "all-reduce", "all-reduce", "engine"]
+    assert fleet.checking() == []
+    assert fleet.lab.on("spark-1", "find", ROOT, "-name", "*.safetensors").stdout == ""
+
+
+def test_strangers_reach_no_port_and_a_killed_controller_leaves_nothing(fleet):
+    fleet.fault("spark-3")
+    fleet.fault("spark-1", "hold-engine")
+    with fleet.lab.start_deploy("deploys/provision.py", "-y") as deploy:
+        wait_until(lambda: fleet.reaches("spark-1", 40404))
+        assert not fleet.reaches("controller", 40404)
+        fleet.lab.signal(deploy, signal.SIGKILL)
+    wait_until(lambda: not fleet.checking())
+    fleet.fault("spark-1")
+    fleet.runs()
+
+
+def test_they_run_as_the_service_and_each_rank_takes_its_own_backend(fleet):
+    fleet.deploy("serve")
+    check, service = fleet.runs()
+    assert (check["name"], service["name"]) == ("engine", "serve")
+    assert check["uid"] != 0
+    assert check["env"].pop("SPARKFLEET_DRAIN_FILE") != service["env"].pop("SPARKFLEET_DRAIN_FILE")
+    assert [check[part] for part in ("uid", "limits", "env")] == [
+        service[p] for p in ("uid", "limits", "env")
+    ]
+    backends = [fleet.runs(host)[-1]["env"]["SPARKFLEET_BACKEND"] for host in HOSTS[1:]]
+    assert backends == ["exllamav3", "fused", "fused"]
+
+    assert "No changes." in fleet.deploy("serve").stdout
+    status = fleet.deploy("status").stdout
+    assert "experts on spark-2: fused is wrong; exllamav3 is right" in status
+    assert fleet.ran() == []
+
+
+def test_beside_a_serving_model_they_leave_it_alone(fleet):
+    pids = fleet.pids()
+    fleet.fault("spark-1", "hold-engine")
+    variables = {"sparkfleet_engine_args": "--dtype float16 --chat-template /etc/template"}
+    with fleet.lab.start_deploy("deploys/provision.py", "-y", variables=variables) as deploy:
+        wait_until(lambda: fleet.reaches("spark-1", 40404))
+        assert not fleet.reaches("controller", 40404)
+        assert fleet.version() == "1.0"
+        fleet.fault("spark-1")
+        assert "engine passed" in deploy.communicate()[0]
+    (run,) = fleet.runs()
+    assert "float16" in run["argv"] and "/etc/template" not in run["argv"]
+    assert not {"--port=8000", "--master-port=29501"} & set(run["argv"])
+    assert (fleet.pids(), fleet.version()) == (pids, "1.0")
+    assert "meta skuid" in fleet.lab.on("spark-1", "nft list table inet sparkfleet").stdout
+
+
+def test_beside_a_serving_model_they_run_only_while_memory_allows(fleet):
+    def leave_free(gib):
+        fleet.lab.on(
+            "spark-1", f"sed 's/^MemAvailable:.*/MemAvailable: {gib << 20} kB/' /run/real 1<> /run/memory"
+        )
+
+    # Units have mount namespaces of their own, but one that starts later inherits this.
+    fleet.lab.on(
+        "spark-1", "cat /proc/meminfo | tee /run/real > /run/memory; mount --bind /run/memory /proc/meminfo"
+    )
+    fleet.use(engine_env={"NEW": "1"}, skip_checks=["memory"])
+    leave_free(3)
+    said = fleet.deploy("provision").stdout
+    assert "engine is put off: on spark-1 it needs 5 GiB beside the serving model, and 3 are free" in said
+    assert fleet.ran() == ["backend", "all-reduce"]
+
+    leave_free(9)
+    fleet.fault("spark-1", "hold-engine")
+    with fleet.lab.start_deploy("deploys/provision.py", "-y") as deploy:
+        wait_until(lambda: fleet.reaches("spark-1", 40404))
+        leave_free(0)
+        assert "engine is put off: on spark-1 memory ran short" in deploy.communicate()[0]
+    assert (deploy.returncode, fleet.checking(), fleet.version()) == (0, [], "1.0")
+
+    fleet.fault("spark-1")
+    fleet.deploy("stop")
+    assert "engine passed" in fleet.deploy("provision").stdout

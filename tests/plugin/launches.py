@@ -1,0 +1,23 @@
+"""Launches of the gb10 stack, made by the code that a deploy uses."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+from sparkfleet.release.launch import launch_of
+from sparkfleet.release.plan import Cluster, Run
+from sparkfleet.release.values import Network, StagedRelease
+from sparkfleet.site.settings import Settings
+from sparkfleet.site.stack import load_stack
+from sparkfleet_runtime.node.layout import Layout
+from tests.plugin.official import STACKS
+
+LAYOUT = Layout(Path("/opt/sparkfleet"))
+ADDRESSES = {f"spark-{number}": f"192.0.2.{number}" for number in range(1, 5)}
+
+
+def gb10_launch(ring=False, **settings):
+    members = dict.fromkeys(ADDRESSES, Settings(**settings))
+    nodes = [SimpleNamespace(name=name) for name in members]
+    cluster = Cluster("lab", load_stack(STACKS / "gb10.toml"), members, nodes)
+    staged = [StagedRelease(cluster, "release"), Network(cluster, ADDRESSES, {}, ring=ring)]
+    return launch_of(Run([cluster], dry=True, items=staged), cluster, "artifact")
