@@ -15,7 +15,7 @@ NVCC = "#!/bin/sh\necho 'Cuda compilation tools, release 13.0, V13.0.88'\n[ \"$1
 
 
 def build(folder):
-    """Fills `ubuntu` and `cuda` in the folder, and returns the fingerprint of the key that signs the latter."""
+    """Fills `ubuntu` and `cuda` in the folder, and returns the fingerprint of the latter's key."""
     ubuntu, cuda = folder / "ubuntu", folder / "cuda"
     _driver(ubuntu, DRIVER, "0ubuntu0.24.04.1")
     _package(ubuntu, META, "6.17.0-1032.32", {f"boot/vmlinuz-{KERNEL}": ""})

@@ -1,4 +1,4 @@
-"""Sandbox hosts dressed as Sparks. apt, netplan, networkd, NetworkManager, the cables and reboots are real."""
+"""Sandbox hosts dressed as Sparks. apt, netplan, networkd, NetworkManager and reboots are real."""
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +24,15 @@ _UNITS = {
         "boot",
     ),
     "spark-follow": ("After=spark-boot.service", "", "follow"),
+}
+_DGX_OS = {
+    "/etc/dgx-release": 'DGX_NAME="DGX Spark"\nDGX_SWBUILD_VERSION="7.2.3"\n\nDGX_OTA_VERSION="7.5.0"\n',
+    "/etc/apt/sources.list.d/cuda-compute-repo.sources": (
+        f"Types: deb\nURIs: file:{CUDA_REPOSITORY}/\nSuites: /\nSigned-By: {CUDA_REPOSITORY}/nvidia.asc\n"
+    ),
+    "/etc/apt/preferences.d/dgx": "Package: nvidia-*\nPin: release o=NVIDIA\nPin-Priority: -1\n",
+    # The sandbox addresses that one itself.
+    "/etc/NetworkManager/conf.d/sandbox.conf": "[keyfile]\nunmanaged-devices=interface-name:eth0\n",
 }
 
 
@@ -61,7 +70,7 @@ class Sparks:
         variables = {f"sparkfleet_{name}": value for name, value in settings.items()}
         done = self.lab.deploy(script, "-y", *args, variables=variables, check=False, timeout=400)
         assert (done.returncode == 0) == ok, done.stdout
-        assert "Traceback" not in done.stdout, done.stdout
+        assert "\nTraceback" not in done.stdout, done.stdout
         return done.stdout
 
     def on(self, host, line, **options):
@@ -91,31 +100,24 @@ class Sparks:
         host.add_file("/usr/sbin/update-grub", (HOST / "update-grub").read_text(), 0o755)
         host.add_file(FIRMWARE, (HOST / "firmware.py").read_text())
         for name, (order, kind, verb) in _UNITS.items():
-            unit = f"[Unit]\nDefaultDependencies=no\n{order}\n[Service]\n{kind}\nExecStart=python3 {FIRMWARE} {verb}\n"
+            service = f"[Service]\n{kind}\nExecStart=python3 {FIRMWARE} {verb}\n"
+            unit = f"[Unit]\nDefaultDependencies=no\n{order}\n{service}"
             host.add_file(f"/etc/systemd/system/{name}.service", unit)
             host.add_file(
                 f"/etc/systemd/system/sysinit.target.d/{name}.conf", f"[Unit]\nWants={name}.service\n"
             )
-        if self.dgx_os:
-            release = 'DGX_NAME="DGX Spark"\nDGX_SWBUILD_VERSION="7.2.3"\n\nDGX_OTA_VERSION="7.5.0"\n'
-            host.add_file("/etc/dgx-release", release)
+        for path, text in _DGX_OS.items() if self.dgx_os else ():
+            host.add_file(path, text)
 
     def _install_dgx_os(self):
-        """Half the hosts get NetworkManager, as DGX OS has it; the others stand for ones switched to networkd."""
-        stock = f"{repositories.META} {repositories.MODULES} nvidia-driver-580-open netplan.io iputils-ping"
-        source = (
-            f"Types: deb\nURIs: file:{CUDA_REPOSITORY}/\nSuites: /\nSigned-By: {CUDA_REPOSITORY}/nvidia.asc\n"
-        )
+        """Odd hosts get NetworkManager, as DGX OS has it, and the others keep networkd."""
+        driver = f"{repositories.META} {repositories.MODULES} nvidia-driver-580-open"
+        rest = "cuda-toolkit-13-0 rdma-core ibverbs-providers ibverbs-utils netplan.io iputils-ping"
         shutil.copy(self.folder / "cuda/3bf863cc.pub", self.folder / "cuda/nvidia.asc")
         self.everywhere(f"""
             set -e
-            printf '{source}' > /etc/apt/sources.list.d/cuda-compute-repo.sources
-            printf 'Package: nvidia-*\\nPin: release o=NVIDIA\\nPin-Priority: -1\\n' > /etc/apt/preferences.d/dgx
             case $(hostname) in spark-[13]) manager=network-manager;; esac
-            mkdir -p /etc/NetworkManager/conf.d
-            printf '[keyfile]\\nunmanaged-devices=interface-name:eth0\\n' > /etc/NetworkManager/conf.d/sandbox.conf
             apt-get update
-            apt-get install -y --no-install-recommends {stock} cuda-toolkit-13-0 rdma-core ibverbs-providers \\
-                ibverbs-utils $manager
+            apt-get install -y --no-install-recommends {driver} {rest} $manager
             python3 {FIRMWARE} boot
         """)

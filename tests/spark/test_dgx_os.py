@@ -1,4 +1,4 @@
-"""DGX OS on a ring: a drifted lab, somebody else's netplan, and serving. The tests share one lab, in order."""
+"""DGX OS on a ring: a drifted lab, somebody else's netplan, and serving. One lab, in order."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""From bare Ubuntu on a switch to provisioned, and then the faults of a switch. The tests share one lab, in order."""
+"""From bare Ubuntu on a switch to provisioned, and then the faults of a switch. One lab, in order."""
 
 import pytest
 

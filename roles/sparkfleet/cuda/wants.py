@@ -11,7 +11,7 @@ from sparkfleet_runtime.node.layout import USER
 UBUNTU = "ubuntu 24.04"
 # Without the providers, which libibverbs only recommends, NCCL sees no device.
 RDMA = ("rdma-core", "ibverbs-providers", "ibverbs-utils")
-GRUB = "/etc/default/grub.d/99-sparkfleet.cfg"
+GRUB = "/etc/default/grub.d/zz-sparkfleet.cfg"
 PINS = "/etc/apt/preferences.d/sparkfleet-cuda"
 SYSCTLS = "/etc/sysctl.d/90-sparkfleet.conf"
 LIMITS = "/etc/security/limits.d/90-sparkfleet.conf"

@@ -10,12 +10,13 @@ from sparkfleet.release.agent import Node
 from sparkfleet.release.plan import Problem
 from sparkfleet.release.values import Network
 from sparkfleet_runtime.node.fabric.addresses import bare
+from sparkfleet_runtime.node.fabric.connectx import Port
 from sparkfleet_runtime.node.fabric.probes import MTU, Echo
 from sparkfleet_runtime.node.fabric.survey import Survey
 
 SPEED = 200_000
 REPLACE = "set sparkfleet_fabric_replace: true to have it configured"
-Target = tuple[Node, str | None, str]  # a peer, the port that leads to it, and its address
+Target = tuple[Node, str | None, str]  # a peer, our address on the fabric, and its address
 
 
 def cables(node: Node, survey: Survey) -> Iterator[Problem]:
@@ -69,12 +70,17 @@ def adopted(network: Network, surveys: Surveys) -> Iterator[Problem]:
     yield Problem(None, "netplan", f"{found}, and {whose}. Check the cables and mend that, or {REPLACE}.")
 
 
+def is_management(node: Node, survey: Survey, port: Port) -> bool:
+    held = [*map(bare, port["addresses"]), *port["addresses6"]]
+    return node.facts["ssh_address"] in held or ("default", port["name"]) in map(tuple, survey["routes"])
+
+
 def obstacles(node: Node, survey: Survey) -> Iterator[Problem]:
     """To our configuring the ports."""
-    routes, ours = list(map(tuple, survey["routes"])), block(node.settings)
+    ours = block(node.settings)
     for port in survey["ports"]:
-        name, held = port["name"], [*map(bare, port["addresses"]), *port["addresses6"]]
-        if node.facts["ssh_address"] in held or ("default", name) in routes:
+        name = port["name"]
+        if is_management(node, survey, port):
             found = f"{name} carries SSH or the default route, so sparkfleet will not configure the fabric"
             yield Problem(node, "management", f"{found}. Manage the host over its other network.")
         if port["master"]:
@@ -83,7 +89,7 @@ def obstacles(node: Node, survey: Survey) -> Iterator[Problem]:
         found = f"{path} configures other interfaces too, so sparkfleet will not replace it"
         yield Problem(node, "netplan", f"{found}. Take the ConnectX ports out of it by hand.")
     names = [port["name"] for port in survey["ports"]]
-    for destination, name in routes:
+    for destination, name in survey["routes"]:
         # The halves of the address space, which a VPN takes, are default routes by another name.
         subnet = IPv4Network("0.0.0.0/0" if destination == "default" else destination)
         if name not in names and subnet.prefixlen > 1 and subnet.overlaps(ours):
@@ -93,9 +99,9 @@ def obstacles(node: Node, survey: Survey) -> Iterator[Problem]:
 
 def targets(node: Node, assignment: Assignment, network: Network) -> Iterator[Target]:
     for peer in (peer for peer in assignment if peer is not node):
-        for port, own in assignment[node].items():
+        for own in assignment[node].values():
             near = (a for a in assignment[peer].values() if IPv4Interface(a).ip in IPv4Interface(own).network)
-            yield from ((peer, port, bare(address)) for address in list(near)[:1])
+            yield from ((peer, bare(own), bare(address)) for address in list(near)[:1])
         if network.ring:
             yield peer, None, network.rendezvous[peer.name]
 
@@ -103,9 +109,9 @@ def targets(node: Node, assignment: Assignment, network: Network) -> Iterator[Ta
 def echoes(node: Node, results: dict[Target, Echo], small: set[Node]) -> Iterator[Problem]:
     """`small` are the nodes whose own MTU is reported already."""
     failures: dict[tuple[Echo, bool], dict[Node, list[str]]] = {}
-    for (peer, port, address), echo in results.items():
+    for (peer, source, address), echo in results.items():
         if echo == "none" or (echo == "small" and small.isdisjoint({node, peer})):
-            failures.setdefault((echo, bool(port)), {}).setdefault(peer, []).append(address)
+            failures.setdefault((echo, bool(source)), {}).setdefault(peer, []).append(address)
     for (echo, on_fabric), peers in failures.items():
         whom = ", ".join(f"{peer} ({', '.join(addresses)})" for peer, addresses in peers.items())
         if not on_fabric:

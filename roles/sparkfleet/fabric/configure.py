@@ -14,6 +14,7 @@ from sparkfleet.release.plan import Change, Cluster, Problem, Run
 from sparkfleet.release.steps import problem_lines
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import apt
+from sparkfleet_runtime.node.fabric import arp
 from sparkfleet_runtime.node.fabric import netplan as node_netplan
 
 _TRIES = 3  # a new MTU may take the link down for a moment
@@ -23,6 +24,22 @@ def tools(links: Links, *packages: str) -> Iterator[Change]:
     for node, seen in links.surveys.items():
         if missing := [name for name in seen["missing_packages"] if name in packages]:
             yield Change([node], f"install {', '.join(missing)}", partial(node.call, apt.install, missing))
+
+
+def own_answers(links: Links) -> Iterator[Change]:
+    """Also beside a configuration that we keep: it changes no address."""
+    ports = {
+        node: [port["name"] for port in seen["ports"] if not checks.is_management(node, seen, port)]
+        for node, seen in links.surveys.items()
+        if "arp" not in node.settings.skip_checks
+    }
+
+    def restrict() -> None:
+        each(lacking, lambda node: node.call(arp.restrict, ports[node]))
+        each(ports, lambda node: node.call(arp.forget, ports[node]))
+
+    if lacking := [n for n in ports if ports[n] and links.surveys[n]["arp_rules"] != arp.render(ports[n])]:
+        yield Change(lacking, f"have each port answer ARP for itself alone, in {arp.SYSCTLS}", restrict)
 
 
 def addresses(links: Links, assignment: Assignment) -> Iterator[Change]:

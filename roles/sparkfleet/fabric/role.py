@@ -20,7 +20,7 @@ def _cluster(run: Run, cluster: Cluster) -> Iterator[Item]:
         yield _without_connectx(seen)
         yield from (Cell(cluster, node, "fabric", "tcp") for node in cluster.nodes)
         return
-    items = list(_with_connectx(run, seen))
+    items = [*configure.own_answers(seen), *_with_connectx(run, seen)]
     yield from items
     yield from nccl.problems(cluster, ring=any(isinstance(item, Network) and item.ring for item in items))
     yield from (_cell(run, seen, node, items) for node in cluster.nodes)

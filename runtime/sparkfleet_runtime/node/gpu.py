@@ -11,6 +11,7 @@ from sparkfleet_runtime.node.ports import is_ours
 from sparkfleet_runtime.node.process import MISSING, TIMED_OUT, run
 
 SECONDS = 20
+_DESKTOP = "gnome-"  # whose remote desktop encodes with CUDA
 # A hung nvidia-smi cannot be killed, so one is all that a deploy leaves behind.
 _hung: list[subprocess.CompletedProcess[str]] = []
 
@@ -48,12 +49,13 @@ def usage(layout: Layout, device: str) -> Usage:
     rows = _rows(done.stdout) if done and not done.returncode else []
     own, memory = _own_processes(), facts.meminfo()
     mebibytes = [size for pid, size, _ in rows if pid in own]
+    others = {pid: Path(name).name for pid, _, name in rows if pid not in own}
     known = all(size.isdigit() for size in mebibytes)
     return Usage(
         total=memory["MemTotal"],
         available=memory["MemAvailable"],
         ours=sum(own.values()) + (sum(map(int, mebibytes)) << 20) if known else None,
-        others=[f"{Path(name).name} (pid {pid})" for pid, _, name in rows if pid not in own],
+        others=[f"{name} (pid {pid})" for pid, name in others.items() if not name.startswith(_DESKTOP)],
     )
 
 

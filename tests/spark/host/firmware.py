@@ -1,7 +1,7 @@
 """Runs in a sandbox host, and shows it the /sys and /proc of a Spark. All values are made up.
 
-`boot` takes the kernel, its flags and the driver from the host's disk, as a real boot would. `follow` keeps the
-GID tables in step with the addresses. Every mount is the host's own, over plain files in its /run.
+`boot` takes the kernel, its flags and the driver from the host's disk, as a real boot would. `follow` keeps
+the GID tables in step with the addresses. Every mount is the host's own, over plain files in its /run.
 """
 
 import json

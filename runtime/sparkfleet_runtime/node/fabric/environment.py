@@ -13,7 +13,8 @@ WAIT_SECONDS = 60
 
 
 def for_rank(layout: Layout, launch: Launch, rank: int) -> dict[str, str]:
-    address = launch["addresses"][rank]
+    address, cuda = launch["addresses"][rank], launch["device"] == "cuda"
+    ports = _ready_ports(launch) if cuda else []
     interface = _holder(address)
     variables = {
         "VLLM_HOST_IP": address,
@@ -22,12 +23,10 @@ def for_rank(layout: Layout, launch: Launch, rank: int) -> dict[str, str]:
         "NCCL_SOCKET_IFNAME": f"={interface}",  # without the sign, names are prefixes
         "NCCL_SOCKET_FAMILY": "AF_INET",
     }
-    if launch["device"] != "cuda":
-        return variables
-    if library := launch["nccl"]:
+    if cuda and (library := launch["nccl"]):
         # vLLM loads NCCL by path, and torch by name.
         variables |= {"VLLM_NCCL_SO_PATH": library, "LD_PRELOAD": library}
-    if ports := _ready_ports(launch):
+    if ports:
         variables |= nccl.RDMA | {"NCCL_IB_HCA": "=" + ",".join(str(port["rdma"]) for port in ports)}
     if ports and launch["ring"]:
         prefix = min(int(port["addresses"][0].partition("/")[2]) for port in ports)

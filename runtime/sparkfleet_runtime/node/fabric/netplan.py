@@ -21,7 +21,6 @@ from sparkfleet_runtime.node.process import run, tail
 
 # Last in order, so that it overrides what an installer wrote for the same ports.
 OWN = Path("/etc/netplan/99-sparkfleet.yaml")
-SYSCTLS = Path("/etc/sysctl.d/90-sparkfleet-fabric.conf")
 RETIRED = ".replaced"
 _FOLDERS = ("lib/netplan", "etc/netplan", "run/netplan")
 _GENERATED = ("run/systemd/network/*.network", "run/NetworkManager/system-connections/*")
@@ -77,11 +76,7 @@ def configure(
             made = (new / name).stat()
             files.write(Path("/", name), after[name], made.st_mode & 0o777)
             os.chown(Path("/", name), made.st_uid, made.st_gid)
-    # Twins share a wire. Each must answer for its own address alone, or RDMA goes to the wrong one.
-    arp = (f"net/ipv4/conf/{name}/arp_ignore = 1\nnet/ipv4/conf/{name}/arp_announce = 2\n" for name in wanted)
-    files.write(SYSCTLS, "".join(arp))
-    run(["sysctl", "--quiet", f"--load={SYSCTLS}"], check=False)
-    _activate(list(wanted), release)
+    _activate(list(wanted), release, managed="renderer: NetworkManager" in text)
     _await_addresses(wanted)
 
 
@@ -104,8 +99,7 @@ def _generate(root: Path, text: str | None, without: Sequence[str]) -> dict[str,
     return {str(path.relative_to(root)): path.read_text() for path in made}
 
 
-def _activate(names: list[str], release: list[str]) -> None:
-    managed = uses_network_manager(names)
+def _activate(names: list[str], release: list[str], managed: bool) -> None:
     if managed:
         run(["nmcli", "connection", "reload"])
     else:

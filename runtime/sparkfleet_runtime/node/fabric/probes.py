@@ -19,7 +19,7 @@ Echo = Literal["ok", "small", "none"]  # "small": only small packets come back
 
 
 def ping(layout: Layout, targets: list[tuple[str | None, str]]) -> list[Echo]:
-    """Each target is an interface and an address. Through a named interface the packets are jumbo."""
+    """Each target is the address to send from, and the one to reach. With the former, packets are jumbo."""
     with ThreadPoolExecutor(len(targets) or 1) as pool:
         return list(pool.map(lambda target: _echo(*target), targets))
 
@@ -48,13 +48,13 @@ def neighbours(
     return {name: sorted(ranks - {rank}) for name, ranks in heard.items()}
 
 
-def _echo(interface: str | None, address: str) -> Echo:
+def _echo(source: str | None, address: str) -> Echo:
     def answers(*options: str) -> bool:
-        through = ["-I", interface] if interface else []
+        through = ["-I", source] if source else []
         once = ["-n", "-q", "-c1", "-i0.3", "-w2"]  # until one reply, for two seconds
         return not run(["ping", *once, *through, *options, address], timeout=10, check=False).returncode
 
-    if not interface:
+    if not source:
         return "ok" if answers() else "none"
     jumbo = ("-Mdo", f"-s{MTU - _IP_AND_ICMP_HEADERS}")
     if answers(*jumbo):

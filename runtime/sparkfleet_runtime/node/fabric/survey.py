@@ -4,7 +4,7 @@ import shutil
 from typing import TypedDict
 
 from sparkfleet_runtime.node import files
-from sparkfleet_runtime.node.fabric import addresses, connectx, netplan
+from sparkfleet_runtime.node.fabric import addresses, arp, connectx, netplan
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.process import SYSTEM_PATH
 
@@ -18,6 +18,7 @@ class Survey(TypedDict):
     own_netplan: str
     other_netplans: dict[str, str]  # by path
     network_manager: bool
+    arp_rules: str
     missing_packages: list[str]
 
 
@@ -32,5 +33,6 @@ def survey(layout: Layout) -> Survey:
         own_netplan=files.read(netplan.OWN) or "",
         other_netplans=netplan.mentioning(ports),
         network_manager=bool(ports) and netplan.uses_network_manager(names),
+        arp_rules=files.read(arp.SYSCTLS) or "",
         missing_packages=[name for tool, name in _TOOLS.items() if not shutil.which(tool, path=SYSTEM_PATH)],
     )
