@@ -11,7 +11,7 @@ from sparkfleet.site.stack import load_stack
 from sparkfleet_runtime.node.layout import Layout
 from tests.plugin.official import STACKS
 
-LAYOUT = Layout(Path("/opt/sparkfleet"))
+LAYOUT = Layout(Path("/nonexistent/sparkfleet"))
 ADDRESSES = {f"spark-{number}": f"192.0.2.{number}" for number in range(1, 5)}
 
 

@@ -11,6 +11,7 @@ from sparkfleet.checks.small_model import SMALL_MODELS
 from sparkfleet.release import index
 from sparkfleet.site.lock import load_lock
 from sparkfleet.site.stack import load_stack
+from sparkfleet_runtime.node.checks import engine
 from sparkfleet_runtime.node.checks.probes import NCCL_LOG
 from sparkfleet_runtime.node.fabric import addresses, connectx
 from sparkfleet_runtime.node.serving.launch import command, environment
@@ -35,6 +36,7 @@ import vllm.envs
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 from sparkfleet_runtime.errors import InputError
+from tests.plugin.frontend import complete
 from tests.plugin.inside import configure, flags, parse, summary
 
 def refusal(arguments):
@@ -52,8 +54,9 @@ result = {
         ToolParserManager.get_tool_parser(head.tool_call_parser).__name__,
     ],
     "overridden": vars(parse(given["overridden"])),
-    "variables": {name: getattr(vllm.envs, name, None) for name in given["variables"]},
+    "variables": {name: getattr(vllm.envs, name, None) for name in given["variables"] if "VLLM" in name},
     "configs": {name: summary(configure(arguments)) for name, arguments in given["configs"].items()},
+    "completion": complete(given["configs"]["check"], given["request"]),
     "refusals": {flag: refusal([*given["ranks"][0], flag]) for flag in given["refused"]},
 }
 """
@@ -89,12 +92,13 @@ def given(tmp_path_factory, variables):
         "ranks": ranks,
         "overridden": command(LAYOUT, gb10_launch(engine_args=OVERRIDES), 0, model)[2:],
         "configs": {"head": ranks[0], "last": ranks[3], "check": check},
+        "request": engine.request(launch["served_name"], small.prompt_tokens),
         "refused": list(REFUSED),
         # Without the two that would send this machine's vLLM elsewhere.
         "variables": {
             name: value
             for name, value in variables.items()
-            if name.startswith("VLLM_") and name not in ("VLLM_CACHE_ROOT", "VLLM_HOST_IP")
+            if name.startswith(("VLLM_", "SPARKFLEET_")) and name not in ("VLLM_CACHE_ROOT", "VLLM_HOST_IP")
         },
     }
 
@@ -146,6 +150,12 @@ def test_the_engine_check_has_the_real_models_shapes_and_cache_type(found):
     assert len(set(check["text"]["layer_types"])) == len(set(check["text"]["mlp_layer_types"])) == 2
 
 
+def test_the_server_takes_the_engine_checks_request_without_a_tokenizer(found):
+    status, reply = found["completion"]
+    assert status == 200, reply
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (3000, 4)
+
+
 @pytest.mark.parametrize("flag", REFUSED)
 def test_what_the_experts_cannot_do_is_refused_before_any_worker_starts(found, flag):
     assert REFUSED[flag] in found["refusals"][flag]
@@ -155,7 +165,7 @@ def test_vllm_declares_its_variables_and_reads_their_values(given, found, variab
     declared = (official.sources() / "envs.py").read_text()
     assert [name for name in variables if name.startswith("VLLM_") and f'"{name}":' not in declared] == []
     read = {name: str(int(v) if isinstance(v, bool) else v) for name, v in found["variables"].items()}
-    assert read == given["variables"]
+    assert read and read.items() <= given["variables"].items()
 
 
 def test_the_locked_nccl_knows_its_variables(variables):

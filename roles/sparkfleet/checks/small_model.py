@@ -28,6 +28,7 @@ class SmallModel:
             "dtype": "bfloat16",
             "num_hidden_layers": 4,
             "index_kpool": 4,
+            "moe_router_dtype": "float32",
             # vLLM reads these, and transformers has no default for them.
             "topk_method": "noaux_tc",
             "scoring_func": "sigmoid",

@@ -34,11 +34,15 @@ def generate(layout: Layout, order: Order) -> Outcome:
     raise SparkfleetError(f"vLLM {how_it_ended(engine.returncode)}")
 
 
+def request(model: str, prompt_tokens: int) -> dict[str, object]:
+    prompt = [1 + position % 200 for position in range(prompt_tokens)]
+    return {"model": model, "prompt": prompt, "max_tokens": _TOKENS, "temperature": 0, "ignore_eos": True}
+
+
 def _completes(layout: Layout, order: Order) -> bool:
     """False while the server does not listen, or if it dies of the request."""
     launch = order["launch"]
-    prompt = [1 + position % 200 for position in range(order["prompt_tokens"])]
-    body = {"model": launch["served_name"], "prompt": prompt, "max_tokens": _TOKENS, "ignore_eos": True}
+    body = request(launch["served_name"], order["prompt_tokens"])
     headers = {"Content-Type": b"application/json"}
     if key := files.read(api.key_file(layout)):
         headers["Authorization"] = f"Bearer {key}".encode()

@@ -50,7 +50,8 @@ def command(layout: Layout, launch: Launch, rank: int, model: Path | None = None
 def environment(layout: Layout, launch: Launch, rank: int) -> dict[str, str]:
     """The whole of it: nothing is inherited."""
     variables = local_environment(layout, launch) | fabric.for_rank(layout, launch, rank) | launch["env"]
-    return variables | api.guard_variables(layout, launch)
+    # vLLM's other server runs no middleware, and so would not ask for the key.
+    return variables | api.guard_variables(layout, launch) | {"VLLM_USE_RUST_FRONTEND": "0"}
 
 
 def local_environment(layout: Layout, launch: Launch) -> dict[str, str]:
