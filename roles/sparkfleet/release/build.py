@@ -72,10 +72,11 @@ class Build:
         return max(sizes, default=0) + GIB // 4 + (typical // 3 if compiling else 0)
 
     def run(self) -> None:
-        each(self.lacking, self._create)
-        # Builds come last, so that they see the other sources.
-        for name in sorted(self.stack.sources, key=lambda name: self.stack.sources[name].needs_build):
-            self._add_source(name)
+        with self.supply.turn:
+            each(self.lacking, self._create)
+            # Builds come last, so that they see the other sources.
+            for name in sorted(self.stack.sources, key=lambda name: self.stack.sources[name].needs_build):
+                self._add_source(name)
         each(self.lacking, self._finish)
 
     def repair(self, node: Node) -> None:

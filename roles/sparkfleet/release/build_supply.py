@@ -5,6 +5,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from gevent.lock import Semaphore
+
 from sparkfleet.release.agent import Node, blocking, each
 from sparkfleet.release.archives import origin_of
 from sparkfleet.release.index import UV, Platform, sha256, wheel
@@ -19,6 +21,7 @@ class Supply:
     def __init__(self) -> None:
         self.surveys: dict[Node, Survey] = {}
         self.makers: dict[str, Node] = {}  # by key, the node that the plan has compile it
+        self.turn = Semaphore()  # one build at a time, since a later one may count on its results
 
     def holders(self, key: str) -> list[Node]:
         return [node for node, survey in self.surveys.items() if key in survey["stored"]]

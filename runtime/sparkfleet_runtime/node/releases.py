@@ -90,11 +90,16 @@ def _drop_unlinked_packages(layout: Layout) -> None:
     """uv keeps every version for ever. Environments hard-link its files, so one link means no user."""
     trash = layout.root / "builds/work/dropped"
     shutil.rmtree(trash, ignore_errors=True)
-    for file in list(layout.root.glob("builds/uv-cache/archive-*/*/*.dist-info/METADATA")):
-        if file.exists() and file.stat().st_nlink == 1:
-            # uv fetches a missing package again, but would install a half-deleted one.
-            trash.parent.mkdir(exist_ok=True)
-            shutil.rmtree(file.parents[1].rename(trash))
+    cache = layout.root / "builds/uv-cache"
+    described = cache.glob("archive-*/*/*.dist-info/METADATA")
+    unused = {file.parents[1].resolve() for file in described if file.stat().st_nlink == 1}
+    # uv trusts its pointers to a package, so they go first.
+    for link in [path for path in cache.glob("wheels-*/**/*") if path.resolve() in unused]:
+        for suffix in (".rev", ".http", ""):
+            link.with_name(link.name + suffix).unlink(missing_ok=True)
+    for package in unused:
+        trash.parent.mkdir(exist_ok=True)
+        shutil.rmtree(package.rename(trash))  # renamed, so that a kill leaves no half of it
 
 
 def _read_record(release: Path) -> dict[str, Any] | None:
