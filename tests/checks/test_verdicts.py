@@ -10,13 +10,15 @@ from pathlib import Path
 import pytest
 
 from sparkfleet.checks.small_model import SMALL_MODELS
+from sparkfleet.checks.trial import Trial
+from sparkfleet.site.settings import Settings
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import files
-from sparkfleet_runtime.node.checks import probes, stamps
+from sparkfleet_runtime.node.checks import probes, stamps, unit
 from sparkfleet_runtime.node.fabric import environment
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.serving.launch import local_environment
-from tests.plugin.launches import gb10_launch
+from tests.plugin.launches import gb10_launch, gb10_run
 
 FUSED = {"state": "passed", "text": "fused is right", "backend": "fused"}
 
@@ -126,3 +128,29 @@ def test_the_real_all_reduce_sums_over_ranks():
     ranks = [subprocess.Popen([*command, rank, "2"], stdout=subprocess.PIPE, env=env) for rank in "01"]
     for rank in ranks:
         assert json.loads(rank.communicate()[0].splitlines()[-1])["correct"] is True
+
+
+class Passing:
+    """A node on which the backend check ends at once, with `backend`."""
+
+    def __init__(self, rank, backend, layout):
+        self.name, self.rank, self.settings, self.layout = f"spark-{rank + 1}", rank, Settings(), layout
+        self.answers = {unit.free_ports: {}, unit.outcome: FUSED | {"backend": backend}}
+
+    def call(self, function, *args):
+        on_the_unit = function.__module__ == unit.__name__
+        return self.answers.get(function) if on_the_unit else function(self.layout, *args)
+
+
+@pytest.mark.parametrize("odd", ["exllamav3", "linear"])
+def test_nodes_may_differ_in_backend_but_not_about_cuda_graphs(tmp_path, odd):
+    nodes = [Passing(rank, odd if rank == 2 else "fused", Layout(tmp_path / str(rank))) for rank in range(4)]
+    run = gb10_run(nodes)
+    trial = Trial(run, run.clusters[0])
+    if odd == "linear":
+        with pytest.raises(SparkfleetError, match=r"spark-3: unlike the others.* set sparkfleet_backend"):
+            trial.perform("backend", nodes)
+        assert list(tmp_path.rglob("checks.json")) == []
+    else:
+        trial.perform("backend", nodes)
+        assert [told(node.layout, gb10_launch()) for node in nodes] == ["fused", "fused", odd, "fused"]

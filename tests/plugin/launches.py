@@ -15,9 +15,14 @@ LAYOUT = Layout(Path("/nonexistent/sparkfleet"))
 ADDRESSES = {f"spark-{number}": f"192.0.2.{number}" for number in range(1, 5)}
 
 
-def gb10_launch(ring=False, **settings):
+def gb10_run(nodes, ring=False, **settings):
+    """A deploy that has planned the fabric and the release."""
     members = dict.fromkeys(ADDRESSES, Settings(**settings))
-    nodes = [SimpleNamespace(name=name) for name in members]
     cluster = Cluster("lab", load_stack(STACKS / "gb10.toml"), members, nodes)
     staged = [StagedRelease(cluster, "release"), Network(cluster, ADDRESSES, {}, ring=ring)]
-    return launch_of(Run([cluster], dry=True, items=staged), cluster, "artifact")
+    return Run([cluster], dry=True, items=staged)
+
+
+def gb10_launch(**options):
+    run = gb10_run([SimpleNamespace(name=name) for name in ADDRESSES], **options)
+    return launch_of(run, run.clusters[0], "artifact")
