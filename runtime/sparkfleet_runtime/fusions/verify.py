@@ -1,5 +1,6 @@
 """Whether the fusions run on this host, whether they are right, and what they gain."""
 
+import copy
 import statistics
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -39,7 +40,7 @@ def _compare(model: Any) -> Report:
     from . import decode, guards
 
     with explained("the model does not run, even without the fusions"):
-        plain = decode.results(model)
+        plain, exact = decode.results(model), decode.results(copy.deepcopy(model).float())
     _turn_on(model)
     guards.launches.clear()
     with explained("the model does not run with the fusions"):
@@ -47,9 +48,6 @@ def _compare(model: Any) -> Report:
     launches = {fusion: guards.launches[fusion] for fusion in switch.FUSIONS}
     if idle := [fusion for fusion, count in launches.items() if not count]:
         return Report("active", f"the decode never reached {', '.join(idle)}.", launches=launches)
-    ratio = None if flaggems.interpreted() else _speed_ratio(model)
-    switch.turn_off()
-    exact = decode.results(model.float())
     errors = {name: (_error(plain[name], exact[name]), _error(fused[name], exact[name])) for name in exact}
     for name, (usual, found) in errors.items():
         if not found <= _SLACK * usual + _ROUNDING:  # NaN fails too
@@ -57,6 +55,7 @@ def _compare(model: Any) -> Report:
             return Report("active", reason, launches=launches)
     usual, found = errors[f"logits of step {decode.STEPS}"]
     logits = {"plain": round(usual, 5), "fused": round(found, 5)}
+    ratio = None if flaggems.interpreted() else _speed_ratio(model)
     return Report("verified", f"logits and hidden states match{_speed(ratio)}.", ratio, launches, logits)
 
 

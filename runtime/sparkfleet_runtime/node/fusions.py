@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -13,7 +14,7 @@ from sparkfleet_runtime.node.process import progress, run, tail
 FORMAT = 1
 GROUP = "fusions"
 _HOOK = "sparkfleet-fusions.pth"
-_HOOK_LINE = "import sparkfleet_runtime.fusions.automatic as fusions; fusions.install()\n"
+HOOK_LINE = "import sparkfleet_runtime.fusions.automatic as fusions; fusions.install()\n"
 _VERIFY_SECONDS = 900  # with the kernels' first compilation
 
 
@@ -36,7 +37,7 @@ def survey(layout: Layout) -> Survey:
     return {
         "outcome": _last_outcome(layout),
         "current": current.resolve().parent.name if whole else None,
-        "on": any(files.read(hook) == _HOOK_LINE for hook in _hooks(current)),
+        "on": any(files.read(hook) == HOOK_LINE for hook in _hooks(current)),
     }
 
 
@@ -58,7 +59,7 @@ def adopt(layout: Layout, id: str, inputs: str) -> Outcome:
     )
     for hook in _hooks(venv):
         if is_gain(outcome):
-            files.write(hook, _HOOK_LINE)
+            files.write(hook, HOOK_LINE)
         else:
             hook.unlink(missing_ok=True)
     _make_current(layout, venv)
@@ -96,7 +97,12 @@ def _verify(layout: Layout, venv: Path) -> dict[str, Any]:
         report: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
     except (IndexError, ValueError):
         # A kernel can take the whole process down, as with an instruction that these cores lack.
-        reason = f"verify ended with status {done.returncode}.{tail(done.stderr, 5)}"
+        how = (
+            f"was killed by {signal.Signals(-done.returncode).name}"
+            if done.returncode < 0
+            else "gave no result"
+        )
+        reason = f"verify {how}.{tail(done.stderr, 5)}"
         return {"state": "installed", "reason": reason, "speed_ratio": None}
     return report
 
