@@ -45,7 +45,7 @@ def raise_links(layout: Layout, names: list[str]) -> None:
         run(["ip", "link", "set", "dev", name, "up"])
     deadline = time.monotonic() + _SECONDS
     while time.monotonic() < deadline:
-        carriers = [port["carrier"] for port in _ports() if port["name"] in names]
+        carriers = [port["carrier"] for port in _ports()]
         if all(carriers):
             return
         if any(carriers):  # the other socket may have no cable
