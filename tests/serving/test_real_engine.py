@@ -70,9 +70,13 @@ def test_a_good_upgrade_is_proved(fleet, tmp_path):
     assert fleet.request(timeout=60)
 
 
-def test_a_patch_that_kills_the_engine_is_undone(fleet, tmp_path):
-    before = fleet.state()["current"]
-    failed = fleet.deploy("upgrade", stack=stack_with(tmp_path, FATAL), check=False)
+def test_a_patch_that_kills_the_engine_is_caught_early_or_else_undone(fleet, tmp_path):
+    before, pids, stack = fleet.state()["current"], fleet.pids(), stack_with(tmp_path, FATAL)
+    caught = fleet.deploy("upgrade", stack=stack, check=False)
+    assert (caught.returncode, "this patch breaks rank 2" in caught.stdout) == (1, True)
+    assert fleet.pids() == pids
+
+    failed = fleet.deploy("upgrade", stack=stack, skip_checks=["engine"], check=False)
     assert failed.returncode == 1
     assert "spark-3's log:" in failed.stdout
     assert "this patch breaks rank 2" in failed.stdout
