@@ -1,18 +1,7 @@
 """Takes the hosts, bare or serving, to an endpoint that runs what the inventory describes."""
 
-from sparkfleet import artifacts, checks, cuda, fabric, fusions, patches, preflight, serving, sources, system
+from sparkfleet import fusions, serving
 from sparkfleet.release.apply import apply
+from sparkfleet.stages import STAGE
 
-apply(
-    preflight.hosts,
-    system.base,
-    cuda.driver,
-    fabric.links,
-    patches.series,
-    sources.release,
-    checks.release,
-    artifacts.sync,
-    preflight.capacity,
-    serving.serve,
-    fusions.environment,
-)
+apply(*STAGE, serving.serve, fusions.environment)
