@@ -7,7 +7,9 @@ from tests.sync.support import MIB, Site, tiny_stack, write_model
 
 @pytest.fixture(scope="session")
 def pristine(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("model"), ballast=4, size=6 * MIB)
+    root = write_model(tmp_path_factory.mktemp("model"), ballast=4, size=6 * MIB)
+    (root / "leer; größe $0").touch()
+    return root
 
 
 @pytest.fixture

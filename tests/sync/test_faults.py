@@ -65,6 +65,15 @@ def test_a_disk_that_fills_up_is_named_with_its_shortfall(site, lab, model):
     assert_resumes(site, model, "spark-2")
 
 
+def test_a_disk_that_is_too_small_is_refused_before_anything_moves(site, lab, model):
+    lab.on("spark-4", "mkdir", "-p", site.root)
+    lab.on("spark-4", "mount", "-t", "tmpfs", "-o", "size=12m", "small", site.root)
+    result = site.sync(model, check=False)
+    assert result.returncode == 1
+    assert re.search(r"spark-4: needs .* under .* free", result.stdout)
+    assert not any(map(site.incoming, HOSTS))
+
+
 def test_peers_are_served_only_with_the_runs_password_which_no_command_line_shows(site, lab, model):
     with start_slowly(site, model, "spark-2") as deploy:
         (address,) = listening(lab, "spark-1")

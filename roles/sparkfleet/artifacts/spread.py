@@ -1,6 +1,7 @@
 """Carries out a swarm's moves until every node holds the artifact, or cannot get further."""
 
 import secrets
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -17,6 +18,7 @@ from sparkfleet_runtime.node.transfer import copies, peers, pool, staging
 from sparkfleet_runtime.node.transfer.manifest import sizes
 
 _TRIES = 3
+_STAGGER = 0.5  # seconds
 
 
 class Spread:
@@ -26,6 +28,7 @@ class Spread:
         entry = origin.entry.name if origin.entry else None
         self._swarm = Swarm(list(self._nodes), sizes(origin.files), routes, entry)
         self._ledger = Ledger(origin, self._swarm)
+        self._begun = Counter[str]()  # moves over the network, by node
         self._password = secrets.token_hex(32)
         self._places: dict[str, dict[str, list[str]]] = {}
         self._ports: dict[str, dict[str, int]] = {}
@@ -111,11 +114,17 @@ class Spread:
             if move.kind is Kind.ADOPT:
                 places = {digest: self._places[node.name][digest] for digest in move.sizes}
                 self._swarm.held[node.name].update(node.call(copies.adopt, places))
-            elif move.kind is Kind.ENTER:
-                self._enter(move)
             else:
-                self._pull(move)
+                self._stagger(move)
+                (self._enter if move.kind is Kind.ENTER else self._pull)(move)
         self._swarm.end(move)
+
+    def _stagger(self, move: Move) -> None:
+        """Streams that start together also stop together to hash, and then the link is idle."""
+        earlier = self._begun[move.node]
+        self._begun[move.node] += 1
+        if earlier < self._swarm.streams:
+            gevent.sleep(earlier * _STAGGER)
 
     def _enter(self, move: Move) -> None:
         receipt = self._origin.fetch(move.sizes)

@@ -32,7 +32,7 @@ class Move:
 
 def streams_for(sizes: Iterable[int]) -> int:
     """Streams fill a fast link, but each node lags its sender by the files in flight: about 1 in 20."""
-    return max(3, min(8, sum(size >= _BATCH_BYTES for size in sizes) // 20))
+    return max(2, min(8, sum(size >= _BATCH_BYTES for size in sizes) // 20))
 
 
 class Swarm:
@@ -46,7 +46,7 @@ class Swarm:
         self.failed: set[str] = set()  # these take no more files
         self._busy: dict[str, set[str]] = {node: set() for node in nodes}
         self._running = Counter[tuple[str, bool]]()
-        self._streams = streams_for(sizes.values())
+        self.streams = streams_for(sizes.values())
 
     def lacking(self, node: str) -> list[str]:
         return [digest for digest in self.sizes if digest not in self.held[node]]
@@ -60,7 +60,7 @@ class Swarm:
     def start(self) -> Iterator[Move]:
         """Every move that can begin now. Each must be handed to `end`."""
         for node in (node for node in self.nodes if node not in self.failed):
-            for local, limit in ((True, _HASHERS), (False, self._streams)):
+            for local, limit in ((True, _HASHERS), (False, self.streams)):
                 while self._running[node, local] < limit and (move := self._next(node, local)):
                     self._running[node, local] += 1
                     self._busy[node].update(move.sizes)

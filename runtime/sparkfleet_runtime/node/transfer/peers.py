@@ -10,7 +10,7 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -117,17 +117,32 @@ def pull(layout: Layout, address: str, port: int, password: str, wanted: dict[st
     here = pool.Pool(layout)
     before = here.received()
     host = f"[{address}]" if ":" in address else address
-    options = ["--append", "--files-from=-", "--no-motd", f"--timeout={_STALL}", "--contimeout=5"]
+    options = ["--append", "--no-motd", f"--timeout={4 * _STALL}", "--contimeout=5"]
+    sources = [f"rsync://peer@{host}:{port}/pool/{digest}" for digest in wanted]
     # Not `process.run`: its temporary files would lose the very message that the disk is full.
-    done = subprocess.run(
-        ["rsync", *options, f"rsync://peer@{host}:{port}/pool/", f"{here.partial}/"],
-        input="\n".join(wanted),
+    with subprocess.Popen(
+        ["rsync", *options, *sources, f"{here.partial}/"],
         env={"PATH": SYSTEM_PATH, "LC_ALL": "C", "RSYNC_PASSWORD": password},
-        capture_output=True,
+        stdin=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
         errors="replace",
-    )
+    ) as rsync:
+        error = _await(rsync, lambda: sum(size for key, size in here.received().items() if key in wanted))
     with pool.writing():
-        return here.settle(wanted, before, pool.complaint(done.stderr, done.returncode))
+        return here.settle(wanted, before, error)
+
+
+def _await(rsync: subprocess.Popen[str], received: Callable[[], int]) -> str | None:
+    """The error, if any. rsync's own --timeout takes its keep-alives for traffic, even into a cut cable."""
+    most, deadline = received(), time.monotonic() + _STALL
+    while time.monotonic() < deadline:
+        with suppress(subprocess.TimeoutExpired):
+            return pool.complaint(rsync.communicate(timeout=1)[1], rsync.returncode)
+        if (now := received()) > most:
+            most, deadline = now, time.monotonic() + _STALL
+    rsync.terminate()
+    rsync.communicate()  # until its child, which writes the file, has gone too
+    return f"no data for {_STALL} s"
 
 
 def _listen(address: str, port: int) -> socket.socket | None:
