@@ -107,12 +107,13 @@ def test_their_wrong_mtu_is_reported_and_replaced_only_when_told_to(sparks):
 
 def test_a_file_that_netplan_refuses_stops_the_change(sparks):
     before = sparks.addresses("spark-2")
-    sparks.write("spark-2", "/etc/netplan/10-typo.yaml", "network:\n  version: 2\n  ethernet: {}\n")
+    sparks.write("spark-2", "/etc/netplan/10-typo.yaml", "network:\n  version: 2\n  ethernet: hunter2\n")
     sparks.on("spark-2", f"ip link set {P0[0]} mtu 1500")
     output = sparks.deploy(ok=False)
     sparks.on("spark-2", "rm /etc/netplan/10-typo.yaml")
     assert "spark-2: netplan refuses this host's files" in output
     assert "/etc/netplan/10-typo.yaml:3:3: Error in network definition: unknown key 'ethernet'" in output
+    assert "hunter2" not in output
     assert sparks.addresses("spark-2") == before
 
 

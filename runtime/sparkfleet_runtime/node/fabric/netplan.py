@@ -91,7 +91,8 @@ def _generate(root: Path, text: str | None, without: Sequence[str]) -> dict[str,
     root.mkdir(exist_ok=True)
     if (done := run(["netplan", "generate", f"--root-dir={root}"], check=False)).returncode:
         # Only the verdicts: netplan goes on to quote the line, which may hold a password.
-        said = "\n".join(line for line in done.stderr.splitlines() if "rror" in line) or done.stderr
+        lines = done.stderr.strip().splitlines()
+        said = "\n".join([line for line in lines if str(root) in line] or lines[:1])
         whose = "this host's files" if text is None else f"this host's files together with {OWN}"
         said = tail(said.replace(str(root), ""))
         raise SparkfleetError(f"netplan refuses {whose}, so nothing was changed. Mend what it names.{said}")
