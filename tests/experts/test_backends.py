@@ -7,7 +7,7 @@ import torch
 
 from sparkfleet_runtime.experts.backends import BACKENDS
 from sparkfleet_runtime.experts.samples import random_experts, random_inputs, relative_error
-from tests.experts.devices import EVERYWHERE
+from tests.experts.devices import EVERYWHERE, bound
 from tests.experts.folders import BY_PROJECTION, MIXED, golden, golden_experts, whole_layer
 
 pytestmark = pytest.mark.parametrize(("name", "device"), EVERYWHERE)
@@ -16,8 +16,7 @@ DECODE_AND_PREFILL = pytest.mark.parametrize("tokens", [5, 150])
 
 def assert_right(name, packed, *inputs, limit=10.0):
     found = BACKENDS[name](packed, limit)(*inputs, torch.float32)
-    bound = 3e-6 if name == "reference" else 3e-3
-    assert relative_error(found, whole_layer([packed], *inputs, limit)) < bound
+    assert relative_error(found, whole_layer([packed], *inputs, limit)) < bound(name)
     return found
 
 

@@ -10,7 +10,7 @@ from sparkfleet_runtime.experts.backends import BACKENDS
 from sparkfleet_runtime.experts.backends.reference import Reference
 from sparkfleet_runtime.experts.check import check, replayed
 from sparkfleet_runtime.experts.samples import random_experts, random_inputs, relative_error
-from tests.experts.devices import CUDA, KERNELS, on_cuda
+from tests.experts.devices import CUDA, KERNELS, bound, on_cuda
 from tests.experts.folders import BY_PROJECTION, LAYER, REAL_K, random_ranks, whole_layer, write_layer
 
 pytestmark = [*CUDA, pytest.mark.slow]
@@ -29,10 +29,10 @@ def folder(ranks, tmp_path_factory):
 
 
 @pytest.fixture
-def assert_close(record_property):
+def assert_close(name, record_property):
     def compare(found, expected):
         record_property("error", error := relative_error(found, expected))
-        assert error < 3e-3
+        assert error < bound(name)
         # One dropped row among thousands hides in the overall error.
         assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < 1e-2
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .backends import Backend, candidates
 from .backends.reference import Reference
-from .samples import random_experts, random_inputs, relative_error
+from .samples import random_experts, random_inputs, relative_error, staircase_inputs
 
 TOLERANCE = 3e-3  # relative L2, against the reference in float64
 _LIMIT = 10.0
@@ -25,6 +25,8 @@ _CALLS = (
     (48, 1, torch.float16),
     (600, 100, torch.bfloat16),
 )
+# Among 288 experts, these token counts reach every block shape of the fused backend.
+STAIRCASES = (2, 8, 100, 400, 1000, 2400)
 
 
 class Verdict(NamedTuple):
@@ -83,6 +85,12 @@ def _errors(backend: type[Backend], device: torch.device) -> Iterator[float]:
         yield relative_error(compute(*inputs, torch.float32), expected)
         if backend.capturable:
             yield relative_error(replayed(compute, *inputs), expected)
+    if device.type == "cuda":  # this node's compiler built the kernels, so try each of their loops
+        packed = random_experts(256, 128, (2, 3, 4) * 96, device)
+        compute, exact = backend(packed, _LIMIT), Reference(packed, _LIMIT, torch.float64)
+        for tokens in STAIRCASES:
+            inputs = staircase_inputs(packed, tokens)
+            yield relative_error(compute(*inputs, torch.float32), exact(*inputs, torch.float64))
 
 
 def replayed(compute: Backend, *inputs: Tensor) -> Tensor:

@@ -42,6 +42,17 @@ def random_inputs(
     return normal(tokens, packed.hidden).half(), ids, scores.gather(1, ids).softmax(dim=1)
 
 
+def staircase_inputs(packed: PackedExperts, tokens: int, top_k: int = 8) -> tuple[Tensor, Tensor, Tensor]:
+    """As `random_inputs`, but three experts get 3 rows, three 11, and so on to 131, while the slots last.
+
+    Kernels have a loop for each K and number of rows. With K in a cycle of three, this reaches them all.
+    """
+    states, ids, weights = random_inputs(packed, tokens, top_k)
+    named = [expert for expert in range(3 * 17) for _ in range(expert // 3 * 8 + 3)][: ids.numel()]
+    ids.fill_(-1).view(-1)[: len(named)] = torch.tensor(named)
+    return states, ids, weights
+
+
 def relative_error(found: Tensor, expected: Tensor) -> float:
     """In the L2 norm; NaN if `found` holds one."""
     return float((found.double() - expected.double()).norm() / expected.double().norm())

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...errors import InputError
 from ..fused import library
-from ..fused.plan import PRODUCT_ENTRIES, Plan, pass_slots, plan
+from ..fused.plan import PRODUCT_ENTRIES, most_slots, plan
 from ..packed import PackedExperts
 from .base import Backend
 
@@ -20,10 +20,10 @@ class _Scratch:
     """Working memory for all layers of one width, which must therefore run one after another."""
 
     def __init__(self, device: torch.device, width: int) -> None:
-        self.slots = pass_slots(width)
+        self.slots = most_slots(width)
         self.buffers = {
             "batches": torch.empty(self.slots, 4, dtype=torch.int32, device=device),
-            "order": torch.empty(self.slots, dtype=torch.int32, device=device),
+            "order": torch.empty(self.slots, dtype=torch.int16, device=device),
             "products": torch.empty(PRODUCT_ENTRIES, dtype=torch.float16, device=device),
             "inner": torch.empty(self.slots, width, dtype=torch.float16, device=device),
         }
@@ -45,7 +45,6 @@ class Fused(Backend):
         self._matrices = torch.tensor([*zip(starts, k, strict=True)], dtype=torch.int64, device=packed.device)
         key = (packed.device, packed.width)
         self._scratch = _scratches[key] = _scratches.get(key) or _Scratch(*key)
-        self._processors = torch.cuda.get_device_properties(packed.device).multi_processor_count
         buffers = {"trellis": packed.trellis, "scales": packed.scales, "matrices": self._matrices}
         self._layer = library.Call(
             **{name: tensor.data_ptr() for name, tensor in (buffers | self._scratch.buffers).items()},
@@ -77,40 +76,33 @@ class Fused(Backend):
             raise InputError(f"top_k is {ids.shape[1]}. The fused backend takes {self._scratch.slots} at most.")
         with torch.cuda.device(states.device):
             if len(states) <= tokens:
-                self._pass(*tensors)
+                self._run(*tensors)
             else:
                 for part in zip(*(torch.split(tensor, tokens) for tensor in tensors), strict=True):
-                    self._pass(*part)
+                    self._run(*part)
         return out
 
-    def _plan(self, slots: int) -> Plan:
-        packed = self.packed
-        return plan(slots, packed.num_experts, packed.hidden, packed.width, self._processors)
-
-    def _pass(self, states: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> None:
+    def _run(self, states: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> None:
         call, stream = library.Call.from_buffer_copy(self._layer), torch.cuda.current_stream().cuda_stream
         call.states, call.ids, call.weights, call.out = (t.data_ptr() for t in (states, ids, weights, out))
         call.tokens, call.top_k = ids.shape
         call.long_ids = ids.dtype == torch.int64
         call.states_dtype, call.out_dtype = _DTYPES.index(states.dtype), _DTYPES.index(out.dtype)
-        for symbol in launches(call, self._plan(ids.numel())):
+        for symbol in _kernels(call):
             library.launch(symbol, call, stream)
 
 
-def launches(call: library.Call, chosen: Plan) -> Iterator[str]:
+def _kernels(call: library.Call) -> Iterator[str]:
     """Sets `call` up for each kernel in turn, and names it."""
-    from ..fused.plan import batch_count
-
-    slots, groups = call.tokens * call.top_k, chosen.down.shape.groups
-    call.routed, call.batch_groups, call.late = chosen.routed, groups, chosen.late
-    call.batch_count = batch_count(slots, call.experts, groups) if chosen.routed else slots
+    chosen = plan(call.tokens * call.top_k, call.experts, call.hidden, call.width)
+    gear = chosen.gear
+    call.routed, call.batch_count, call.batch_groups = chosen.routed, chosen.batch_count, gear.down.groups
+    call.splits, call.split_stages, call.passes = chosen.splits, chosen.split_stages, gear.passes
     if chosen.routed:
         yield "launch_route"
-    call.down, call.splits, call.columns = False, chosen.gate_up.splits, call.width
-    yield chosen.gate_up.shape.symbol
+    yield gear.gate_up.symbol
     yield "launch_activate"
-    call.down, call.splits = True, chosen.down.splits
-    for first in range(0, call.hidden, chosen.down.columns):
-        call.first_column, call.columns = first, min(chosen.down.columns, call.hidden - first)
-        yield chosen.down.shape.symbol
+    for first in range(0, call.hidden, chosen.columns):
+        call.first_column, call.columns = first, min(chosen.columns, call.hidden - first)
+        yield gear.down.symbol
         yield "launch_combine"

@@ -58,7 +58,7 @@ def build(target: Path, targets: Sequence[str], jobs: int) -> str:
 
 def _units() -> Iterator[list[str | Path]]:
     for shape in reversed(SHAPES):  # the slowest first
-        sizes = (f"-D{name.upper()}={value}" for name, value in shape._asdict().items())
+        sizes = (f"-D{name.upper()}={value:d}" for name, value in shape._asdict().items())
         yield [*sizes, f"-DNAME={shape.symbol}", library.SOURCES / "project.cu"]
     for name in ("route", "activate", "combine"):
         yield [library.SOURCES / f"{name}.cu"]

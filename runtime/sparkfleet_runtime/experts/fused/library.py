@@ -22,7 +22,7 @@ class Call(ctypes.Structure):
         ("limit", ctypes.c_float),
         *((name, ctypes.c_int) for name in ("tokens", "top_k", "long_ids", "states_dtype", "out_dtype")),
         *((name, ctypes.c_int) for name in ("batch_count", "batch_groups", "routed")),
-        *((name, ctypes.c_int) for name in ("down", "splits", "first_column", "columns", "late")),
+        *((name, ctypes.c_int) for name in ("splits", "split_stages", "passes", "first_column", "columns")),
     )
 
 

@@ -23,48 +23,39 @@ __device__ void write(const Call& call, int index, float4 v) {
   }
 }
 
-template <int kSplits>
 __global__ void __launch_bounds__(32 * kWarps) combine(const Call call) {
-  const int lane = threadIdx.x % 32, token = blockIdx.y, column = (blockIdx.x * kWarps + threadIdx.x / 32) * kBlock;
+  const int lane = threadIdx.x % 32, token = blockIdx.y;
+  const int column = (blockIdx.x * kWarps + threadIdx.x / 32) * kBlock;
   if (column >= call.columns) return await_previous();
-  const HalfHadamard rotate;
+  const uint16_t* const first_svh = call.svh(0, kDown) + call.first_column + column;
+  const OutputHadamard rotate;
   float4 sum{};
-  for (int first = token * call.top_k, end = first + call.top_k; first < end; first += kChoices) {
-    const bool holds = lane < kChoices && first + lane < end;
-    const int own_expert = holds ? call.expert_of(first + lane) : -1;
-    const float own_weight = holds ? call.weights[first + lane] : 0;
-    const unsigned named = __ballot_sync(kAllLanes, own_expert >= 0);
-    uint2 svh[kChoices] = {}, products[kChoices][kSplits] = {};
+  for (int first = token * call.top_k, last = first + call.top_k - 1; first <= last; first += kChoices) {
+    // Lane i looks up choice i. All loads are made, for speed; those of unnamed experts are then dropped.
+    const int slot = min(first + lane % kChoices, last), expert = call.expert_of(slot);
+    const float weight = call.weights[slot];
+    const unsigned named = __ballot_sync(kAllLanes, expert >= 0 && first + lane <= last);
+    const unsigned svh_offset = max(expert, 0) * 3 * (call.hidden + call.width);
+    uint2 svh[kChoices], products[kChoices];
 #pragma unroll
-    for (int i = 0; i < kChoices; ++i) {
-      const int expert = __shfl_sync(kAllLanes, own_expert, i);
-      if (named >> i & 1) svh[i] = load_block(call.svh(expert, kDown) + call.first_column + column);
-    }
+    for (int i = 0; i < kChoices; ++i) svh[i] = load_block(first_svh, __shfl_sync(kAllLanes, svh_offset, i));
     await_previous();
 #pragma unroll
-    for (int i = 0; i < kChoices; ++i) {
-#pragma unroll
-      for (int split = 0; split < kSplits; ++split)
-        if (named >> i & 1)
-          products[i][split] = load_block(call.products + (((first + i) * kSplits + split) * call.columns + column));
-    }
+    for (int i = 0; i < kChoices; ++i) products[i] = load_block(call.products + column, min(first + i, last) * call.columns);
 #pragma unroll
     for (int i = 0; i < kChoices; ++i) {
-      float4 product = unpack(products[i][0]);
-#pragma unroll
-      for (int split = 1; split < kSplits; ++split) product = product + unpack(products[i][split]);
-      const float weight = __shfl_sync(kAllLanes, own_expert >= 0 ? own_weight : 0, i);
-      sum = sum + unpack(rotate(kSplits == 1 ? products[i][0] : pack(product))) * unpack(svh[i]) * weight;
+      const float4 term = unpack(rotate(products[i])) * unpack(svh[i]) * __shfl_sync(kAllLanes, weight, i);
+      if (named >> i & 1) sum = sum + term;
     }
   }
-  write(call, (token * call.hidden + call.first_column + column) / 4 + lane, sum * HalfHadamard::kMissing);
+  write(call, (token * call.hidden + call.first_column + column) / 4 + lane, sum * kMissingScale);
 }
 
 }  // namespace
 
 extern "C" cudaError_t launch_combine(const Call* call, cudaStream_t stream) {
-  const auto kernel = call->splits == 1 ? combine<1> : call->splits == 2 ? combine<2> : combine<4>;
-  return launch(kernel, dim3(ceil_div(call->columns, kWarps * kBlock), call->tokens), 32 * kWarps, 0, *call, stream);
+  const dim3 grid(ceil_div(call->columns, kWarps * kBlock), call->tokens);
+  return launch(combine, grid, 32 * kWarps, 0, *call, stream);
 }
 
 extern "C" const char* describe_error(cudaError_t error) { return cudaGetErrorString(error); }

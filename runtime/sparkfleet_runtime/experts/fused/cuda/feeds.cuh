@@ -5,132 +5,164 @@
 #include "hadamard.cuh"
 #include "shape.cuh"
 
-// One warp's columns of a trellis, still packed, two steps ahead. No other warp is involved.
+// One warp's columns of a trellis, still packed, a stage ahead. No other warp is involved.
 class WeightFeed {
  public:
-  __device__ WeightFeed(const char* matrix, int k, int outputs, int column, int first_step, int steps,
-                        uint32_t buffer)
-      : buffer_(buffer), left_(steps) {
-    const int lane = threadIdx.x % 32, tile_row = outputs * 2 * k;
-    source_ = matrix + int64_t(4 * first_step + lane / 8) * tile_row + column * 2 * k + lane % 8 * 16;
-    stride_ = 4 * tile_row;
-    target_ = buffer + lane / 8 * kTileRowBytes + lane % 8 * 16;
+  __device__ WeightFeed(Shared& memory, const char* matrix, int k, int outputs)
+      : buffer_(shared_address(memory.weights[threadIdx.x / 32])), column_bytes_(2 * k), step_bytes_(8 * k * outputs) {
+    const int lane = threadIdx.x % 32;  // eight lanes copy a row of tiles
+    matrix_ = matrix + (lane / 8 * step_bytes_ / 4 + lane % 8 * 16);
+    target_ = buffer_ + lane / 8 * kTileRowBytes + lane % 8 * 16;
   }
 
-  __device__ void fetch(int step, int k) {
-    if (left_-- <= 0) return;
+  // Says what the next fetches are to get, if anything.
+  __device__ void aim(int stage, int column, bool wanted) {
+    offset_ = kSteps * stage * step_bytes_ + column * column_bytes_;
+    wanted_ = wanted;
+  }
+
+  template <int kMostBits = 4>
+  __device__ void fetch(int step, int k) const {
+    const char* const source = matrix_ + (offset_ + step * step_bytes_);
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) {
-      const int remaining = 2 * k * kTiles - 8 * i;  // chunks of 16 bytes; eight lanes copy a row of tiles
-      if (remaining >= 8 || int(threadIdx.x % 8) < remaining)
-        copy_16_async(target_ + step * kStepBytes + 128 * i, source_ + 128 * i);
+    for (int i = 0; i < ceil_div(2 * kMostBits * kTiles, 8); ++i) {
+      const int chunks = 2 * k * kTiles - 8 * i;  // of 16 bytes, left in the row
+      copy_16_async(target_ + step * kStepBytes + 128 * i, source + 128 * i, wanted_ & (int(threadIdx.x % 8) < chunks));
     }
-    source_ += stride_;
-  }
-
-  // Lane 4g + q gets strip g of the step's q-th row of tiles. The freed buffer is refilled at once.
-  template <int K>
-  __device__ void take(int step, Strip<K> (&strips)[kTiles]) {
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile)
-      strips[tile].load(buffer_ + step * kStepBytes + lane % 4 * kTileRowBytes + 32 * K * tile, lane / 4);
-    __syncwarp();
-    fetch(step, K);
     commit_copies();
   }
 
-  __device__ uint32_t buffer() const { return buffer_; }
-
- private:
-  const char* source_;
-  uint32_t buffer_, target_;
-  int stride_, left_;
-};
-
-// A batch's rows, one stage ahead. Each warp fetches pairs of rows, then prepares them in place for all.
-template <int kUsedGroups>
-class RowFeed {
- public:
-  static constexpr bool kDoubled = kUsedGroups <= kDoubledGroups;
-  static constexpr int kRowBytes = row_bytes(kDoubled);
-
-  // `suh` is null if the input has been scaled and rotated already.
-  __device__ RowFeed(Shared& memory, int rows, const uint16_t* input, const uint16_t* suh, bool bfloat)
-      : memory_(memory), rows_(rows), input_(input), suh_(suh), bfloat_(bfloat) {}
-
-  __device__ void fetch(int stage) {
-    if (first_row() >= rows_) return;
+  // Lane 4g + q gets the g-th eighth of the step's q-th row of tiles. The freed buffer is refilled at once.
+  template <int K>
+  __device__ Strips<K, kTiles> take(int step) const {
     const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
-      const int row = first_row() + 2 * kWarps * i + lane / 16;
-      if (row < rows_)
-        copy_16_async(buffer(stage) + row * kRowBytes + lane % 16 * 16,
-                      input_ + (memory_.sources[row] + stage * kBlock + lane % 16 * 8));
-    }
-    if (suh_) scales_ = load_block(suh_ + stage * kBlock);
+    const Strips<K, kTiles> strips(buffer_ + step * kStepBytes + lane % 4 * kTileRowBytes, lane / 4);
+    __syncwarp();
+    fetch<K>(step, K);
+    return strips;
   }
 
-  // Rows past the batch's end hold anything. They reach only sums that are never stored.
-  __device__ void prepare(int stage) const {
-    if (first_row() >= rows_ || !(suh_ || kDoubled)) return;
-    const int lane = threadIdx.x % 32;
-    const auto row = [&](int i) { return buffer(stage) + (first_row() + i / 2 * 2 * kWarps + i % 2) * kRowBytes; };
-    uint2 values[2 * kPairs];
+ private:
+  const char* matrix_;
+  uint32_t buffer_, target_;
+  unsigned column_bytes_, step_bytes_, offset_;
+  bool wanted_;
+};
+
+// A batch's rows in G groups, a stage ahead. Each warp fetches pairs of rows and prepares them in place,
+// for all warps to read after the next swap.
+template <int G>
+class RowFeed {
+ public:
+  // For one group it is quickest to leave a weight's two terms apart, and to give every input twice.
+  static constexpr bool kDoubled = G == 1;
+
+  __device__ RowFeed(Shared& memory, const Call& call, int rows, const uint16_t* suh)
+      : input_(reinterpret_cast<const char*>(kIsDown ? call.inner : call.states)),
+        suh_(suh),
+        bfloat_(call.states_dtype == kBfloat),
+        front_(shared_address(memory.rows[0])),
+        back_(shared_address(memory.rows[1])) {
+    // Few rows keep few warps busy. Blocks pick different ones, or one of an SM's schedulers would lag.
+    const int first = (threadIdx.x / 32 + blockIdx.y + blockIdx.z) % kWarps * 2;
+    busy_ = 8 * G > 4 * kWarps || first < rows;
+    own_ = first * kRowBytes;
 #pragma unroll
-    for (int i = 0; i < 2 * kPairs; ++i) values[i] = shared<uint2>(row(i) + 8 * lane);
-    if (bfloat_) {
+    for (int i = 0; i < kPairs; ++i)  // rows past the end repeat the last, and their sums are dropped
+      sources_[i] = memory.sources[min(first + 2 * kWarps * i + int(threadIdx.x / 16 % 2), rows - 1)] + threadIdx.x % 16 * 16;
+  }
+
+  __device__ void fetch(int stage) {
+    if (!busy_) return;
 #pragma unroll
-      for (uint2& v : values) v = {to_half(v.x), to_half(v.y)};
+    for (int i = 0; i < kPairs; ++i) copy_16_async(own_chunk(i), input_ + 2 * kBlock * stage + sources_[i]);
+    if constexpr (!kIsDown) {
+      const uint32_t* pairs = reinterpret_cast<const uint32_t*>(suh_) + (stage * kBlock / 2 + threadIdx.x % 32);
+      scales_ = {__ldcg(pairs), __ldcg(pairs + 32)};
     }
-    if (suh_) {
+  }
+
+  // Down's input comes scaled and rotated.
+  __device__ void prepare() const {
+    if (!busy_ || (kIsDown && !kDoubled)) return;
+    uint4 pairs[kPairs];  // each row as two 8x8 matrices
 #pragma unroll
-      for (uint2& v : values) v = hadamard_({times(v.x, scales_.x), times(v.y, scales_.y)});
+    for (int i = 0; i < kPairs; ++i) pairs[i] = load_matrices<!kIsDown>(own_chunk(i));
+    if constexpr (!kIsDown) {
+      if (bfloat_) {
+#pragma unroll
+        for (uint4& v : pairs) v = {to_half(v.x), to_half(v.y), to_half(v.z), to_half(v.w)};
+      }
+      const uint32_t low = transpose(scales_.x), high = transpose(scales_.y);
+#pragma unroll
+      for (uint4& v : pairs) {
+        const uint2 even = hadamard_({times(v.x, low), times(v.y, high)});
+        const uint2 odd = hadamard_({times(v.z, low), times(v.w, high)});
+        v = {even.x, even.y, odd.x, odd.y};
+      }
     }
-    if (kDoubled) __syncwarp();
+    __syncwarp();
 #pragma unroll
-    for (int i = 0; i < 2 * kPairs; ++i) {
-      const uint2 v = values[i];
+    for (int i = 0; i < kPairs; ++i) {
       if constexpr (kDoubled) {
-        shared<uint4>(row(i) + offset(lane / 16, lane / 4 % 4, lane % 4)) = {
-            __byte_perm(v.x, 0, 0x1010), __byte_perm(v.x, 0, 0x3232), __byte_perm(v.y, 0, 0x1010),
-            __byte_perm(v.y, 0, 0x3232)};
+        store_doubled(i, pairs[i]);
       } else {
-        shared<uint2>(row(i) + 8 * lane) = v;
+        store_matrices(own_chunk(i), pairs[i]);
       }
     }
   }
 
+  __device__ void swap() {
+    __syncthreads();
+    const uint32_t spent = front_;
+    front_ = back_;
+    back_ = spent;
+  }
+
   // For lane 4g + q, 16 bytes of the inputs that the step's q-th row of tiles meets, from the group's row g.
-  __device__ uint4 read(int stage, int step, int group, int part) const {
+  __device__ uint4 read(int step, int group, int part) const {
     const int lane = threadIdx.x % 32;
-    return shared<uint4>(buffer(stage) + (8 * group + lane / 4) * kRowBytes + offset(step, lane % 4, part));
+    return shared<uint4>(front_ + (8 * group + lane / 4) * kRowBytes + offset(step, lane % 4, part));
   }
 
  private:
-  static constexpr int kPairs = ceil_div(8 * kUsedGroups, 2 * kWarps);
-  static_assert(kPairs == 1 || 2 * kWarps * kPairs * kRowBytes <= kStageBytes);
+  static constexpr int kRowBytes = row_bytes(kDoubled);
+  static constexpr int kPairs = ceil_div(8 * G, 2 * kWarps);
+  static_assert((kPairs == 1 ? 8 * G : 2 * kWarps * kPairs) * kRowBytes <= kStageBytes);
 
   // Plain rows are in their natural order. Doubled ones are arranged to be read with the same strides.
   __device__ static int offset(int step, int tile, int part) {
     return (kDoubled ? 256 : 128) * step + part / 2 * 128 + 32 * tile + part % 2 * 16;
   }
 
-  __device__ static int first_row() { return threadIdx.x / 32 * 2; }
+  __device__ uint32_t own_rows(int pair) const { return back_ + own_ + 2 * kWarps * pair * kRowBytes; }
+
+  __device__ uint32_t own_chunk(int pair) const {
+    return own_rows(pair) + threadIdx.x / 16 % 2 * kRowBytes + threadIdx.x % 16 * 16;
+  }
+
+  __device__ void store_doubled(int pair, uint4 matrices) const {
+    const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
+#pragma unroll
+    for (int m = 0; m < 4; ++m) {
+      const uint32_t row = own_rows(pair) + m / 2 * kRowBytes, values = (&matrices.x)[m];
+      shared<uint2>(row + offset(m % 2, g / 2, g % 2 * 2 + q / 2) + q % 2 * 8) = {
+          __byte_perm(values, 0, 0x1010), __byte_perm(values, 0, 0x3232)};
+    }
+  }
+
   __device__ static uint32_t times(uint32_t a, uint32_t b) { return as_bits(__hmul2(as_pair(a), as_pair(b))); }
 
   __device__ static uint32_t to_half(uint32_t bfloats) {
     return pack(__uint_as_float(bfloats << 16), __uint_as_float(bfloats & 0xFFFF0000));
   }
 
-  __device__ uint32_t buffer(int stage) const { return shared_address(memory_.rows[stage % 2u]); }
-
-  Shared& memory_;
-  const int rows_;
-  const uint16_t* const input_;
+  const char* const input_;
   const uint16_t* const suh_;
   const bool bfloat_;
-  const HalfHadamard hadamard_;
-  uint2 scales_;
+  const InputHadamard hadamard_{};
+  uint32_t front_, back_, own_;
+  unsigned sources_[kPairs];
+  bool busy_;
+  uint2 scales_{};
 };

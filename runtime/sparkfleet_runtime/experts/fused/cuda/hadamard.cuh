@@ -1,32 +1,50 @@
-// The 128-point Hadamard transform of a warp's values, of which lane L holds entries 4L to 4L + 3.
+// The 128-point Hadamard transform of a warp's values, four to a lane, in three ways.
 #pragma once
 
 #include "call.cuh"
 #include "ptx.cuh"
 
-// On the tensor cores, in fp16. A multiplication mixes the entries of four neighbouring lanes and
-// transposes; the second mixes the rest and transposes back.
-class HalfHadamard {
+// On the tensor cores it is a 16-point and an 8-point transform, in fp16. Both matrices have entries of
+// +-1/4, which fp16 holds exactly, so results lack this factor.
+constexpr float kMissingScale = 1.41421356f;
+
+__device__ inline uint32_t hadamard_entries(int row, int even_column) {
+  const float first = __popc(row & even_column) % 2 ? -0.25f : 0.25f;
+  return pack(first, row % 2 ? -first : first);
+}
+
+// Takes the values as two transposed 8x8 matrices, and gives them as two plain ones.
+class InputHadamard {
  public:
-  // Results lack this factor, as fp16 holds the matrices' entries exactly only without it.
-  static constexpr float kMissing = 1.41421356f;
-
-  __device__ HalfHadamard() {
-    const int lane = threadIdx.x % 32, row = lane / 4, column = lane % 4 * 2;
-    const auto entry = [&](int c) { return __popc(row & c) % 2 ? -0.25f : 0.25f; };
-    h8_ = pack(entry(column), entry(column + 1));
-  }
-
   __device__ uint2 operator()(uint2 values) const {
-    const uint2 mixed = mma_half({h8_, h8_, h8_, h8_ ^ 0x80008000}, values);
-    return mma_half({h8_, 0, 0, h8_}, mixed);
+    return mma_half(mma_half({h8_, h8_, h8_, h8_ ^ 0x80008000}, values), h8_);
   }
 
  private:
-  uint32_t h8_;  // this lane's part of the 8x8 matrix
+  const uint32_t h8_ = hadamard_entries(threadIdx.x % 32 / 4, threadIdx.x % 4 * 2);
 };
 
-// By shuffles, in fp32.
+// Lane L takes positions 4L to 4L + 3 of Call::products, and gets those columns. The first multiplication
+// mixes the values of four neighbouring lanes and transposes; the second mixes the rest and transposes back.
+class OutputHadamard {
+ public:
+  __device__ OutputHadamard() {
+    const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
+    const auto entries = [&](int output_half, int input_half) {
+      return hadamard_entries(g / 2 * 4 + 2 * output_half + g % 2, product_column(4 * q + 2 * input_half));
+    };
+    h16_ = {entries(0, 0), entries(1, 0), entries(0, 1), entries(1, 1)};
+    h8_ = hadamard_entries(g, 2 * q);
+  }
+
+  __device__ uint2 operator()(uint2 values) const { return mma_half({h8_, 0, 0, h8_}, mma_half(h16_, values)); }
+
+ private:
+  uint4 h16_;
+  uint32_t h8_;
+};
+
+// By shuffles, in fp32. Input in the order of Call::products gives output in that order.
 __device__ inline float4 hadamard(float4 v) {
   constexpr float kScale = 0.08838834765f;  // 128^-1/2
   v = {v.x + v.y, v.x - v.y, v.z + v.w, v.z - v.w};
@@ -45,6 +63,6 @@ __device__ inline float4 operator*(float4 a, float b) { return a * float4{b, b, 
 __device__ inline float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 
 // This lane's four of 128 fp16 numbers.
-__device__ inline uint2 load_block(const uint16_t* block) {
-  return __ldcg(reinterpret_cast<const uint2*>(block) + threadIdx.x % 32);
+__device__ inline uint2 load_block(const uint16_t* base, unsigned offset = 0) {
+  return __ldcg(reinterpret_cast<const uint2*>(base + threadIdx.x % 32 * 4 + offset));
 }

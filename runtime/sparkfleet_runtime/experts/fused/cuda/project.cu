@@ -1,125 +1,152 @@
 // Multiplies batches of rows by their experts' matrices, which are decoded in registers as they stream by.
 //
-// A block takes one batch, one projection, kColumns outputs and one split of the inputs. Weights are the
-// tensor cores' 16x16 operand and rows their 8-wide one, so a lone token wastes little.
+// A block takes one batch and kColumns outputs at a time. Weights are the tensor cores' 16x16 operand and
+// rows their 8-wide one, so a lone token wastes little.
 #include "feeds.cuh"
 
+#ifndef EARLY
+#define EARLY (kGroups <= 2 ? 1 : kGroups == 16 && !kIsDown ? 2 : 0)
+#endif
+#ifndef ORDER
+#define ORDER 4
+#endif
+#ifndef STEP
+#define STEP (kGroups < 8 ? 1 : 2)
+#endif
 #ifndef FOLD
-#define FOLD 0
+#define FOLD (kGroups < 16)
 #endif
 
 namespace {
 
+// What a block has to do. Stages count Hadamard blocks of inputs.
 struct Task {
-  int rows, k;
+  int rows, groups, k;
   int first_stage, end_stage;
-  const uint16_t* input;
+  int first_column, end_column, columns;
   const uint16_t* suh;
-  bool bfloat, late;
-  uint16_t* output;  // this warp's columns of slot 0; null if they lie past the matrix
-  int output_stride;
+  uint16_t* output;
+
+  // A warp whose columns lie past the matrix's repeats the last ones.
+  __device__ int warp_column(int column) const {
+    return min(column + int(threadIdx.x / 32) * kWarpColumns, columns - kWarpColumns);
+  }
 };
 
-// Stages are counted in Hadamard blocks of inputs.
+// Loops are unrolled for a few numbers of groups, and skip the last ones in a batch that has fewer.
+constexpr int kGroupStride = STEP;
+[[maybe_unused]] __device__ constexpr int next_size(int groups) { return groups + (groups < kGroupStride ? groups : kGroupStride); }
+__device__ constexpr int previous_size(int groups) { return groups <= kGroupStride ? groups / 2 : groups - kGroupStride; }
+
 template <int K, int G>
-__device__ void multiply_step(float4 (&sums)[G][kTiles], WeightFeed& weights, const RowFeed<G>& rows, int stage,
-                              int step) {
-  Strip<K> strips[kTiles];
-  weights.take(step, strips);
-  constexpr int kParts = RowFeed<G>::kDoubled ? 4 : 2;
+__device__ __forceinline__ void multiply_step(float4 (&sums)[G][kTiles], const WeightFeed& weights,
+                                              const RowFeed<G>& rows, int step, int groups) {
+  constexpr bool kDoubled = RowFeed<G>::kDoubled;
+  constexpr int kParts = kDoubled ? 4 : 2, kTogether = G < ORDER ? G : ORDER;
+  const auto strips = weights.take<K>(step);
 #pragma unroll
   for (int part = 0; part < kParts; ++part) {
-    uint4 operands[kTiles][2];
+    uint4 operands[2 * kTiles];
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
+    for (int first = 0; first < G; first += kTogether) {
+      uint4 inputs[kTogether];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const Strip<K>& s = strips[tile];
-        const int row = (2 * part + half) * 8 / kParts;
-        if constexpr (RowFeed<G>::kDoubled) {
-          operands[tile][half] = {s.terms(row, 0), s.terms(row, 1), s.terms(row + 1, 0), s.terms(row + 1, 1)};
-        } else if (G <= FOLD || (FOLD < 0 && half)) {
-          const int lane = threadIdx.x % 32;
-          const uint2 select{lane / 4 == lane % 4 * 2 ? 0x3C003C00u : 0u, lane / 4 == lane % 4 * 2 + 1 ? 0x3C003C00u : 0u};
-          const uint2 a = mma_half({s.terms(row, 0), s.terms(row, 1), s.terms(row + 1, 0), s.terms(row + 1, 1)}, select);
-          const uint2 b = mma_half({s.terms(row + 2, 0), s.terms(row + 2, 1), s.terms(row + 3, 0), s.terms(row + 3, 1)}, select);
-          operands[tile][half] = {a.x, a.y, b.x, b.y};
-        } else {
-          operands[tile][half] = {s.pair(row, 0), s.pair(row, 1), s.pair(row + 2, 0), s.pair(row + 2, 1)};
+      for (int group = first; group < min(first + kTogether, G); ++group) inputs[group - first] = rows.read(step, group, part);
+#pragma unroll
+      for (int i = 0; i < 2 * kTiles; ++i) {
+        const int strip = i / 2, row = (2 * part + i % 2) * 8 / kParts;
+        if (first == 0) operands[i] = kDoubled ? strips.terms(strip, row) : strips.template weights<FOLD>(strip, row);
+#pragma unroll
+        for (int group = first; group < min(first + kTogether, G); ++group) {
+          const uint4 both = inputs[group - first];
+          mma(sums[group][strip], operands[i], i % 2 ? uint2{both.z, both.w} : uint2{both.x, both.y},
+              group <= previous_size(G) || group < groups);
         }
       }
     }
-#pragma unroll
-    for (int group = 0; group < G; ++group) {
-      const uint4 inputs = rows.read(stage, step, group, part);
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) mma(sums[group][tile], operands[tile][0], {inputs.x, inputs.y});
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) mma(sums[group][tile], operands[tile][1], {inputs.z, inputs.w});
-    }
   }
 }
 
-// Sums are transposed in the warp's spent weight buffer, so that rows are written in one piece.
-template <int G>
-__device__ void store(const float4 (&sums)[G][kTiles], const Task& task, const Shared& memory, uint32_t buffer) {
-  constexpr int kChunks = 2 * kTiles, kRowBytes = 16 * kChunks + 16;
-  static_assert(8 * kRowBytes <= kStepBytes);
-  const int lane = threadIdx.x % 32;
-#pragma unroll
-  for (int group = 0; group < G; ++group) {
-    const uint32_t staged = buffer + group % kSteps * kStepBytes;
-#pragma unroll
-    for (int tile = 0; tile < kTiles; tile += 2) {
-      const uint2 left = pack(sums[group][tile]), right = pack(sums[group][tile + 1]);
-      store_transposed(staged + lane % 8 * kRowBytes + 32 * tile + lane / 8 * 16, {left.x, left.y, right.x, right.y});
-    }
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kTiles / 2; ++i) {
-      const int row = (32 * i + lane) / kChunks, chunk = lane % kChunks;
-      if (8 * group + row >= task.rows) continue;
-      uint16_t* target = task.output + (memory.slots[8 * group + row] * task.output_stride + 8 * chunk);
-      *reinterpret_cast<uint4*>(target) = shared<uint4>(staged + row * kRowBytes + 16 * chunk);
-    }
-  }
-}
-
-// Runs the loop that is unrolled for the fewest groups that cover the batch.
-template <int G = 1>
-__device__ void multiply(int groups, const Task& task, WeightFeed& weights, Shared& memory) {
-  if constexpr (G < kGroups) {
-    if (groups > G) return multiply<G + (G < 4 || kGroups <= 8 ? 1 : 2)>(groups, task, weights, memory);
-  }
-  RowFeed<G> rows(memory, task.rows, task.input, task.suh, task.bfloat);
-  float4 sums[G][kTiles] = {};
-  rows.fetch(task.first_stage);
-  commit_copies();
-  commit_copies();  // so that the first wait covers all of the above
+// One pass over the inputs. Its last stage fetches for the next pass, if there is one.
+template <int K, int G>
+__device__ __forceinline__ void multiply_pass(float4 (&sums)[G][kTiles], WeightFeed& weights, RowFeed<G>& rows,
+                                              const Task& task, int column) {
+  const bool early = EARLY == 2 ? threadIdx.x / 128 % 2 : EARLY;
+#pragma unroll 1
   for (int stage = task.first_stage; stage < task.end_stage; ++stage) {
-    await_older_copies();
-    rows.prepare(stage);
-    __syncthreads();
-    if (stage + 1 < task.end_stage) rows.fetch(stage + 1);
+    const bool last = stage + 1 == task.end_stage;
+    const int next_stage = last ? task.first_stage : stage + 1;
+    const int next_column = kPasses && last ? column + kColumns : column;
+    const bool more = kPasses ? next_column < task.end_column : !last;
+    weights.aim(next_stage, task.warp_column(next_column), more);
+    rows.swap();
+    if (more) rows.fetch(next_stage);
+    if (early) commit_copies();
 #pragma unroll 1
     for (int step = 0; step < kSteps; ++step) {
+      multiply_step<K>(sums, weights, rows, step, task.groups);
       await_older_copies();
-      if (task.k == 2) {
-        multiply_step<2>(sums, weights, rows, stage, step);
-      } else if (task.k == 3) {
-        multiply_step<3>(sums, weights, rows, stage, step);
-      } else {
-        multiply_step<4>(sums, weights, rows, stage, step);
-      }
+      if (more && step == !early) rows.prepare();
     }
   }
-  if (task.late) start_next();
-  if (task.output) store(sums, task, memory, weights.buffer());
+}
+
+// Lane 4g + q holds the g-th eighth of the warp's columns, for rows 2q and 2q + 1 of each group.
+template <int G>
+__device__ __forceinline__ void store(const float4 (&sums)[G][kTiles], const Shared& memory, const Task& task,
+                                      int column) {
+  struct alignas(4 * kTiles) Piece {
+    uint32_t pairs[kTiles];
+  };
+  column += threadIdx.x / 4 * 2 * kTiles;
+  if (column >= task.columns) return;
+  char* const output = reinterpret_cast<char*>(task.output + column);
+#pragma unroll
+  for (int group = 0; group < G; ++group) {
+    Piece even, odd;
+#pragma unroll
+    for (int strip = 0; strip < kTiles; strip += 2) {
+      const float4 a = sums[group][strip], b = sums[group][strip + 1];
+      even.pairs[strip] = pack(a.x, b.x), even.pairs[strip + 1] = pack(a.z, b.z);
+      odd.pairs[strip] = pack(a.y, b.y), odd.pairs[strip + 1] = pack(a.w, b.w);
+    }
+    const int row = 8 * group + threadIdx.x % 4 * 2;
+    const uint2 targets = shared<uint2>(shared_address(memory.targets + row));
+    if (row < task.rows) *reinterpret_cast<Piece*>(output + targets.x) = even;
+    if (row + 1 < task.rows) *reinterpret_cast<Piece*>(output + targets.y) = odd;
+  }
+}
+
+// Runs the loops that are unrolled for the fewest groups that cover the batch.
+template <int G = 1>
+__device__ __forceinline__ void multiply(const Call& call, const Task& task, WeightFeed& weights, Shared& memory) {
+  if constexpr (G < kGroups) {
+    if (task.groups > G) return multiply<next_size(G)>(call, task, weights, memory);
+  }
+  RowFeed<G> rows(memory, call, task.rows, task.suh);
+  rows.fetch(task.first_stage);
+  commit_copies();
+  commit_copies();  // so that the wait covers the above
+  await_older_copies();
+  rows.prepare();
+  int column = task.first_column;
+  do {
+    float4 sums[G][kTiles] = {};
+    if (task.k == 2) {
+      multiply_pass<2>(sums, weights, rows, task, column);
+    } else if (task.k == 3) {
+      multiply_pass<3>(sums, weights, rows, task, column);
+    } else {
+      multiply_pass<4>(sums, weights, rows, task, column);
+    }
+    store(sums, memory, task, column);
+    column += kColumns;
+  } while (kPasses && column < task.end_column);
 }
 
 __device__ void add_row(const Call& call, Shared& memory, int row, int slot) {
-  memory.slots[row] = slot;
-  memory.sources[row] = call.down ? slot * call.width : slot / call.top_k * call.hidden;
+  memory.targets[row] = 2 * slot * (kIsDown ? call.columns : 2 * call.splits * call.width);
+  memory.sources[row] = 2 * (kIsDown ? slot * call.width : unsigned(slot) / unsigned(call.top_k) * call.hidden);
 }
 
 // A warp sees all of up to 32 slots at once. Batch i is led by slot i, or is empty.
@@ -134,53 +161,47 @@ __device__ Batch find_batch(const Call& call, Shared& memory, int leader) {
   return {expert, 0, rows, ceil_div(rows, 8)};
 }
 
-__device__ Batch read_batch(const Call& call, Shared& memory, int index) {
-  const Batch batch = call.batches[index];
-  if (threadIdx.x < batch.rows) add_row(call, memory, threadIdx.x, call.order[batch.first + threadIdx.x]);
-  return batch;
-}
-
 __global__ void __launch_bounds__(kThreads, BLOCKS) project(const Call call) {
   extern __shared__ Shared dynamic[];
   Shared& memory = dynamic[0];
-  const bool late = call.late >> call.down & 1;
   // Down's routing is old news, so it fetches its first weights while its input is still being computed.
-  if (!call.down) await_previous();
-  const Batch batch = call.routed ? read_batch(call, memory, blockIdx.z) : find_batch(call, memory, blockIdx.z);
+  if (!kIsDown) await_previous();
+  const Batch batch = call.routed ? call.batches[blockIdx.z] : find_batch(call, memory, blockIdx.z);
   if (!batch.rows) return await_previous();
 
-  const int projections = call.down ? 1 : 2, projection = call.down ? kDown : blockIdx.y % 2;
-  const int split = call.down ? blockIdx.y : blockIdx.y / 2;
-  const int stages = (call.down ? call.width : call.hidden) / kBlock, share = ceil_div(stages, call.splits);
-  const int warp = threadIdx.x / 32, column = blockIdx.x * kColumns + warp * 16 * kTiles;
-  const bool inside = column < call.columns;
+  const int projection = kIsDown ? kDown : blockIdx.y % 2;
   const Matrix matrix = call.matrices[3 * batch.expert + projection];
-  const Task task{
-      .rows = batch.rows,
-      .k = int(matrix.k),
-      .first_stage = split * share,
-      .end_stage = min(stages, split * share + share),
-      .input = call.down ? call.inner : call.states,
-      .suh = call.down ? nullptr : call.suh(batch.expert, projection),
-      .bfloat = !call.down && call.states_dtype == kBfloat,
-      .late = late,
-      .output = inside ? call.products + (blockIdx.y * call.columns + column) : nullptr,
-      .output_stride = call.splits * projections * call.columns,
-  };
-  WeightFeed weights(call.trellis + matrix.offset, task.k, call.down ? call.hidden : call.width,
-                     call.first_column + (inside ? column : 0), kSteps * task.first_stage,
-                     kSteps * (task.end_stage - task.first_stage), shared_address(memory.weights[warp]));
+  if (call.routed && threadIdx.x < batch.rows) add_row(call, memory, threadIdx.x, call.order[batch.first + threadIdx.x]);
+  Task task{.rows = batch.rows, .groups = batch.groups, .k = int(matrix.k)};
+  const char* trellis = call.trellis + matrix.offset;
+  if constexpr (kIsDown) {
+    task.end_stage = call.width / kBlock;
+    task.columns = call.columns;
+    task.first_column = blockIdx.x * call.passes * kColumns;
+    task.end_column = min(task.first_column + call.passes * kColumns, call.columns);
+    task.output = call.products;
+    trellis += call.first_column * 2 * task.k;
+  } else {
+    task.first_stage = blockIdx.y / 2 * call.split_stages;
+    task.end_stage = min(task.first_stage + call.split_stages, call.hidden / kBlock);
+    task.columns = call.width;
+    task.first_column = blockIdx.x * kColumns;
+    task.suh = call.suh(batch.expert, projection);
+    task.output = call.products + blockIdx.y * call.width;
+  }
+  WeightFeed weights(memory, trellis, task.k, kIsDown ? call.hidden : call.width);
+  weights.aim(task.first_stage, task.warp_column(task.first_column), true);
   for (int step = 0; step < kSteps; ++step) weights.fetch(step, task.k);
   await_previous();
-  if (!late) start_next();
+  start_next();
   __syncthreads();
-  multiply(batch.groups, task, weights, memory);
+  multiply(call, task, weights, memory);
 }
 
 }  // namespace
 
 extern "C" cudaError_t NAME(const Call* call, cudaStream_t stream) {
-  const auto error = cudaFuncSetAttribute(project, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared));
-  const dim3 grid(ceil_div(call->columns, kColumns), call->splits * (call->down ? 1 : 2), call->batch_count);
-  return error ? error : launch(project, grid, kThreads, sizeof(Shared), *call, stream);
+  const dim3 grid = kIsDown ? dim3(ceil_div(call->columns, call->passes * kColumns), 1, call->batch_count)
+                            : dim3(ceil_div(call->width, kColumns), 2 * call->splits, call->batch_count);
+  return launch(project, grid, kThreads, sizeof(Shared), *call, stream);
 }

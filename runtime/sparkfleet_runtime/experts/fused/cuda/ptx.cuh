@@ -24,8 +24,10 @@ __device__ inline void start_next() { asm volatile("griddepcontrol.launch_depend
 // Shared memory is addressed by 32-bit offsets, whose constant parts fold into the instructions.
 __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-__device__ inline void copy_16_async(uint32_t target, const void* source) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+__device__ inline void copy_16_async(uint32_t target, const void* source, bool wanted = true) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;}" ::"r"(target),
+               "l"(source), "r"(int(wanted))
+               : "memory");
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -41,22 +43,40 @@ __device__ inline T& shared(uint32_t address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
-// Four 8x8 matrices, transposed. Lane 8m + r gives the address of row r of matrix m.
-__device__ inline void store_transposed(uint32_t address, uint4 m) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-               "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w)
-               : "memory");
+// Four 8x8 matrices of fp16. Lane 8m + r gives the address of row r of matrix m, and lane 4g + q holds
+// entries 2q and 2q + 1 of each matrix's row g, or of its column g if transposed.
+template <bool kTransposed>
+__device__ inline uint4 load_matrices(uint32_t address) {
+  uint4 m;
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(address) : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(address) : "memory");
+  }
+  return m;
+}
+
+__device__ inline void store_matrices(uint32_t address, uint4 m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w) : "memory");
+}
+
+__device__ inline uint32_t transpose(uint32_t matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
 }
 
 // sum[16x8] += a[16x16] * b[16x8], in fp32. Lane 4g + q holds:
 //   a: rows g (x, z) and g + 8 (y, w), at columns 2q and 2q + 1 (x, y) and 8 further on (z, w)
 //   b: column g, at rows 2q and 2q + 1 (x) and 8 further on (y)
 //   sum: rows g (x, y) and g + 8 (z, w), at columns 2q and 2q + 1
-__device__ inline void mma(float4& sum, uint4 a, uint2 b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-      "{%0, %1, %2, %3};"
+__device__ inline void mma(float4& sum, uint4 a, uint2 b, bool wanted) {
+  asm("{.reg .pred p; setp.ne.b32 p, %10, 0; @p mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};}"
       : "+f"(sum.x), "+f"(sum.y), "+f"(sum.z), "+f"(sum.w)
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y), "r"(int(wanted)));
 }
 
 // a * b, rounded to fp16: rows g (x) and g + 8 (y).
@@ -65,6 +85,15 @@ __device__ inline uint2 mma_half(uint4 a, uint2 b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%8, %8};"
       : "=r"(product.x), "=r"(product.y)
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y), "r"(0));
+  return product;
+}
+
+// The same for a[16x8] * b[8x8].
+__device__ inline uint2 mma_half(uint2 a, uint32_t b) {
+  uint2 product;
+  asm("mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3}, {%4}, {%5, %5};"
+      : "=r"(product.x), "=r"(product.y)
+      : "r"(a.x), "r"(a.y), "r"(b), "r"(0));
   return product;
 }
 
