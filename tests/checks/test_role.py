@@ -75,7 +75,10 @@ def test_a_failure_names_its_node_and_cause_and_stops_before_the_copy(fleet):
     fleet.fault("spark-3", "no-ninja")
     failed = fleet.deploy("serve", check=False).stdout
     assert "spark-3: vLLM exited with status 1" in failed and "FileNotFoundError: no ninja" in failed
-    assert fleet.ran() == ["backend", "backend", "all-reduce", "all-reduce", "engine"]
+
+    fleet.fault("spark-3", "hold-engine")
+    assert "no result in 3 s" in fleet.deploy("serve", check=False, start_timeout=3).stdout
+    assert fleet.ran() == ["backend", "backend", "all-reduce", "all-reduce", "engine", "engine"]
     assert fleet.checking() == []
     assert fleet.lab.on("spark-1", "find", ROOT, "-name", "*.safetensors").stdout == ""
 

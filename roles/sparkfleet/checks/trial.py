@@ -46,10 +46,13 @@ class Trial:
     def perform(self, check: str, nodes: Sequence[Node]) -> dict[Node, Outcome]:
         """Stamps the nodes if it passes on all, and raises if it fails on any."""
         outcomes = self._outcomes(check, nodes)
-        if postponed := {node: found for node, found in outcomes.items() if found["state"] == "postponed"}:
-            return postponed
-        if failed := {node: found["text"] for node, found in outcomes.items() if found["state"] == "failed"}:
+        postponed = {node: found for node, found in outcomes.items() if found["state"] == "postponed"}
+        failed = {node: found["text"] for node, found in outcomes.items() if found["state"] == "failed"}
+        # A rank that gave way takes its peers with it, through no fault of theirs.
+        if failed and (check == BACKEND or not postponed):
             raise self._failure(check, failed)
+        if postponed:
+            return postponed
         if check == BACKEND:
             self._refuse_a_mix(outcomes)
         else:
@@ -67,6 +70,7 @@ class Trial:
 
         limit = _SECONDS.get(check, self.cluster.settings.start_timeout)
         deadline = time.monotonic() + limit
+        ended: dict[Node, Outcome] = {}
         try:
             each(nodes, start)
             while time.monotonic() < deadline:
@@ -78,7 +82,8 @@ class Trial:
                     return ended
         finally:
             each(nodes, lambda node: node.call(unit.stop))
-        return dict.fromkeys(nodes, Outcome(state="failed", text=f"no result in {limit:g} s", backend=None))
+        silence = Outcome(state="failed", text=f"no result in {limit:g} s", backend=None)
+        return dict.fromkeys(nodes, silence) | ended
 
     def _failure(self, check: str, reasons: Mapping[Node, str]) -> SparkfleetError:
         lines = [f"Release {self.launch['release']} fails the check {check}, so nothing was switched."]
@@ -91,19 +96,13 @@ class Trial:
 
     def _refuse_a_mix(self, outcomes: Mapping[Node, Outcome]) -> None:
         """Ranks must agree on CUDA graphs, or they would not make the same collective calls."""
-        chosen = {
-            n: outcomes[n]["backend"] if n in outcomes else s["backend"] for n, s in self.surveys.items()
-        }
+        chosen: dict[Node, str | None] = {node: found["backend"] for node, found in self.surveys.items()}
+        chosen |= {node: found["backend"] for node, found in outcomes.items()}
         slow = [node for node, backend in chosen.items() if backend in _GRAPHLESS]
         if self.cluster.stack.device == "cuda" and 0 < len(slow) < len(chosen):
-            remedy = "Mend that, or set sparkfleet_backend to linear for all"
-            reasons = {
-                node: outcomes[node]["text"] if node in outcomes else f"it has {chosen[node]}"
-                for node in slow
-            }
-            raise self._failure(
-                BACKEND, {n: f"unlike the others, {why}. {remedy}" for n, why in reasons.items()}
-            )
+            reason = "unlike the others, only linear passes{}. Mend that, or set sparkfleet_backend to linear"
+            details = {node: f" ({outcomes[node]['text']})" if node in outcomes else "" for node in slow}
+            raise self._failure(BACKEND, {node: reason.format(text) for node, text in details.items()})
 
 
 def grouped(texts: Mapping[Node, str]) -> dict[str, list[Node]]:
