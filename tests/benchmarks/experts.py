@@ -2,11 +2,17 @@
 
 Prints microseconds a call for each backend, beside the floor that this GPU's copy and matrix rates set.
 `linear` is the per-expert loop. Backends that a CUDA graph can hold are timed under replay.
+With --dram, Nsight Compute also counts the bytes that the fused kernels move to and from DRAM.
 """
 
 import argparse
+import csv
 import json
+import shutil
 import statistics
+import subprocess
+import sys
+from itertools import groupby, product
 from pathlib import Path
 
 import torch
@@ -69,9 +75,44 @@ def time_eager(layers, calls):
     return statistics.median(times), results[0]
 
 
+def routings(packed, routing, tokens, count):
+    return [random_inputs(packed, tokens, TOP_K, SKEW[routing], seed) for seed in range(count)]
+
+
+def run_counted(layers, options):
+    """Under the profiler: one call a layer for each row of the table, and a marker after each row."""
+    fused = [BACKENDS["fused"](packed, LIMIT) for packed in layers]
+    for routing, tokens in product(options.routing, options.tokens):
+        calls = routings(layers[0], routing, tokens, LAYERS)
+        print("needed", sum(needed_bytes(ids) for _, ids, _ in calls), file=sys.stderr)
+        torch.cuda.profiler.start()
+        for layer, inputs in zip(fused, calls, strict=True):
+            layer(*inputs, torch.float16)
+        torch.cuda._sleep(1)
+        torch.cuda.profiler.stop()
+
+
+def dram_ratios():
+    """For each row of the table, the bytes that fused reads and writes over those that it must."""
+    profiler = (
+        "ncu --csv --print-units base --profile-from-start off --clock-control none --cache-control none"
+    )
+    metrics = ["--metrics", "dram__bytes_read.sum,dram__bytes_write.sum"]
+    command = [*profiler.split(), *metrics, sys.executable, "-m", __spec__.name, *sys.argv[1:], "--counted"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"ncu failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
+    needed = [int(text.split()[1]) for text in done.stderr.splitlines() if text.startswith("needed")]
+    counts = csv.DictReader(text for text in done.stdout.splitlines() if text.startswith('"'))
+    runs = groupby(counts, lambda count: "spin_kernel" in count["Kernel Name"])
+    moved = [
+        sum(float(c["Metric Value"].replace(",", "")) for c in run) for marker, run in runs if not marker
+    ]
+    return [found / least for found, least in zip(moved, needed, strict=True)]
+
+
 def measure(packed, backends, routing, tokens, rates):
-    count = max(LAYERS, int(64 / tokens**0.5))
-    calls = [random_inputs(packed, tokens, TOP_K, SKEW[routing], seed) for seed in range(count)]
+    calls = routings(packed, routing, tokens, max(LAYERS, int(64 / tokens**0.5)))
     size = statistics.mean(needed_bytes(ids) for _, ids, _ in calls)
     row = {
         "routing": routing,
@@ -93,32 +134,43 @@ def line(cells):
 
 def parse():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backends", nargs="+", choices=list(BACKENDS), default=list(BACKENDS))
+    parser.add_argument(
+        "--backends", nargs="+", choices=list(BACKENDS), default=["fused", "exllamav3", "linear"]
+    )
     parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
     parser.add_argument("--routing", nargs="+", choices=list(SKEW), default=list(SKEW))
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
+    parser.add_argument("--dram", action="store_true", help="add fused's DRAM bytes, as a multiple of MB")
+    parser.add_argument("--counted", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA device")
-    return parser.parse_args()
+    if options.dram and not shutil.which("ncu"):
+        parser.error("--dram needs Nsight Compute's ncu on the PATH")
+    return options
 
 
 def main():
-    options, rates = parse(), ceilings()
-    print(f"{torch.cuda.get_device_name()}: {rates[0] / 1e3:,.0f} GB/s, {rates[1] / 1e6:,.0f} TFLOP/s")
+    options = parse()
     layers = [random_experts(HIDDEN, WIDTH, REAL_K, "cuda", seed) for seed in range(LAYERS)]
+    if options.counted:
+        run_counted(layers, options)
+        return
+    ratios, rates = dram_ratios() if options.dram else [], ceilings()
+    print(f"{torch.cuda.get_device_name()}: {rates[0] / 1e3:,.0f} GB/s, {rates[1] / 1e6:,.0f} TFLOP/s")
     backends = {}
     for name in options.backends:
         if obstacle := BACKENDS[name].obstacle(layers[0].device):
             print(f"{name} is left out: {obstacle}")
         else:
             backends[name] = [BACKENDS[name](packed, LIMIT) for packed in layers]
-    print(line(["routing", "tokens", "experts hit", "MB", "floor", *backends]))
+    print(line(["routing", "tokens", "experts hit", "MB", "floor", *backends, *["DRAM / MB"] * options.dram]))
     rows = []
-    for routing in options.routing:
-        for tokens in options.tokens:
-            row, errors = measure(layers[0], backends, routing, tokens, rates)
-            print(line((row | {"hit": float(row["hit"])}).values()), flush=True)
-            rows.append(row | {"errors": errors})
+    for index, (routing, tokens) in enumerate(product(options.routing, options.tokens)):
+        row, errors = measure(layers[0], backends, routing, tokens, rates)
+        row |= {"hit": float(row["hit"])} | ({"dram": f"{ratios[index]:.2f}"} if ratios else {})
+        print(line(row.values()), flush=True)
+        rows.append(row | {"errors": errors})
     # torch's max keeps a NaN, Python's may not.
     worst = [f"{torch.tensor([row['errors'][name] for row in rows]).max():.1e}" for name in backends]
     print(f"{'worst relative error, against float64':<60}{line(worst)}")

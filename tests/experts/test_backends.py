@@ -16,7 +16,9 @@ DECODE_AND_PREFILL = pytest.mark.parametrize("tokens", [5, 150])
 
 def assert_right(name, packed, *inputs, limit=10.0):
     found = BACKENDS[name](packed, limit)(*inputs, torch.float32)
-    assert relative_error(found, whole_layer([packed], *inputs, limit)) < bound(name)
+    # A tight clamp shrinks the result, but not the error of what passes it.
+    allowed = bound(name) if limit >= 1 or name == "reference" else 3e-3
+    assert relative_error(found, whole_layer([packed], *inputs, limit)) < allowed
     return found
 
 

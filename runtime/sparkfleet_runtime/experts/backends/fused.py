@@ -22,10 +22,10 @@ class _Scratch:
     def __init__(self, device: torch.device, width: int) -> None:
         self.slots = most_slots(width)
         self.buffers = {
-            "batches": torch.empty(self.slots, 4, dtype=torch.int32, device=device),
-            "order": torch.empty(self.slots, dtype=torch.int16, device=device),
-            "products": torch.empty(PRODUCT_ENTRIES, dtype=torch.float16, device=device),
-            "inner": torch.empty(self.slots, width, dtype=torch.float16, device=device),
+            "batches": torch.zeros(self.slots, 4, dtype=torch.int32, device=device),
+            "order": torch.zeros(self.slots, dtype=torch.int16, device=device),
+            "products": torch.zeros(PRODUCT_ENTRIES, dtype=torch.float16, device=device),
+            "inner": torch.zeros(self.slots, width, dtype=torch.float16, device=device),
         }
 
 
@@ -73,7 +73,9 @@ class Fused(Backend):
         out = torch.empty_like(states, dtype=out_dtype)
         tensors = (states, ids.contiguous(), weights.float().contiguous(), out)
         if not (tokens := self._scratch.slots // ids.shape[1]):
-            raise InputError(f"top_k is {ids.shape[1]}. The fused backend takes {self._scratch.slots} at most.")
+            raise InputError(
+                f"top_k is {ids.shape[1]}. The fused backend takes {self._scratch.slots} at most."
+            )
         with torch.cuda.device(states.device):
             if len(states) <= tokens:
                 self._run(*tensors)

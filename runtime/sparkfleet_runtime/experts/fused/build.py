@@ -26,8 +26,9 @@ _OLDEST = 90  # for overlapped launches and stmatrix
 
 
 def find_nvcc() -> str | None:
-    home = os.environ.get("CUDA_HOME")
-    return shutil.which(Path(home, "bin/nvcc") if home else "nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    if home := os.environ.get("CUDA_HOME"):
+        return shutil.which(f"{home}/bin/nvcc")
+    return shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
 
 
 def architectures(listed: str) -> list[str]:
@@ -50,7 +51,9 @@ def build(target: Path, targets: Sequence[str], jobs: int) -> str:
     with tempfile.TemporaryDirectory(prefix=".build-", dir=target.parent) as work:
         units = {Path(work, f"{index}.o"): unit for index, unit in enumerate(_units())}
         with ThreadPoolExecutor(jobs) as pool:
-            report = "".join(pool.map(lambda out: _nvcc(*_FLAGS, *codes, "-c", *units[out], "-o", out), units))
+            report = "".join(
+                pool.map(lambda out: _nvcc(*_FLAGS, *codes, "-c", *units[out], "-o", out), units)
+            )
         _nvcc("-shared", *codes, *units, "-o", linked := Path(work, target.name))
         linked.replace(target)
     return report

@@ -29,7 +29,7 @@ class Gear(NamedTuple):
     gate_up: Shape
     down: Shape
     splits: int  # of the inputs of gate and up, at most
-    passes: int  # over further columns, by each block of down
+    passes: int  # over further columns, by each block of down; 1 below 8 groups
 
 
 def _gear(
@@ -47,7 +47,7 @@ GEARS = (
     _gear(8, groups=4, gate_up=(4, 4, 3), down=(4, 4, 3), splits=4),
     _gear(16, groups=4, gate_up=(8, 2, 2), down=(4, 4, 3), splits=1),
     _gear(64, groups=8, gate_up=(8, 2, 2), down=(8, 2, 2), splits=2, passes=2),
-    _gear(math.inf, groups=16, gate_up=(8, 2, 1), down=(8, 2, 1), splits=1, passes=2),
+    _gear(math.inf, groups=16, gate_up=(8, 2, 1), down=(8, 2, 1), splits=1, passes=4),
 )
 SHAPES = tuple(dict.fromkeys(shape for gear in GEARS for shape in (gear.gate_up, gear.down)))
 

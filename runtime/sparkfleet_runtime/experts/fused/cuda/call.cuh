@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-constexpr int kBlock = 128;  // entries that one Hadamard transform mixes
+constexpr int kBlock = 128;      // entries that one Hadamard transform mixes
 constexpr int kMostGroups = 16;  // of 8 rows, in a batch
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
@@ -84,7 +84,8 @@ __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / 
 inline cudaError_t launch(void (*kernel)(Call), dim3 grid, int threads, int shared_bytes, const Call& call,
                           cudaStream_t stream) {
   if (shared_bytes > 32 << 10) {  // over 48 KiB, with what the kernel declares, has to be asked for
-    const auto error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+    const auto error =
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
     if (error) return error;
   }
   cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};

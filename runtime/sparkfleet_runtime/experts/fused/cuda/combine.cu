@@ -41,7 +41,8 @@ __global__ void __launch_bounds__(32 * kWarps) combine(const Call call) {
     for (int i = 0; i < kChoices; ++i) svh[i] = load_block(first_svh, __shfl_sync(kAllLanes, svh_offset, i));
     await_previous();
 #pragma unroll
-    for (int i = 0; i < kChoices; ++i) products[i] = load_block(call.products + column, min(first + i, last) * call.columns);
+    for (int i = 0; i < kChoices; ++i)
+      products[i] = load_block(call.products + column, min(first + i, last) * call.columns);
 #pragma unroll
     for (int i = 0; i < kChoices; ++i) {
       const float4 term = unpack(rotate(products[i])) * unpack(svh[i]) * __shfl_sync(kAllLanes, weight, i);

@@ -1,7 +1,8 @@
 // Trellis bits to weights (mcg codebook). trellis.py says the same in plain torch.
 //
-// Decoding bounds the whole layer, and an SM has two integer pipes of equal rate: one shifts, masks and
-// permutes, the other multiplies. States are therefore cut out partly by dot products, to fill both.
+// On an H100 decoding bounds the whole layer, and an SM has two integer pipes of equal rate: one shifts,
+// masks and permutes, the other multiplies. States are therefore cut out partly by dot products, to fill
+// both.
 #pragma once
 
 #include <type_traits>
@@ -29,14 +30,16 @@ class Strips {
 
   // For the tensor cores: the weights of this row and the next, each as two terms that must be added.
   __device__ uint4 terms(int strip, int row) const {
-    return {hashed(strip, row, 0), hashed(strip, row, 1), hashed(strip, row + 1, 0), hashed(strip, row + 1, 1)};
+    return {hashed(strip, row, 0), hashed(strip, row, 1), hashed(strip, row + 1, 0),
+            hashed(strip, row + 1, 1)};
   }
 
   // The same, but four rows of finished weights. The tensor cores are quickest to add the terms, unless
   // they are busy.
   template <bool kOnTensorCores>
   __device__ uint4 weights(int strip, int row) const {
-    const uint2 low = add<kOnTensorCores>(terms(strip, row)), high = add<kOnTensorCores>(terms(strip, row + 2));
+    const uint2 low = add<kOnTensorCores>(terms(strip, row)),
+                high = add<kOnTensorCores>(terms(strip, row + 2));
     return {low.x, low.y, high.x, high.y};
   }
 

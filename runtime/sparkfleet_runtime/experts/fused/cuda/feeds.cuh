@@ -9,7 +9,9 @@
 class WeightFeed {
  public:
   __device__ WeightFeed(Shared& memory, const char* matrix, int k, int outputs)
-      : buffer_(shared_address(memory.weights[threadIdx.x / 32])), column_bytes_(2 * k), step_bytes_(8 * k * outputs) {
+      : buffer_(shared_address(memory.weights[threadIdx.x / 32])),
+        column_bytes_(2 * k),
+        step_bytes_(8 * k * outputs) {
     const int lane = threadIdx.x % 32;  // eight lanes copy a row of tiles
     matrix_ = matrix + (lane / 8 * step_bytes_ / 4 + lane % 8 * 16);
     target_ = buffer_ + lane / 8 * kTileRowBytes + lane % 8 * 16;
@@ -27,7 +29,8 @@ class WeightFeed {
 #pragma unroll
     for (int i = 0; i < ceil_div(2 * kMostBits * kTiles, 8); ++i) {
       const int chunks = 2 * k * kTiles - 8 * i;  // of 16 bytes, left in the row
-      copy_16_async(target_ + step * kStepBytes + 128 * i, source + 128 * i, wanted_ & (int(threadIdx.x % 8) < chunks));
+      copy_16_async(target_ + step * kStepBytes + 128 * i, source + 128 * i,
+                    wanted_ & (int(threadIdx.x % 8) < chunks));
     }
     commit_copies();
   }
@@ -69,7 +72,8 @@ class RowFeed {
     own_ = first * kRowBytes;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i)  // rows past the end repeat the last, and their sums are dropped
-      sources_[i] = memory.sources[min(first + 2 * kWarps * i + int(threadIdx.x / 16 % 2), rows - 1)] + threadIdx.x % 16 * 16;
+      sources_[i] = memory.sources[min(first + 2 * kWarps * i + int(threadIdx.x / 16 % 2), rows - 1)] +
+                    threadIdx.x % 16 * 16;
   }
 
   __device__ void fetch(int stage) {
@@ -77,7 +81,8 @@ class RowFeed {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) copy_16_async(own_chunk(i), input_ + 2 * kBlock * stage + sources_[i]);
     if constexpr (!kIsDown) {
-      const uint32_t* pairs = reinterpret_cast<const uint32_t*>(suh_) + (stage * kBlock / 2 + threadIdx.x % 32);
+      const uint32_t* pairs =
+          reinterpret_cast<const uint32_t*>(suh_) + (stage * kBlock / 2 + threadIdx.x % 32);
       scales_ = {__ldcg(pairs), __ldcg(pairs + 32)};
     }
   }
@@ -151,7 +156,9 @@ class RowFeed {
     }
   }
 
-  __device__ static uint32_t times(uint32_t a, uint32_t b) { return as_bits(__hmul2(as_pair(a), as_pair(b))); }
+  __device__ static uint32_t times(uint32_t a, uint32_t b) {
+    return as_bits(__hmul2(as_pair(a), as_pair(b)));
+  }
 
   __device__ static uint32_t to_half(uint32_t bfloats) {
     return pack(__uint_as_float(bfloats << 16), __uint_as_float(bfloats & 0xFFFF0000));

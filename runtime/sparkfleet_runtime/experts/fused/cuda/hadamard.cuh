@@ -37,7 +37,9 @@ class OutputHadamard {
     h8_ = hadamard_entries(g, 2 * q);
   }
 
-  __device__ uint2 operator()(uint2 values) const { return mma_half({h8_, 0, 0, h8_}, mma_half(h16_, values)); }
+  __device__ uint2 operator()(uint2 values) const {
+    return mma_half({h8_, 0, 0, h8_}, mma_half(h16_, values));
+  }
 
  private:
   uint4 h16_;
@@ -58,9 +60,13 @@ __device__ inline float4 hadamard(float4 v) {
   return {v.x * kScale, v.y * kScale, v.z * kScale, v.w * kScale};
 }
 
-__device__ inline float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+__device__ inline float4 operator*(float4 a, float4 b) {
+  return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
+}
 __device__ inline float4 operator*(float4 a, float b) { return a * float4{b, b, b, b}; }
-__device__ inline float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+__device__ inline float4 operator+(float4 a, float4 b) {
+  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
 
 // This lane's four of 128 fp16 numbers.
 __device__ inline uint2 load_block(const uint16_t* base, unsigned offset = 0) {

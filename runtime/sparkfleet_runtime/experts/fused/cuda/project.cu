@@ -4,19 +4,6 @@
 // rows their 8-wide one, so a lone token wastes little.
 #include "feeds.cuh"
 
-#ifndef EARLY
-#define EARLY (kGroups <= 2 ? 1 : kGroups == 16 && !kIsDown ? 2 : 0)
-#endif
-#ifndef ORDER
-#define ORDER 4
-#endif
-#ifndef STEP
-#define STEP (kGroups < 8 ? 1 : 2)
-#endif
-#ifndef FOLD
-#define FOLD (kGroups < 16)
-#endif
-
 namespace {
 
 // What a block has to do. Stages count Hadamard blocks of inputs.
@@ -33,16 +20,16 @@ struct Task {
   }
 };
 
-// Loops are unrolled for a few numbers of groups, and skip the last ones in a batch that has fewer.
-constexpr int kGroupStride = STEP;
-[[maybe_unused]] __device__ constexpr int next_size(int groups) { return groups + (groups < kGroupStride ? groups : kGroupStride); }
-__device__ constexpr int previous_size(int groups) { return groups <= kGroupStride ? groups / 2 : groups - kGroupStride; }
+// Loops are unrolled for each number of groups. To keep the build short, a large shape has only the even
+// ones, whose last group is optional.
+constexpr bool kEvenOnly = kGroups >= 8;
 
 template <int K, int G>
 __device__ __forceinline__ void multiply_step(float4 (&sums)[G][kTiles], const WeightFeed& weights,
                                               const RowFeed<G>& rows, int step, int groups) {
   constexpr bool kDoubled = RowFeed<G>::kDoubled;
-  constexpr int kParts = kDoubled ? 4 : 2, kTogether = G < ORDER ? G : ORDER;
+  constexpr int kParts = kDoubled ? 4 : 2;  // of 16 bytes, in which a lane reads its inputs
+  constexpr int kTogether = 8 / kTiles;     // groups whose inputs are held at once
   const auto strips = weights.take<K>(step);
 #pragma unroll
   for (int part = 0; part < kParts; ++part) {
@@ -51,16 +38,19 @@ __device__ __forceinline__ void multiply_step(float4 (&sums)[G][kTiles], const W
     for (int first = 0; first < G; first += kTogether) {
       uint4 inputs[kTogether];
 #pragma unroll
-      for (int group = first; group < min(first + kTogether, G); ++group) inputs[group - first] = rows.read(step, group, part);
+      for (int group = first; group < min(first + kTogether, G); ++group)
+        inputs[group - first] = rows.read(step, group, part);
 #pragma unroll
       for (int i = 0; i < 2 * kTiles; ++i) {
         const int strip = i / 2, row = (2 * part + i % 2) * 8 / kParts;
-        if (first == 0) operands[i] = kDoubled ? strips.terms(strip, row) : strips.template weights<FOLD>(strip, row);
+        if (first == 0)
+          operands[i] = kDoubled ? strips.terms(strip, row)
+                                 : strips.template weights<(kGroups < kMostGroups)>(strip, row);
 #pragma unroll
         for (int group = first; group < min(first + kTogether, G); ++group) {
           const uint4 both = inputs[group - first];
           mma(sums[group][strip], operands[i], i % 2 ? uint2{both.z, both.w} : uint2{both.x, both.y},
-              group <= previous_size(G) || group < groups);
+              !kEvenOnly || G <= 2 || group < G - 1 || groups == G);
         }
       }
     }
@@ -69,9 +59,11 @@ __device__ __forceinline__ void multiply_step(float4 (&sums)[G][kTiles], const W
 
 // One pass over the inputs. Its last stage fetches for the next pass, if there is one.
 template <int K, int G>
-__device__ __forceinline__ void multiply_pass(float4 (&sums)[G][kTiles], WeightFeed& weights, RowFeed<G>& rows,
-                                              const Task& task, int column) {
-  const bool early = EARLY == 2 ? threadIdx.x / 128 % 2 : EARLY;
+__device__ __forceinline__ void multiply_pass(float4 (&sums)[G][kTiles], WeightFeed& weights,
+                                              RowFeed<G>& rows, const Task& task, int column) {
+  // Rows are prepared after the first step or the second. Where a scheduler has only two warps, they differ,
+  // so that one multiplies while the other prepares.
+  const bool early = kGroups <= 2 || (kGroups == kMostGroups && !kIsDown && threadIdx.x / 128 % 2);
 #pragma unroll 1
   for (int stage = task.first_stage; stage < task.end_stage; ++stage) {
     const bool last = stage + 1 == task.end_stage;
@@ -119,9 +111,10 @@ __device__ __forceinline__ void store(const float4 (&sums)[G][kTiles], const Sha
 
 // Runs the loops that are unrolled for the fewest groups that cover the batch.
 template <int G = 1>
-__device__ __forceinline__ void multiply(const Call& call, const Task& task, WeightFeed& weights, Shared& memory) {
+__device__ __forceinline__ void multiply(const Call& call, const Task& task, WeightFeed& weights,
+                                         Shared& memory) {
   if constexpr (G < kGroups) {
-    if (task.groups > G) return multiply<next_size(G)>(call, task, weights, memory);
+    if (task.groups > G) return multiply<G + (kEvenOnly && G > 1 ? 2 : 1)>(call, task, weights, memory);
   }
   RowFeed<G> rows(memory, call, task.rows, task.suh);
   rows.fetch(task.first_stage);
@@ -146,7 +139,8 @@ __device__ __forceinline__ void multiply(const Call& call, const Task& task, Wei
 
 __device__ void add_row(const Call& call, Shared& memory, int row, int slot) {
   memory.targets[row] = 2 * slot * (kIsDown ? call.columns : 2 * call.splits * call.width);
-  memory.sources[row] = 2 * (kIsDown ? slot * call.width : unsigned(slot) / unsigned(call.top_k) * call.hidden);
+  memory.sources[row] =
+      2 * (kIsDown ? slot * call.width : unsigned(slot) / unsigned(call.top_k) * call.hidden);
 }
 
 // A warp sees all of up to 32 slots at once. Batch i is led by slot i, or is empty.
@@ -171,7 +165,9 @@ __global__ void __launch_bounds__(kThreads, BLOCKS) project(const Call call) {
 
   const int projection = kIsDown ? kDown : blockIdx.y % 2;
   const Matrix matrix = call.matrices[3 * batch.expert + projection];
-  if (call.routed && threadIdx.x < batch.rows) add_row(call, memory, threadIdx.x, call.order[batch.first + threadIdx.x]);
+  static_assert(kRows <= kThreads);
+  if (call.routed && threadIdx.x < batch.rows)
+    add_row(call, memory, threadIdx.x, call.order[batch.first + threadIdx.x]);
   Task task{.rows = batch.rows, .groups = batch.groups, .k = int(matrix.k)};
   const char* trellis = call.trellis + matrix.offset;
   if constexpr (kIsDown) {

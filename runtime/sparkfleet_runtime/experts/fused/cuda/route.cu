@@ -24,7 +24,8 @@ __device__ void each_slot(const Call& call, Visit visit) {
   for (int first = threadIdx.x; first < call.slots(); first += kUnroll * kThreads) {
     int experts[kUnroll];
 #pragma unroll
-    for (int i = 0; i < kUnroll; ++i) experts[i] = call.expert_of(min(first + i * kThreads, call.slots() - 1));
+    for (int i = 0; i < kUnroll; ++i)
+      experts[i] = call.expert_of(min(first + i * kThreads, call.slots() - 1));
 #pragma unroll
     for (int i = 0; i < kUnroll; ++i)
       if (experts[i] >= 0 && first + i * kThreads < call.slots()) visit(first + i * kThreads, experts[i]);
@@ -80,5 +81,6 @@ __global__ void __launch_bounds__(kThreads) route(const Call call) {
 }  // namespace
 
 extern "C" cudaError_t launch_route(const Call* call, cudaStream_t stream) {
-  return launch(route, 1, kThreads, 2 * call->experts * sizeof(int) + call->slots() * sizeof(uint16_t), *call, stream);
+  return launch(route, 1, kThreads, 2 * call->experts * sizeof(int) + call->slots() * sizeof(uint16_t), *call,
+                stream);
 }

@@ -7,7 +7,7 @@ constexpr bool kIsDown = DOWN;  // or else gate and up
 constexpr int kWarps = WARPS;
 constexpr int kTiles = TILES;    // of 16 columns, for each warp
 constexpr int kGroups = GROUPS;  // of 8 rows, at most
-// A block of down is short. If it has an SM to itself, it goes on to further columns, to hide its start.
+// A block of down is short. Where few fit an SM, it goes on to further columns, to start less often.
 constexpr bool kPasses = kIsDown && kGroups >= 8;
 constexpr int kThreads = 32 * kWarps;
 constexpr int kRows = 8 * kGroups;
