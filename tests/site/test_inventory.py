@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from sparkfleet.sandbox.host import generate_key
 from sparkfleet.site.project import template_dir
 
 pytestmark = pytest.mark.slow
@@ -106,6 +107,7 @@ sparkfleet_served_name: "{{ lookup('env', 'NAME') }}"
 )
 def test_an_inventory_as_ansible_users_write_it(project, name, text):
     project.write({f"lab/{name}": text, **VARIABLES})
+    generate_key(project.root / "my key")
     hosts = project.hosts("--limit", "left", "--limit", "spark-0[34]", NAME="glm é", LC_ALL="C")
     assert list(hosts) == ["spark-01", "spark-02", "spark-03", "spark-04"]
     assert column(hosts, "ssh_hostname") == ["spark-01", "spark-02", "spark-03", "192.0.2.4"]

@@ -114,7 +114,7 @@ def test_unknown_and_changed_host_keys_are_refused(lab, controller):
     controller.known_hosts.write_text(f"{one.address} {one.public_key}\n{two.address} {three.public_key}\n")
     done = controller.login()
     assert done.returncode == 1 and "Traceback" not in done.stdout
-    assert done.stdout.count("from=") == done.stdout.count("[spark-1] from=") > 0
+    assert done.stdout.count("] from=") == done.stdout.count("[spark-1] from=") > 0
     assert f"Host key for {two.address} does not match" in done.stdout
     assert f"No host key for {three.address}" in done.stdout
 

@@ -1,11 +1,15 @@
 """A route as the `ssh_*` data of a pyinfra host."""
 
+import logging
 import os
 import shlex
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+
+from pyinfra import logger
 
 from sparkfleet.site.ssh import proxy
 from sparkfleet.site.ssh.host_keys import host_key_data
@@ -15,6 +19,8 @@ _KEPT = ("identitiesonly", "identityagent", "serveraliveinterval", "kexalgorithm
 
 
 def host_data(route: Route, key: str | None) -> dict[str, object]:
+    # It logs a traceback for a failed connection, which pyinfra then reports in one line.
+    logging.getLogger("paramiko.transport").setLevel(logging.CRITICAL)
     folder = Path(tempfile.mkdtemp(dir=_scratch().name))
     lines = list(_config(route))
     if command := proxy.command(route):
@@ -44,11 +50,21 @@ def _config(route: Route) -> Iterator[str]:
 
 def _key_data(route: Route, key: str | None) -> dict[str, object]:
     # Given a key, pyinfra leaves the agent out and asks for the key's passphrase.
-    if key and not (os.environ.get("SSH_AUTH_SOCK") and _is_locked(key)):
+    if key and _is_private_key(key) and not (os.environ.get("SSH_AUTH_SOCK") and _is_locked(key)):
         return {"ssh_key": key}
     # Of the config file's keys it would try only the first.
     files = route.files("identityfile")
     return {"ssh_paramiko_connect_kwargs": {"key_filename": files}} if files else {}
+
+
+@cache
+def _is_private_key(key: str) -> bool:
+    """As OpenSSH does, we warn of one that is not and go on with the agent and the usual keys."""
+    with suppress(OSError):
+        if b"PRIVATE KEY" in Path(key).read_bytes():
+            return True
+    logger.warning(f"{key} is not a private key that can be read. Check ansible_ssh_private_key_file.")
+    return False
 
 
 @cache

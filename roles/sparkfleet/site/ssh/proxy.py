@@ -13,10 +13,16 @@ def command(route: Route) -> str:
     """A shell line whose standard input and output lead to the host. Empty for a direct route."""
     if not (jumps := route.get("proxyjump")):
         return route.expand(route.get("proxycommand"))
-    # What OpenSSH makes of ProxyJump: jump hosts get the config file and no other argument.
+    return _through(jumps, f"[{route.get('hostname')}]:{route.get('port')}", route.config_file)
+
+
+def _through(jumps: str, target: str, config_file: str | None) -> str:
+    """What OpenSSH makes of ProxyJump, but with the config file's name quoted, which it forgets."""
     earlier, _, last = jumps.rpartition(",")
-    options = [f"{flag}{value}" for flag, value in (("-F", route.config_file), ("-J", earlier)) if value]
-    target = f"[{route.get('hostname')}]:{route.get('port')}"
+    options = [f"-F{config_file}"] if config_file else []
+    if earlier:
+        inner = _through(earlier, "\0", config_file).replace("%", "%%").replace("\0", "[%h]:%p")
+        options.append(f"-oProxyCommand={inner}")
     return shlex.join(["ssh", *options, "-W", target, f"ssh://{last.removeprefix('ssh://')}"])
 
 
