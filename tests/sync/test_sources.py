@@ -128,7 +128,7 @@ def test_a_hub_revision_is_downloaded_once_by_one_node(site, lab, hub, model):
     for request in requests:
         sent[request["file"]] += request["bytes"]
     del sent[None]
-    assert sent == {path: (model / path).stat().st_size for path in hashes(model)}
+    assert sent == Counter({path: (model / path).stat().st_size for path in hashes(model)})
     assert {request["client"] for request in requests} == {lab.host("spark-1").address}
     assert all(request["token"] != request["cdn"] for request in requests)
     assert mock_hub.TOKEN not in result.stdout

@@ -19,7 +19,7 @@ def find_routes(nodes: Sequence[Node], network: Network | None) -> Routes:
         reached |= {to for sender, to in pairs if sender in reached and routes[sender, to]}
     if len(reached) == len(nodes):
         return routes
-    others = {node.name: node.facts["ssh_address"] for node in nodes} | (
-        network.rendezvous if network else {}
-    )
-    return {(sender, to): routes[sender, to] or [others[sender]] for sender, to in pairs}
+    others = {node.name: [address] for node in nodes if (address := node.facts["ssh_address"])}
+    if network:
+        others |= {name: [address] for name, address in network.rendezvous.items()}
+    return {(sender, to): routes[sender, to] or [*others.get(sender, ())] for sender, to in pairs}
