@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import re
 import subprocess
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -64,6 +65,13 @@ def run(
 def tail(text: str, lines: int = 15) -> str:
     """The end of a log, indented, to follow a message."""
     return "".join(f"\n    {line[:400]}" for line in text.strip().splitlines()[-lines:])
+
+
+def essentials(lines: Sequence[str], last: int) -> list[str]:
+    """An engine's first errors and its last lines, since vLLM's shutdown buries the cause."""
+    causes = (re.search(r"([\w.]*(Error|Exception):|NCCL WARN) .*", line) for line in lines[:-last])
+    first = list(dict.fromkeys(cause[0] for cause in causes if cause))[:5]
+    return [*first, *["..."] * bool(first), *lines[-last:]]
 
 
 def _identity(user: str | None) -> dict[str, Any]:

@@ -35,6 +35,7 @@ _HARMFUL_FLAGS = {
     "--disable-log-stats": "the watchdog tells a long request from a hang by those statistics",
     "--api-server-count": "a switch waits for the requests of one server",
     "--hf-token": "it would show in the process list, and the engine downloads nothing",
+    "--grpc": "that server would not ask for the API key",
     "--uds": "the watchdog asks over TCP",
     "--ssl-keyfile": "the watchdog asks in plain HTTP; put a proxy in front for TLS",
 }
@@ -60,6 +61,8 @@ def _free_flags(words: tuple[str, ...]) -> tuple[str, ...]:
 def _free_variables(variables: dict[str, str]) -> dict[str, str]:
     for name in variables.keys() & _OWN_VARIABLES.keys():
         raise _taken(name, _OWN_VARIABLES[name])
+    if variables.get("VLLM_USE_RUST_FRONTEND", "0") != "0":
+        raise ValueError("take out VLLM_USE_RUST_FRONTEND: that server would not ask for the API key")
     return variables
 
 

@@ -14,7 +14,7 @@ from sparkfleet_runtime.node.checks.order import FOLDER, MODEL, ORDER, OUTCOME, 
 from sparkfleet_runtime.node.checks.stamps import Outcome
 from sparkfleet_runtime.node.checks.survey import RESERVE
 from sparkfleet_runtime.node.layout import USER, Layout
-from sparkfleet_runtime.node.process import run, tail
+from sparkfleet_runtime.node.process import essentials, run, tail
 from sparkfleet_runtime.node.serving import firewall, units
 from sparkfleet_runtime.node.state import Launch, Policy
 
@@ -78,12 +78,9 @@ def outcome(layout: Layout, wait: float) -> Outcome | None:
 
 
 def excerpt(layout: Layout, check: str) -> str:
-    """The first errors and the last lines, since vLLM's shutdown buries the cause."""
     # vLLM complains that it cannot try the chat template, which is as it should be.
     lines = [line for line in (files.read(_log(layout, check)) or "").splitlines() if _BENIGN not in line]
-    causes = (re.search(r"([\w.]*(Error|Exception):|NCCL WARN) .*", line) for line in lines[:-_LAST_LINES])
-    first = list(dict.fromkeys(cause[0] for cause in causes if cause))[:5]
-    shown = [*first, *["..."] * bool(first), *lines[-_LAST_LINES:]]
+    shown = essentials(lines, _LAST_LINES)
     return f"{_log(layout, check)}:" + tail("\n".join(shown), len(shown)) if shown else ""
 
 

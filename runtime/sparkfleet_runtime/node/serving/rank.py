@@ -2,14 +2,13 @@
 
 import os
 import pwd
-import re
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from sparkfleet_runtime.node import files
 from sparkfleet_runtime.node.layout import USER, Layout
-from sparkfleet_runtime.node.process import run
+from sparkfleet_runtime.node.process import essentials, run
 from sparkfleet_runtime.node.serving import api, report, units
 
 _COMPILERS = {
@@ -67,11 +66,9 @@ def is_compiling(layout: Layout) -> bool:
 
 
 def log(layout: Layout) -> list[str]:
-    """Of its last start: the first errors and the last lines, since vLLM's shutdown buries the cause."""
+    """Of its last start."""
     since = report.load().started
     options = [f"--unit={units.SERVE}", f"--since=@{since:.6f}", "--lines=3000", "--output=cat", "--quiet"]
     run(["journalctl", "--sync"], check=False)
     lines = run(["journalctl", *options], check=False).stdout.splitlines()
-    causes = (re.search(r"[\w.]*(Error|Exception): .*", line) for line in lines[:-_LAST_LINES])
-    first = list(dict.fromkeys(cause[0] for cause in causes if cause))[:5]
-    return [*first, *["..."] * bool(first), *lines[-_LAST_LINES:]]
+    return essentials(lines, _LAST_LINES)
