@@ -85,6 +85,9 @@ def run_counted(layers, options):
     for routing, tokens in product(options.routing, options.tokens):
         calls = routings(layers[0], routing, tokens, LAYERS)
         print("needed", sum(needed_bytes(ids) for _, ids, _ in calls), file=sys.stderr)
+        fused[-1](*calls[-1], torch.float16)  # loads the kernels
+        layers[-1].trellis.max()  # flushes what setting up has written, and is not what the first call reads
+        torch.cuda.synchronize()
         torch.cuda.profiler.start()
         for layer, inputs in zip(fused, calls, strict=True):
             layer(*inputs, torch.float16)

@@ -56,6 +56,13 @@ def test_an_unsliced_layer_is_cut_into_ranks_that_sum_to_it(tmp_path):
     assert relative_error(found, whole_layer([whole], *inputs)) < 3e-6
 
 
+def test_cuts_under_inference_mode_too(tmp_path):
+    source = open_artifact(write_layer(tmp_path, [random_experts(256, 512, BY_PROJECTION)])).experts(LAYER, 1)
+    with torch.inference_mode():
+        found = load_experts(source)
+    assert_same(found, load_experts(source))
+
+
 def test_reads_little_besides_this_rank_and_joins_neighbours(source, monkeypatch):
     counts, preadv = [], os.preadv
 

@@ -1,7 +1,8 @@
 """From where an artifact keeps one rank's experts to the packed form."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -10,25 +11,37 @@ from ..artifact import Expert, RankExperts, Span
 from .packed import PackedExperts
 from .reading import Piece, read_pieces
 
-BATCH_BYTES = 64 << 20  # read at a time, which bounds the host memory in use
-THREADS = 8  # an SSD needs several requests in flight
+BATCH_BYTES = 32 << 20
+BATCHES = 3  # under way at once, so that the disk never waits; both bound the host memory in use
+THREADS = 16  # an SSD needs several requests in flight
 
 
 def load_experts(source: RankExperts, device: torch.device | str = "cpu") -> PackedExperts:
     """Load what `open_artifact(root).experts(layer, rank)` found."""
     k = [(expert.gate.k, expert.up.k, expert.down.k) for expert in source]
     packed = PackedExperts.empty(source.hidden_size, source.width, k, device)
-    with ThreadPoolExecutor(THREADS) as pool:
+    on_cpu = packed.device.type == "cpu"
+    with ThreadPoolExecutor(THREADS) as pool, ThreadPoolExecutor(BATCHES) as readers:
+        under_way: deque[tuple[Future[None], PackedExperts, PackedExperts]] = deque()
         for start, stop in _batches(source):
+            if len(under_way) == BATCHES:
+                _finish(*under_way.popleft())
             target = packed.select(start, stop)
-            if packed.device.type == "cpu":
-                _read(source.experts[start:stop], target, pool)
-            else:
-                staged = PackedExperts.empty(packed.hidden, packed.width, target.k, "cpu")
-                _read(source.experts[start:stop], staged, pool)
-                target.trellis.copy_(staged.trellis)
-                target.scales.copy_(staged.scales)
+            staged = target if on_cpu else PackedExperts.empty(packed.hidden, packed.width, target.k, "cpu")
+            under_way.append(
+                (readers.submit(_read, source.experts[start:stop], staged, pool), staged, target)
+            )
+        for batch in under_way:
+            _finish(*batch)
     return packed
+
+
+def _finish(reading: Future[None], staged: PackedExperts, target: PackedExperts) -> None:
+    """On the caller's thread, and so on its CUDA stream."""
+    reading.result()
+    if staged is not target:
+        target.trellis.copy_(staged.trellis)
+        target.scales.copy_(staged.scales)
 
 
 def _batches(source: RankExperts) -> Iterator[tuple[int, int]]:
@@ -37,6 +50,7 @@ def _batches(source: RankExperts) -> Iterator[tuple[int, int]]:
     return ((start, min(start + step, len(source))) for start in range(0, len(source), step))
 
 
+@torch.inference_mode()  # the mode is the thread's own, and the caller may have made `into` under it
 def _read(experts: Sequence[Expert], into: PackedExperts, pool: Executor) -> None:
     pieces, cuts = [], []
     for span, target in _destinations(experts, into):
