@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -74,6 +75,18 @@ def test_a_faulty_backend_fails_and_auto_passes_it_over(monkeypatch, faulty, rea
 def test_survives_a_backend_that_ends_its_process(capfd):
     assert judge_apart(Exiting, CPU) == ("exiting", False, None, "crashed its process")
     assert capfd.readouterr().out == ""
+
+
+class Hanging(Reference):
+    name = "hanging"
+
+    def __init__(self, packed, limit):
+        threading.Event().wait()
+
+
+@pytest.mark.slow
+def test_gives_up_on_a_backend_that_hangs():
+    assert judge_apart(Hanging, CPU, seconds=1) == ("hanging", False, None, "gave no result in 1 s")
 
 
 @pytest.mark.parametrize(

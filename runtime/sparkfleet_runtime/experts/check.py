@@ -2,6 +2,8 @@
 
 import math
 import os
+import signal
+import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -17,6 +19,7 @@ from .samples import random_experts, random_inputs, relative_error, staircase_in
 
 TOLERANCE = 3e-3  # relative L2, against the reference in float64
 _LIMIT = 10.0
+_SECONDS = 240  # for each backend
 _K = (4, 2, 3) * 4
 # (tokens, skew, dtype): decode and prefill take different kernels, and skew overfills an expert's batch.
 _CALLS = (
@@ -64,13 +67,20 @@ def judge(backend: type[Backend], device: torch.device) -> Verdict:
     return Verdict(backend.name, error <= TOLERANCE, error, reason)
 
 
-def judge_apart(backend: type[Backend], device: torch.device) -> Verdict:
-    # The child's standard output joins standard error, since libraries print as they load.
-    with ProcessPoolExecutor(1, get_context("spawn"), initializer=os.dup2, initargs=(2, 1)) as pool:
+def judge_apart(backend: type[Backend], device: torch.device, seconds: int = _SECONDS) -> Verdict:
+    start = time.monotonic()
+    with ProcessPoolExecutor(1, get_context("spawn"), initializer=_prepare, initargs=(seconds,)) as pool:
         try:
             return pool.submit(judge, backend, device).result()
         except BrokenProcessPool:
-            return Verdict(backend.name, False, None, "crashed its process")
+            late = time.monotonic() - start >= seconds
+            reason = f"gave no result in {seconds} s" if late else "crashed its process"
+            return Verdict(backend.name, False, None, reason)
+
+
+def _prepare(seconds: int) -> None:
+    os.dup2(2, 1)  # libraries print as they load
+    signal.alarm(seconds)  # ends the process, also while it waits for a kernel
 
 
 def _errors(backend: type[Backend], device: torch.device) -> Iterator[float]:
