@@ -43,6 +43,8 @@ def check(name: str, device: torch.device) -> Verdict:
     """The verdict on the first candidate to pass, else on the last; its reason covers all that were tried."""
     reasons = []
     for backend in candidates(name):
+        if name == "auto" and device.type != "cuda" and backend.obstacle(device):
+            continue  # it is no news that GPU kernels need a GPU
         # Native kernels can end their process or spoil its CUDA context, so each gets its own.
         verdict = judge_apart(backend, device) if device.type == "cuda" else judge(backend, device)
         reasons.append(f"{verdict.backend} {verdict.reason}")
