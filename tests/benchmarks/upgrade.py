@@ -3,7 +3,6 @@
 python -m tests.benchmarks.upgrade
 """
 
-import itertools
 import tempfile
 import threading
 import time
@@ -18,7 +17,7 @@ PAUSE = 0.5  # between requests; more of them would take the CPU from the starti
 
 
 def upgrade(fleet, stack):
-    """The downtime, and how many requests were answered and how many failed while the release was staged."""
+    """Seconds from the drain to the next completion, and the requests answered and failed before that."""
     done, requests, switching = threading.Event(), [], None
 
     def ask():
@@ -36,9 +35,10 @@ def upgrade(fleet, stack):
     done.set()
     client.join()
     assert deploy.returncode == 0
-    answered = [when for ok, when in requests if ok]
+    down = next(when for ok, when in requests if not ok and when > switching)
+    back = next(when for ok, when in requests if ok and when > down)
     staging = [ok for ok, when in requests if when < switching]
-    return max(b - a for a, b in itertools.pairwise(answered)), sum(staging), staging.count(False)
+    return back - switching, sum(staging), staging.count(False)
 
 
 def plain_start(fleet):

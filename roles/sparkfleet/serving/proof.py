@@ -15,6 +15,7 @@ from sparkfleet_runtime.node.serving.report import Report
 from sparkfleet_runtime.node.state import Answer, Deployment, Policy
 
 _GATHER_SECONDS = 90  # for four watchdogs to stop their ranks and find each other
+_QUICK_SECONDS = 3  # after which looking often would only take CPU time from the starting ranks
 _FAR = 100.0  # for a token that is no longer among the likeliest
 
 
@@ -55,7 +56,8 @@ def _ask(head: Node, deployment: Deployment, policy: Policy) -> list[Answer] | S
 
 
 def _await_serving(nodes: Sequence[Node], deployment: Deployment) -> Node:
-    waiting_since, announced = time.monotonic(), False
+    began = waiting_since = time.monotonic()
+    announced = False
     while True:
         reports = _reports(nodes, deployment)
         head = next((node for node, seen in reports.items() if seen.phase != "waiting"), None)
@@ -69,7 +71,7 @@ def _await_serving(nodes: Sequence[Node], deployment: Deployment) -> Node:
             waiting_since, announced = time.monotonic(), True
         elif time.monotonic() - waiting_since > _GATHER_SECONDS:
             raise SparkfleetError(_why_waiting(nodes, reports))
-        gevent.sleep(0.5 if head else 0.2)
+        gevent.sleep(1 if head and time.monotonic() - began > _QUICK_SECONDS else 0.2)
 
 
 def _reports(nodes: Sequence[Node], deployment: Deployment) -> dict[Node, Report]:

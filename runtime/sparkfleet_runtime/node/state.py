@@ -1,6 +1,7 @@
 """What the cluster should be serving. The controller writes the same record to all four nodes."""
 
 import json
+from contextlib import suppress
 from typing import Literal, TypedDict
 
 from sparkfleet_runtime.errors import SparkfleetError
@@ -84,6 +85,13 @@ def read(layout: Layout) -> State:
 def write(layout: Layout, state: State) -> None:
     # Not for all to read: the engine's environment may hold secrets.
     files.write(layout.root / "state.json", json.dumps(state, indent=1) + "\n", 0o640, USER)
+
+
+def version(layout: Layout) -> int | None:
+    """Differs after each write, and is cheaper than a read."""
+    with suppress(FileNotFoundError):
+        return (layout.root / "state.json").stat().st_mtime_ns
+    return None
 
 
 def active(state: State) -> Deployment | None:

@@ -23,7 +23,7 @@ class Pulse:
         threading.Thread(target=self._run, daemon=True).start()
 
     def _run(self) -> None:
-        while not self.warm and not self.ended.wait(0.2):
+        while not self.warm and not self.ended.wait(0.5):
             try:
                 api.warm_up(self.layout, self.launch, self.policy["start_timeout"])
                 self.last, self.warm = time.monotonic(), True

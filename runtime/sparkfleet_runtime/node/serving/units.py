@@ -26,7 +26,9 @@ LimitNOFILE=524288
 PrivateTmp=yes
 ProtectSystem=full
 # Requests have drained by then, and a rank whose peers have gone may never end by itself.
-TimeoutStopSec=5
+KillSignal=SIGKILL
+# Its shared memory would outlive it.
+RemoveIPC=yes
 """,
     WATCH: """\
 [Unit]

@@ -43,7 +43,7 @@ class Watchdog:
                 self.own.trouble = f"cannot start: {error}"
         self._show()
         changing = self.own.token and self.own.pid is None and self.own.phase != "down"
-        return 0.25 if changing and not self.own.trouble else 1
+        return 0.1 if changing and not self.own.trouble else 1
 
     def _leave(self, token: str | None) -> None:
         rank.stop(self.layout)
@@ -121,4 +121,8 @@ def main(layout: Layout, arguments: list[str]) -> None:
     watchdog, code = Watchdog(layout), layout.agent.stat().st_ino
     # When a deploy replaces the agent, systemd starts the new one.
     while layout.agent.stat().st_ino == code:
-        time.sleep(watchdog.tick())
+        before = state.version(layout)
+        due = watchdog.tick() + time.monotonic()
+        # A switch's downtime runs from the moment that the record changes.
+        while time.monotonic() < due and state.version(layout) == before:
+            time.sleep(0.1)
