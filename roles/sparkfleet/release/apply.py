@@ -2,7 +2,6 @@
 
 from collections.abc import Generator, Sequence
 from functools import cache
-from typing import Any
 
 import click
 from gevent.lock import Semaphore
@@ -27,7 +26,7 @@ def apply(*roles: Role, read_only: bool = False) -> None:
     """
     # pyinfra runs a deploy once for each host. The first to get here plans for all.
     with _planning:
-        deploy = _deploy(_current(ctx_state), roles, read_only)
+        deploy = _deploy(ctx_state.get(), roles, read_only)
     if deploy.error:
         command_line.refuse(deploy.error)
     if deploy.exit_status is not None:
@@ -97,11 +96,6 @@ def _refuse_problems(run: Run) -> None:
         raise SparkfleetError("\n  ".join(lines))
 
 
-def _current(context: Any) -> Any:
-    """pyinfra's contexts are untyped."""
-    return context.get()
-
-
 _deploy = cache(_Deploy)
 
 
@@ -110,6 +104,6 @@ def _step(deploy: _Deploy, number: int) -> Generator[FunctionCommand, None, None
     def execute(state: State, host: Host) -> bool:
         return deploy.execute(number)
 
-    name = _current(ctx_host).name
+    name = ctx_host.get().name
     if any(node.name == name for change in deploy.steps[number].changes for node in change.nodes):
         yield FunctionCommand(execute, (), {})

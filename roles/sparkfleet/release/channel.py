@@ -68,7 +68,7 @@ class Channel:
         number = next(self._ids)
         answer = self._pending[number] = AsyncResult()
         self._send(wire.encode({"id": number, **call}))
-        reply = {} if self._ended else answer.get()
+        reply = (None if self._ended else answer.get()) or {}
         del self._pending[number]
         if "error" in reply:
             raise SparkfleetError(reply["error"])

@@ -11,6 +11,7 @@ import pyinfra
 from gevent.lock import Semaphore
 from pyinfra.api.exceptions import DeployError
 from pyinfra.api.state import StateStage
+from pyinfra.context import state
 
 from sparkfleet.release import console
 
@@ -58,8 +59,8 @@ def _interrupted(*_: object) -> NoReturn:
 def _confirm(message: str) -> bool:
     if "fail" in message:
         # Whether to go on without some hosts. Before any change, that is for the roles to say.
-        return pyinfra.state.current_stage == StateStage.Connect
-    if not any(meta.ops_change for meta in pyinfra.state.meta.values()):
+        return state.current_stage == StateStage.Connect
+    if not any(meta.ops_change for meta in state.meta.values()):
         return True
     try:
         if click.confirm("\nMake these changes?", default=True, err=True):

@@ -90,8 +90,8 @@ def _differences(stack: Stack, pins: dict[str, Pin]) -> Iterator[str]:
         elif not requirement.specifier.contains(pins[name].version, prereleases=True):
             yield f"the stack wants {requirement}, the lock has {pins[name].version}"
     unwanted = excluded | {stack.distribution(key) for key, s in stack.sources.items() if not s.version}
-    for name in sorted(unwanted & pins.keys()):
-        yield f"the lock has {pins[name]}, which the stack does not take from the index"
+    for extra in sorted(unwanted & pins.keys()):
+        yield f"the lock has {pins[extra]}, which the stack does not take from the index"
 
 
 def _remedy(stack: Stack) -> str:

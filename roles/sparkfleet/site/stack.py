@@ -73,7 +73,7 @@ class Stack(StackFile):
             raise InputError(f"{self.path}: {key} is an archive. Edit its archive and sha256 there.")
         fields = source.model_dump() | {"commit" if source.git else "version": pin}
         try:
-            return self.model_copy(update={"sources": self.sources | {key: Source(**fields)}})
+            return self.model_copy(update={"sources": self.sources | {key: Source.model_validate(fields)}})
         except ValidationError as error:
             raise InputError(f"{key}: {_explain(error.errors()[0])}") from None
 

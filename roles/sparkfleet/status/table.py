@@ -32,8 +32,8 @@ def _cell(node: NodeStatus, column: str) -> str:
 def _details(nodes: Sequence[NodeStatus]) -> Iterator[str]:
     shared: dict[tuple[str, str], list[str]] = {}
     for node in nodes:
-        for detail in node.details.items():
-            shared.setdefault(detail, []).append(node.name)
+        for entry in node.details.items():
+            shared.setdefault(entry, []).append(node.name)
     for (column, detail), names in shared.items():
         yield f"{column} on {', '.join(names)}: {detail}"
 

@@ -39,7 +39,7 @@ def review_launches() -> None:
 
 
 def _reviewing(hook: type[VerifyAndUpdateConfig]) -> type[VerifyAndUpdateConfig]:
-    class Reviewing(hook):  # type: ignore[misc, valid-type]
+    class Reviewing(hook):  # type: ignore[misc]
         @staticmethod
         def verify_and_update_config(vllm_config: VllmConfig) -> None:
             _review(vllm_config)

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -31,7 +32,7 @@ class RetainedLoader(BaseModelLoader):  # type: ignore[misc]
                 yield from ((name, file.get_tensor(name)) for name in names)
 
     @torch.no_grad()
-    def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
+    def load_weights(self, model: Any, model_config: ModelConfig) -> None:
         # vLLM tracks by name, so to it a fused parameter is loaded once any one of its parts is.
         for parameter in _floats(model).values():
             parameter.fill_(math.nan)
