@@ -113,4 +113,4 @@ def test_the_command_prints_one_object():
     assert list(verdict) == ["backend", "ok", "error", "reason"]
     assert (verdict["backend"], verdict["ok"]) == ("reference", True)
     assert 0 < verdict["error"] < 1e-5
-    assert "exllamav3 cannot run: it needs a CUDA device" in verdict["reason"]
+    assert verdict["reason"].startswith("reference is")
