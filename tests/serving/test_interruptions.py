@@ -64,6 +64,17 @@ def test_the_next_run_settles_an_interruption_at_any_step(fleet, how):
     assert {"api.drain", "state.write", "api.answers", "releases.prune"} <= set(reached)
 
 
+def test_a_cable_pulled_during_an_upload_ends_the_deploy(fleet):
+    env = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    try:
+        run = fleet.lab.deploy("tests/serving/cut_upload.py", "-y", env=env, check=False, timeout=90)
+    finally:
+        fleet.lab.restore("spark-4")
+    assert (run.returncode, "Traceback" in run.stdout) == (1, False)
+    assert "spark-4: no answer for 4 s" in run.stdout
+    await_unlocked(fleet)
+
+
 def test_ctrl_c_exits_non_zero_and_rollback_undoes_the_trial(fleet):
     version = fleet.version()
     hanging = {"sparkfleet_engine_env": {"STANDIN_FAULT": "hang"}}

@@ -67,7 +67,8 @@ class Channel:
     def call(self, **call: object) -> Any:
         number = next(self._ids)
         answer = self._pending[number] = AsyncResult()
-        self._send(wire.encode({"id": number, **call}))
+        # Apart from the caller, whom a send into a dead link would hold for good.
+        gevent.spawn(self._send, wire.encode({"id": number, **call}))
         reply = (None if self._ended else answer.get()) or {}
         del self._pending[number]
         if "error" in reply:
@@ -140,14 +141,14 @@ class Channel:
             gevent.sleep(wire.BEAT_SECONDS)
             self._silent_beats += 1
             if self._silent_beats * wire.BEAT_SECONDS > SILENT_SECONDS:
-                self._end(f"no answer for {SILENT_SECONDS} s")
-                self._transport.close()
+                # Closing a channel sends a packet, which would wait behind a send that is stuck.
+                self._end(f"no answer for {SILENT_SECONDS} s", close=self._transport.close)
             elif self._started and not self._sending.locked():
                 gevent.spawn(self._send, wire.encode({}))
 
-    def _end(self, reason: str) -> None:
+    def _end(self, reason: str, close: Callable[[], None] | None = None) -> None:
         self._ended = self._ended or reason
         for answer in self._pending.values():
             answer.set({})
         with suppress(paramiko.SSHException, OSError, EOFError):
-            self._channel.close()
+            (close or self._channel.close)()
