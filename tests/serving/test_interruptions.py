@@ -65,7 +65,7 @@ def test_the_next_run_settles_an_interruption_at_any_step(fleet, how):
 
 
 def test_a_cable_pulled_during_an_upload_ends_the_deploy(fleet):
-    env = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    version, env = fleet.version(), {"PYTHONPATH": os.pathsep.join(sys.path)}
     try:
         run = fleet.lab.deploy("tests/serving/cut_upload.py", "-y", env=env, check=False, timeout=90)
     finally:
@@ -73,6 +73,8 @@ def test_a_cable_pulled_during_an_upload_ends_the_deploy(fleet):
     assert (run.returncode, "Traceback" in run.stdout) == (1, False)
     assert "spark-4: no answer for 4 s" in run.stdout
     await_unlocked(fleet)
+    fleet.deploy("upgrade")
+    assert_settled(fleet, version)
 
 
 def test_ctrl_c_exits_non_zero_and_rollback_undoes_the_trial(fleet):
