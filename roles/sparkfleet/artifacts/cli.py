@@ -9,6 +9,7 @@ import click
 
 from sparkfleet.artifacts.synth import LAYOUTS, synthesize
 from sparkfleet_runtime.artifact import ArtifactError, Report, check
+from sparkfleet_runtime.artifact.mtp import MtpExperts
 
 _folder = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 
@@ -41,9 +42,12 @@ def check_command(folder: Path, deep: bool, as_json: bool) -> None:
 @click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True)
 @click.option("--experts", type=int, default=288, show_default=True, help="Routed experts in a layer.")
 @click.option("--k", type=click.IntRange(2, 4), help="Pack every expert at this K, whatever the layout.")
-def synth_command(folder: Path, layout: str, seed: int, experts: int, k: int | None) -> None:
+@click.option("--mtp", type=click.Choice(["bf16", "exl3"]), help="Add the MTP layer, with such experts.")
+def synth_command(
+    folder: Path, layout: str, seed: int, experts: int, k: int | None, mtp: MtpExperts | None
+) -> None:
     """Write a tiny GLM-5.3-Flash with random weights into DIR, which must be new or empty."""
-    root = synthesize(folder, layout, seed, experts=experts, tiers={k: experts} if k else None)
+    root = synthesize(folder, layout, seed, experts=experts, tiers={k: experts} if k else None, mtp=mtp)
     click.echo(f"Wrote a random GLM-5.3-Flash in the {layout} layout to {root}")
 
 
@@ -57,6 +61,9 @@ def _describe(report: Report) -> Iterator[str]:
         first, *rest = group
         layers = f"layers {first}-{rest[-1]}" if rest else f"layer {first}"
         yield f"{layers}: " + ", ".join(f"{count} experts at K{k}" for k, count in tiers.items())
+    if report.mtp_experts:
+        adds = _amount(report.mtp_rank_bytes)
+        yield f"MTP layer: {report.mtp_experts.upper()} experts; drafting adds {adds} per rank"
     yield f"size: {_amount(report.size)}"
     yield f"memory per rank: at least {_amount(report.rank_bytes)} of weights"
     yield "ok"

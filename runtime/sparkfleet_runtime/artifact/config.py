@@ -33,6 +33,7 @@ class Config:
     moe_layers: tuple[int, ...] = tuple(range(3, 45))
     k4_count: int | None = 64
     k4_source: str = "a folder without config.json must have"
+    mtp_layer: int | None = None  # as declared: the artifact may still leave it out
 
 
 def read_config(root: Path) -> Config:
@@ -56,6 +57,7 @@ def read_config(root: Path) -> Config:
         # The other declared counts are wrong in a published release, so they are not read.
         k4_count=_number(quantization, "k4_retained_experts_per_layer", 0, 4096, source),
         k4_source=f"{source} declares",
+        mtp_layer=num_layers if text.get("num_nextn_predict_layers") == 1 else None,
     )
 
 

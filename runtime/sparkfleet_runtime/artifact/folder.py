@@ -11,6 +11,7 @@ from sparkfleet_runtime.artifact.files import ArtifactError, exists, show
 from sparkfleet_runtime.artifact.index import INDEX, Index, read_index
 from sparkfleet_runtime.artifact.layer import LayerReader
 from sparkfleet_runtime.artifact.listings import BITMAP, read_bitmap, state_problem
+from sparkfleet_runtime.artifact.mtp import Mtp, MtpExperts, mtp_reader, read_mtp
 from sparkfleet_runtime.artifact.packed import RankExperts
 from sparkfleet_runtime.artifact.retained import read_retained
 
@@ -41,9 +42,24 @@ class Artifact:
     def bitmap(self) -> dict[str, Any] | None:
         return read_bitmap(self.root) if exists(self.root, BITMAP) else None
 
+    @cached_property
+    def mtp(self) -> Mtp:
+        return read_mtp(self.root, self.config, self.index, self.bitmap)
+
+    @property
+    def mtp_layer(self) -> int | None:
+        """The MTP layer's number, if the config declares it and all of it can be loaded."""
+        return self.config.mtp_layer if self.mtp.experts else None
+
+    @property
+    def mtp_experts(self) -> MtpExperts | None:
+        """With "exl3", `experts` finds them. With "bf16" they are among `retained_tensors`."""
+        return self.mtp.experts
+
     def experts(self, layer: int, rank: int) -> RankExperts:
         """Where one rank's part of a layer's routed experts lies. Opens no other layer's files."""
-        if _whole(layer) not in self.moe_layers:
+        drafts = _whole(layer) == self.config.num_layers and self.mtp_experts == "exl3"
+        if _whole(layer) not in self.moe_layers and not drafts:
             raise ArtifactError(
                 f"layer {show(layer)} is out of range: the routed experts of {self.root} "
                 f"are in layers {self.moe_layers[0]} to {self.moe_layers[-1]}."
@@ -54,7 +70,8 @@ class Artifact:
             )
         if self.bitmap is not None and (problem := state_problem(self.bitmap, f"layer {layer}")):
             raise ArtifactError(problem)
-        reader = LayerReader(self.root, self.config, self.index, self.bitmap, int(layer))
+        make_reader = mtp_reader if drafts else LayerReader
+        reader = make_reader(self.root, self.config, self.index, self.bitmap, int(layer))
         found = reader.read([int(rank)])
         _raise_first(reader.problems)
         return found[0]

@@ -30,14 +30,18 @@ Locations = dict[int, dict[str, str]]
 class Index:
     """File names are as the index spells them: pass them through `inside` before use."""
 
-    experts: dict[int, Locations]  # by layer
+    experts: dict[int, Locations]  # by layer; of the MTP layer, only what is packed
     retained: dict[str, list[str]]  # file -> tensors
     files: frozenset[str]
     tensor_count: int
 
 
+def layer_prefix(layer: int) -> str:
+    return f"{_LAYERS}{layer}."
+
+
 def expert_prefix(layer: int, expert: int) -> str:
-    return f"{_LAYERS}{layer}.mlp.experts.{expert}."
+    return f"{layer_prefix(layer)}mlp.experts.{expert}."
 
 
 def is_retained(name: str, config: Config, source: str) -> bool:
@@ -61,6 +65,7 @@ def read_index(root: Path, config: Config) -> Index:
         raise ArtifactError(f"{INDEX}: weight_map is {show(weight_map)}, expected an object. {AGAIN}")
     experts: dict[int, Locations] = {layer: defaultdict(dict) for layer in config.moe_layers}
     retained = defaultdict(list)
+    packed_mtp: Locations = defaultdict(dict)
     for name, file in weight_map.items():
         if not isinstance(file, str):
             raise ArtifactError(f"{INDEX}: {show(name)} is in {show(file)}, expected a file name. {AGAIN}")
@@ -70,6 +75,10 @@ def read_index(root: Path, config: Config) -> Index:
             layer[int(match[2])][sys.intern(match[3])] = sys.intern(file)
         elif is_retained(name, config, INDEX):
             retained[file].append(name)
+        elif match and int(match[1]) == config.mtp_layer:
+            packed_mtp[int(match[2])][sys.intern(match[3])] = sys.intern(file)
+    if config.mtp_layer is not None:
+        experts[config.mtp_layer] = packed_mtp
     return Index(
         experts={layer: dict(locations) for layer, locations in experts.items()},
         retained=dict(retained),

@@ -18,6 +18,7 @@ from sparkfleet_runtime.artifact.integrity import check_claims, check_coverage, 
 from sparkfleet_runtime.artifact.layer import LayerReader
 from sparkfleet_runtime.artifact.listings import state_problem
 from sparkfleet_runtime.artifact.manifest import read_published, size_on_disk
+from sparkfleet_runtime.artifact.mtp import MtpExperts, read_mtp
 from sparkfleet_runtime.artifact.packed import RankExperts
 from sparkfleet_runtime.artifact.retained import read_retained
 
@@ -32,6 +33,8 @@ class Report:
     layers: dict[str, dict[str, int]] = field(default_factory=dict)  # layer -> K, or "2/2/3" -> experts
     size: int = 0  # bytes on disk
     rank_bytes: int = 0  # weights in one rank's memory, at least
+    mtp_experts: MtpExperts | None = None  # None if there is no MTP layer to draft with
+    mtp_rank_bytes: int = 0  # what drafting adds to `rank_bytes`
 
     @property
     def ok(self) -> bool:
@@ -96,6 +99,11 @@ def _check_model(artifact: Artifact, report: Report) -> Index | None:
         if more := reader.problems[_PROBLEMS_PER_LAYER:]:
             report.problems.append(f"layer {layer}: {len(more):,} more problems are not listed.")
     report.rank_bytes = max(rank_bytes) + _check_retained(artifact, index, report) // TP_SIZE
+    if report.ok:
+        mtp = read_mtp(artifact.root, artifact.config, index, bitmap)
+        report.mtp_experts, report.mtp_rank_bytes = mtp.experts, mtp.rank_bytes
+        if mtp.faulty:
+            report.warnings.append(f"It is served without drafting, since {mtp.absence}.")
     return index
 
 

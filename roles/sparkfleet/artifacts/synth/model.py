@@ -10,6 +10,7 @@ import numpy as np
 from sparkfleet.artifacts.synth.tokenizer import SPECIAL_IDS
 from sparkfleet_runtime.artifact.config import HADAMARD, TP_SIZE
 from sparkfleet_runtime.artifact.listings import TIERS
+from sparkfleet_runtime.artifact.mtp import MtpExperts
 from sparkfleet_runtime.errors import InputError
 
 Ks = tuple[int, int, int]  # gate, up, down
@@ -32,6 +33,7 @@ class Model:
     width: int
     layers: int
     tiers: Tiers
+    mtp: MtpExperts | None = None
 
     def __post_init__(self) -> None:
         rules = {
@@ -44,6 +46,7 @@ class Model:
             f"layers must be more than the {DENSE_LAYERS} dense ones": self.layers > DENSE_LAYERS,
             "tiers must have K of 2, 3 or 4": all(k in TIERS for key in self.tiers for k in _ks(key)),
             "tiers must add up to the experts": sum(max(n, 0) for n in self.tiers.values()) == self.experts,
+            "mtp must be bf16, exl3 or None": self.mtp in ("bf16", "exl3", None),
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
             raise InputError(f"Cannot make this model: {broken[0]}.")
@@ -51,6 +54,11 @@ class Model:
     @property
     def moe_layers(self) -> range:
         return range(DENSE_LAYERS, self.layers)
+
+    @property
+    def packed_layers(self) -> range:
+        """The MTP layer follows the last one."""
+        return range(DENSE_LAYERS, self.layers + 1 if self.mtp == "exl3" else self.layers)
 
     def random(self, subject: str) -> np.random.Generator:
         """A stream of its own for each subject, so that the order of writing does not matter."""
@@ -113,6 +121,7 @@ class Model:
             "linear_head_dim": KDA_DIM,
             "linear_conv_kernel_dim": CONV_KERNEL,
             "hc_mult": STREAMS,
+            **({"num_nextn_predict_layers": 1, "index_share_for_mtp_iteration": True} if self.mtp else {}),
             # vLLM reads these, and transformers has no default for them.
             "topk_method": "noaux_tc",
             "scoring_func": "sigmoid",

@@ -8,6 +8,7 @@ import numpy as np
 
 from sparkfleet.artifacts.synth.model import (
     CONV_KERNEL,
+    DENSE_LAYERS,
     DENSE_WIDTH,
     HEADS,
     INDEX_DIM,
@@ -32,6 +33,8 @@ def retained_tensors(model: Model) -> Iterator[Tensor]:
     text: Shapes = {"embed_tokens.weight": (VOCABULARY, model.hidden), "norm.weight": (model.hidden,)}
     for layer in range(model.layers):
         text |= _under(f"layers.{layer}", _layer(model, layer))
+    if model.mtp:
+        text |= _under(f"layers.{model.layers}", _mtp_layer(model))
     shapes = _under("model.language_model", text) | _under("model.visual", _vision(model.hidden))
     shapes["lm_head.weight"] = (VOCABULARY, model.hidden)
     for name, shape in shapes.items():
@@ -73,6 +76,19 @@ def _layer(model: Model, layer: int) -> Shapes:
     shapes["mlp.gate.weight"] = (model.experts, hidden)
     shapes["mlp.gate.e_score_correction_bias"] = (model.experts,)
     return shapes | _under("mlp.shared_experts", _mlp(hidden, model.width))
+
+
+def _mtp_layer(model: Model) -> Shapes:
+    """A layer with sparse attention and routed experts, like the first such one, but without mHC."""
+    like = _layer(model, DENSE_LAYERS)
+    shapes = {name: shape for name, shape in like.items() if not name.startswith("hc_")}
+    for norm in ("enorm", "hnorm", "shared_head.norm"):
+        shapes[f"{norm}.weight"] = (model.hidden,)
+    shapes["eh_proj.weight"] = (model.hidden, 2 * model.hidden)
+    if model.mtp == "bf16":
+        for expert in range(model.experts):
+            shapes |= _under(f"mlp.experts.{expert}", _mlp(model.hidden, model.width))
+    return shapes
 
 
 def _mlp(hidden: int, width: int) -> Shapes:

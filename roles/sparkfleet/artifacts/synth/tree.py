@@ -64,7 +64,7 @@ def _sliced_shards(model: Model, layout: Layout) -> Iterator[_Shard]:
             yield _Shard(f"{folder}retained-{number:05}-of-00004.safetensors", retained[place::2])
     else:
         yield _Shard("model.safetensors", retained)
-    for layer in model.moe_layers:
+    for layer in model.packed_layers:
         yield from _parts(model, layout, layer)
 
 
@@ -93,7 +93,7 @@ def _unsliced_shards(model: Model) -> Iterator[_Shard]:
     """As transformers cuts them: by name, so experts share files with the rest and may straddle two."""
     packed = (
         tensor
-        for layer in model.moe_layers
+        for layer in model.packed_layers
         for expert, ks in enumerate(model.expert_ks(layer))
         for tensor in expert_tensors(model, layer, expert, ks, False)
     )
