@@ -6,10 +6,19 @@ from sparkfleet.site.settings.fusions import FusionSettings
 from sparkfleet.site.settings.hardware import HardwareSettings
 from sparkfleet.site.settings.model import ModelSettings
 from sparkfleet.site.settings.serving import ServingSettings
+from sparkfleet.site.settings.speed import SpeedSettings
 from sparkfleet.site.wording import PREFIX
 
 __all__ = ["PREFIX", "Settings"]
 
 
-class Settings(CoreSettings, ModelSettings, ServingSettings, BuildSettings, HardwareSettings, FusionSettings):
+class Settings(
+    CoreSettings,
+    ModelSettings,
+    ServingSettings,
+    SpeedSettings,
+    BuildSettings,
+    HardwareSettings,
+    FusionSettings,
+):
     """Every section. docs/settings.md lists them in this order."""
