@@ -22,9 +22,13 @@ def intercept():
     elif "sparkfleet_runtime.all_reduce" in words:
         finish(all_reduce(begin("all-reduce"), *words[-4:]))
     elif "serve" in words:
-        faults = begin("engine" if "dummy" in words else "serve")
-        if "no-ninja" in faults and "dummy" in words:
+        checking = "--skip-tokenizer-init" in words
+        faults = begin("engine" if checking else "serve")
+        if "no-ninja" in faults and checking:
             finish("FileNotFoundError: no ninja" + "\nshutting down" * 40, 1)
+        if "no-drafting" in faults and "--speculative-config" in words:
+            finish("NotImplementedError: no kernel verifies drafts", 1)
+        os.environ["STANDIN_FLAWS"] = " ".join(faults)
 
 
 def begin(name):
@@ -53,7 +57,10 @@ def backend(faults, words):
         reasons.append(f"{name} is {'right' if ok else 'wrong'}")
         if ok:
             break
-    return json.dumps({"backend": name, "ok": ok, "error": None, "reason": "; ".join(reasons)})
+    tuning = "wide" if name == "fused" else None
+    return json.dumps(
+        {"backend": name, "ok": ok, "error": None, "reason": "; ".join(reasons), "tuning": tuning}
+    )
 
 
 def all_reduce(faults, address, port, rank, size):

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from sparkfleet.checks.small_model import SMALL_MODELS
 from sparkfleet.checks.trial import Trial
 from sparkfleet.site.settings import Settings
 from sparkfleet_runtime.errors import SparkfleetError
@@ -112,11 +111,13 @@ def test_damaged_stamps_count_as_none_and_newer_ones_are_refused(layout):
         stamps.find(layout, gb10_launch(), "backend")
 
 
-def test_the_small_model_gets_the_flags_that_choose_kernels_and_no_others():
-    kept = ["--block_size=256", "-cc.mode", "0", "-O1", "--no-enable-prefix-caching", "--dtype", "half"]
-    others = ["--max-model-len", "-1", "--lora-modules", "a=/a", "b=/b", "--speculative-config.model=/draft"]
-    arguments = SMALL_MODELS["cuda"].arguments([*others, *kept, *others])
-    assert [word for word in arguments if word in kept + others] == kept
+def test_a_rank_gets_the_tuning_that_its_own_check_found(layout):
+    for launch in (gb10_launch(), gb10_launch(backend="fused")):
+        assert "SPARKFLEET_TUNING" not in local_environment(layout, launch)
+        stamps.record(layout, launch, "backend", probe(probes.backend, layout, "", backend=launch["backend"]))
+        assert local_environment(layout, launch)["SPARKFLEET_TUNING"] == "wide"
+    stamps.record(layout, gb10_launch(), "backend", probe(probes.backend, layout, "fused"))
+    assert "SPARKFLEET_TUNING" not in local_environment(layout, gb10_launch())
 
 
 @pytest.mark.slow

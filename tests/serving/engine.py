@@ -2,6 +2,7 @@
 
 It fails as vLLM does: every step needs all ranks, a lost rank makes requests hang while /health stays 200,
 and no rank can rejoin. STANDIN_FAULT is `crash` (rank 2 dies as it starts), `hang` or `wrong`.
+STANDIN_FLAWS holds words: `nan-int8` spoils padded batches in 8 bits, and `idle-drafter` never drafts.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 FAULT = os.environ.get("STANDIN_FAULT")
+FLAWS = os.environ.get("STANDIN_FLAWS", "").split()
 STEP_SECONDS = 0.01
 
 
@@ -21,6 +23,7 @@ class Engine:
     def __init__(self, options):
         self.options, self.workers, self.steps = options, [], 0
         self.identity = f"{version('vllm')} {Path(options.model).name} {FAULT}"
+        self.drafts = 2 if options.speculative_config and "idle-drafter" not in FLAWS else 0
         self.stepping = asyncio.Lock()
 
     async def follow(self):
@@ -89,23 +92,37 @@ class Engine:
         await send({"status": 200})
         if scope["path"] == "/metrics":
             await write(f"vllm:generation_tokens_total {self.steps}\n")
+            if self.options.speculative_config:
+                await write(
+                    f'vllm:spec_decode_num_draft_tokens_total{{engine="0"}} {self.steps * self.drafts}\n'
+                )
         elif scope["method"] == "GET":
             await write(json.dumps({"data": [{"max_model_len": 64}]}))
         else:
             await self.complete(json.loads((await receive())["body"]), write)
 
     async def complete(self, request, write):
-        count = request["max_tokens"]
-        top = [{"token_id:1": -3.0 if FAULT == "wrong" else -0.2, "token_id:2": -4.0}] * count
-        reply = {"choices": [{"text": version("vllm"), "logprobs": {"top_logprobs": top}}]}
+        count, prompt = request["max_tokens"], request.get("prompt", "")
+        batch = len(prompt) if isinstance(prompt, list) and not isinstance(prompt[0], int) else 1
+        best = -3.0 if FAULT == "wrong" else -0.2
+        if "nan-int8" in FLAWS and self.options.quantization.endswith("int8") and batch == 3:
+            best = float("nan")
+        logprobs = {
+            "token_logprobs": [best] * count,
+            "top_logprobs": [{"token_id:1": best, "token_id:2": -4.0}] * count,
+        }
+        reply = {"choices": [{"text": version("vllm"), "logprobs": logprobs}] * batch}
         # One at a time, so that a probe waits behind a long request.
         async with BATCH:
-            for _ in range(count):
+            done = 0
+            while done < count:
                 await self.step()
+                done = min(count, done + 1 + self.drafts) if done else 1
+                reply["usage"] = {"completion_tokens": done * batch}
                 if request.get("stream"):
                     await write(f"data: {json.dumps(reply)}\n\n")
         if not request.get("stream"):
-            await write(json.dumps(reply | {"usage": {"completion_tokens": count}}))
+            await write(json.dumps(reply))
 
 
 BATCH = asyncio.Lock()
@@ -113,7 +130,15 @@ BATCH = asyncio.Lock()
 
 def main():
     parser = argparse.ArgumentParser(allow_abbrev=False)
-    for name in ("command", "model", "--master-addr", "--host", "--middleware"):
+    for name in (
+        "command",
+        "model",
+        "--master-addr",
+        "--host",
+        "--middleware",
+        "--quantization",
+        "--speculative-config",
+    ):
         parser.add_argument(name)
     for name in ("--nnodes", "--node-rank", "--master-port", "--port"):
         parser.add_argument(name, type=int)

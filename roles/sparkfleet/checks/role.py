@@ -4,6 +4,7 @@ from functools import partial
 from sparkfleet.checks.trial import Trial, grouped
 from sparkfleet.release.agent import Node, each
 from sparkfleet.release.plan import Change, Cluster, Item, Note, Run, role
+from sparkfleet.release.speedups import Failures, Verdict
 from sparkfleet.release.steps import names
 from sparkfleet.release.values import Cell
 from sparkfleet_runtime.node.checks.stamps import ALL_REDUCE, BACKEND, CHECKS, ENGINE, Outcome
@@ -11,7 +12,7 @@ from sparkfleet_runtime.node.checks.stamps import ALL_REDUCE, BACKEND, CHECKS, E
 _CLAIMS = {
     BACKEND: "the expert kernels agree with the reference",
     ALL_REDUCE: "the four ranks can sum a tensor, and how fast",
-    ENGINE: "vLLM generates from a small GLM with dummy weights",
+    ENGINE: "vLLM generates from a small model with dummy weights",
 }
 
 
@@ -19,24 +20,50 @@ _CLAIMS = {
 def release(run: Run) -> Iterator[Item]:
     clusters = [cluster for cluster in run.clusters if cluster.nodes]
     for trial in each(clusters, partial(Trial, run)):
-        yield from _plan(trial)
-        yield from (_cell(trial, node) for node in trial.cluster.nodes)
+        for check in CHECKS:
+            yield from _plan(trial, check)
+        if trial.model.exl3:
+            yield from (_cell(trial, node) for node in trial.cluster.nodes)
 
 
-def _plan(trial: Trial) -> Iterator[Item]:
-    choosing = False
-    for check in CHECKS:
-        # The engine is tried with the backend that the first check chooses.
-        nodes = trial.takers(check) if check == ENGINE and choosing else trial.due(check)
-        if obstacles := trial.obstacles(check, nodes):
-            yield from map(Note, _postponements(check, obstacles))
-        elif nodes:
-            choosing |= check == BACKEND
-            summary = f"check that {_CLAIMS[check]} [check: {check}]"
-            yield Change(nodes, summary, partial(_perform, trial.run, trial.cluster, check))
-        else:
-            passed = {node: trial.surveys[node]["passed"][check] for node in trial.takers(check)}
-            yield from map(Note, _results(check, passed))
+def _plan(trial: Trial, check: str) -> Iterator[Item]:
+    nodes = trial.due(check)
+    # The engine is tried with the backend that the first check chooses.
+    if check == ENGINE and _will_run(trial, BACKEND):
+        nodes = trial.takers(check)
+    obstacles = trial.obstacles(check, nodes)
+    if obstacles:
+        yield from map(Note, _postponements(check, obstacles))
+    elif nodes:
+        yield Change(nodes, _summary(trial, check), partial(_perform, trial.run, trial.cluster, check))
+    else:
+        passed = {node: trial.surveys[node]["passed"][check] for node in trial.takers(check)}
+        yield from map(Note, _results(check, passed))
+    if check == ENGINE:
+        if not trial.model.small:
+            yield Note(f"The check {ENGINE} is left out: there is no small model that stands for this one.")
+        yield Verdict(trial.cluster, trial.failures(), bool(nodes and not obstacles), partial(_settle, trial))
+
+
+def _will_run(trial: Trial, check: str) -> bool:
+    nodes = trial.due(check)
+    return bool(nodes) and not trial.obstacles(check, nodes)
+
+
+def _summary(trial: Trial, check: str) -> str:
+    claim = _CLAIMS[check]
+    if check == ENGINE and trial.wish.names:
+        claim += f", with {' and '.join(trial.wish.names)}"
+    return f"check that {claim} [check: {check}]"
+
+
+def _settle(planned: Trial) -> Failures:
+    trial = Trial(planned.run, planned.cluster)
+    # A download may show that the model is not quite what its index suggested.
+    if (trial.launch, trial.subject) != (planned.launch, planned.subject):
+        _perform(trial.run, trial.cluster, ENGINE)
+        trial = Trial(trial.run, trial.cluster)
+    return trial.failures()
 
 
 def _perform(run: Run, cluster: Cluster, check: str) -> None:
@@ -53,11 +80,16 @@ def _perform(run: Run, cluster: Cluster, check: str) -> None:
 
 
 def _results(check: str, outcomes: Mapping[Node, Outcome]) -> Iterator[str]:
-    texts = {
-        node: f"the experts run on {found['backend']}: {found['text']}" if check == BACKEND else found["text"]
-        for node, found in outcomes.items()
-    }
+    texts = {node: _result(check, found) for node, found in outcomes.items()}
     return (f"{check} passed on {names(nodes)}: {text}" for text, nodes in grouped(texts).items())
+
+
+def _result(check: str, outcome: Outcome) -> str:
+    if check == BACKEND:
+        return f"the experts run on {outcome['backend']}: {outcome['text']}"
+    if left_out := outcome.get("left_out"):
+        return f"without {' and '.join(left_out)}, {outcome['text']}"
+    return outcome["text"]
 
 
 def _postponements(check: str, obstacles: Mapping[Node, str]) -> Iterator[str]:

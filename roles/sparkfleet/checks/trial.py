@@ -2,16 +2,20 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import cast
 
-from sparkfleet.checks.small_model import SMALL_MODELS
+from sparkfleet.checks.small_launch import small_launch
+from sparkfleet.release import speedups
 from sparkfleet.release.agent import Node, each
-from sparkfleet.release.launch import launch_of, policy_of
+from sparkfleet.release.launch import launch_of, model_of, policy_of
 from sparkfleet.release.plan import Cluster, Run
 from sparkfleet.release.steps import names
+from sparkfleet.release.values import KnownDrafter
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.checks import stamps, survey, unit
+from sparkfleet_runtime.node.checks.order import Subject
 from sparkfleet_runtime.node.checks.stamps import ALL_REDUCE, BACKEND, ENGINE, Outcome
 from sparkfleet_runtime.node.state import Launch
 
@@ -22,32 +26,46 @@ _GRAPHLESS = {"linear", "reference"}
 class Trial:
     def __init__(self, run: Run, cluster: Cluster) -> None:
         self.run, self.cluster = run, cluster
-        self.model, self.policy = SMALL_MODELS[cluster.stack.device], policy_of(run, cluster)
-        serving = launch_of(run, cluster, artifact="")
-        self.launch: Launch = serving | {
-            "api_host": "127.0.0.1",
-            "args": self.model.arguments(serving["args"]),
-        }
-        found = each(cluster.nodes, lambda node: node.call(survey.survey, self.launch, self.policy))
+        self.model, self.policy = model_of(run, cluster), policy_of(run, cluster)
+        self._serving = launch_of(run, cluster, artifact="")
+        self.wish = speedups.wanted(cluster, self.model, self._serving["args"])
+        # A stamp is for all that is wished, and says what of it had to be left out.
+        self.launch, self.subject = self._with(self.wish.names)
+        found = each(
+            cluster.nodes, lambda node: node.call(survey.survey, self.launch, self.policy, self.subject)
+        )
         self.surveys = dict(zip(cluster.nodes, found, strict=True))
 
     def takers(self, check: str) -> list[Node]:
         """The backend is each node's own affair. The other checks need all four."""
+        if (check == BACKEND and not self.model.exl3) or (check == ENGINE and not self.model.small):
+            return []
         willing = [node for node in self.cluster.nodes if check not in node.settings.skip_checks]
         return willing if check == BACKEND or len(willing) == len(self.cluster.members) else []
 
     def due(self, check: str) -> list[Node]:
+        if check == ENGINE:
+            failures = self.failures()
+            again = failures is None or (failures and self.cluster.settings.speedups_retry)
+            return self.takers(check) if again else []
         lacking = [node for node in self.takers(check) if check not in self.surveys[node]["passed"]]
         return self.takers(check) if lacking and check != BACKEND else lacking
+
+    def failures(self) -> speedups.Failures:
+        """A verdict counts only if all nodes hold it: a deploy may have been killed as it stamped them."""
+        held = [found["passed"].get(ENGINE) for found in self.surveys.values()]
+        if not held[0] or any(stamp != held[0] for stamp in held):
+            return None
+        return held[0].get("left_out", {})
 
     def obstacles(self, check: str, nodes: Sequence[Node]) -> dict[Node, str]:
         return {node: why for node in nodes if (why := self.surveys[node]["obstacles"].get(check))}
 
     def perform(self, check: str, nodes: Sequence[Node]) -> dict[Node, Outcome]:
         """Stamps the nodes if it passes on all, and raises if it fails on any."""
-        outcomes = self._outcomes(check, nodes)
+        outcomes = self._narrow_down(nodes) if check == ENGINE else self._outcomes(check, nodes)
         postponed = {node: found for node, found in outcomes.items() if found["state"] == "postponed"}
-        failed = {node: found["text"] for node, found in outcomes.items() if found["state"] == "failed"}
+        failed = _reasons(outcomes)
         # A rank that gave way takes its peers with it, through no fault of theirs.
         if failed and (check == BACKEND or not postponed):
             raise self._failure(check, failed)
@@ -57,16 +75,47 @@ class Trial:
             self._refuse_a_mix(outcomes)
         else:
             outcomes = dict.fromkeys(nodes, outcomes[nodes[0]])
-        each(nodes, lambda node: node.call(stamps.record, self.launch, check, outcomes[node]))
+        each(nodes, lambda node: node.call(stamps.record, self.launch, check, outcomes[node], self.subject))
         return outcomes
 
-    def _outcomes(self, check: str, nodes: Sequence[Node]) -> dict[Node, Outcome]:
-        launch = cast(Launch, {**self.launch, **nodes[0].call(unit.free_ports)})
+    def _with(self, tried: Sequence[str]) -> tuple[Launch, Subject]:
+        drafter = self.run.find(KnownDrafter, self.cluster)
+        small = small_launch(self.model, self._serving["args"], tried, drafter.config if drafter else None)
+        return self._serving | {"api_host": "127.0.0.1", "args": small.args}, small.subject
+
+    def _narrow_down(self, nodes: Sequence[Node]) -> dict[Node, Outcome]:
+        """Starts the engine with all speed-ups, and then with fewer until it passes."""
+        blame: dict[str, str] = {}
+        for tried in _fallbacks(self.wish.names):
+            outcomes = self._outcomes(ENGINE, nodes, tried)
+            states = {found["state"] for found in outcomes.values()}
+            if "failed" not in states or "postponed" in states or not tried:
+                break
+            reason = self._set_aside(tried, _reasons(outcomes))
+            self.run.say(f"    With {' and '.join(tried)}, {ENGINE} failed on {reason}. Trying with less.")
+            blame |= dict.fromkeys(tried, reason)
+        for outcome in outcomes.values():
+            outcome["left_out"] = {name: why for name, why in blame.items() if name not in tried}
+        return outcomes
+
+    def _set_aside(self, tried: Sequence[str], reasons: Mapping[Node, str]) -> str:
+        """Keeps the logs of a failed start, and returns the failure in one line."""
+        name = "-".join([ENGINE, *tried]).replace(" ", "-")
+        logs = each(self.cluster.nodes, lambda node: node.call(unit.set_aside, ENGINE, name))
+        node, reason = next(iter(reasons.items()))
+        path, error = logs[self.cluster.nodes.index(node)]
+        return (
+            f"{node.name}: {reason} ({error}; see {path})" if error else f"{node.name}: {reason} (see {path})"
+        )
+
+    def _outcomes(self, check: str, nodes: Sequence[Node], tried: Sequence[str] = ()) -> dict[Node, Outcome]:
+        launch, subject = self._with(tried)
+        launch = cast(Launch, {**launch, **nodes[0].call(unit.free_ports)})
 
         def start(node: Node) -> None:
             if check != BACKEND:
                 node.call(unit.wall, launch, self.policy)
-            node.call(unit.start, check, launch, node.rank, self.model.config(), self.model.prompt_tokens)
+            node.call(unit.start, check, launch, node.rank, subject)
 
         limit = _SECONDS.get(check, self.cluster.settings.start_timeout)
         deadline = time.monotonic() + limit
@@ -103,6 +152,18 @@ class Trial:
             reason = "unlike the others, only linear passes{}. Mend that, or set sparkfleet_backend to linear"
             details = {node: f" ({outcomes[node]['text']})" if node in outcomes else "" for node in slow}
             raise self._failure(BACKEND, {node: reason.format(text) for node, text in details.items()})
+
+
+def _fallbacks(wished: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    """Every subset, the largest first. Alone, 8 bits save more bytes than drafting, and so come before it."""
+    ranked = sorted(wished, key=lambda name: name != speedups.EIGHT_BITS)
+    for size in range(len(ranked), -1, -1):
+        for subset in combinations(ranked, size):
+            yield tuple(name for name in wished if name in subset)
+
+
+def _reasons(outcomes: Mapping[Node, Outcome]) -> dict[Node, str]:
+    return {node: found["text"] for node, found in outcomes.items() if found["state"] == "failed"}
 
 
 def grouped(texts: Mapping[Node, str]) -> dict[str, list[Node]]:

@@ -6,8 +6,10 @@ from sparkfleet.release.agent import each
 from sparkfleet.release.launch import launch_of, policy_of
 from sparkfleet.release.observed import Observed
 from sparkfleet.release.plan import Change, Cluster, Item, Note, Problem, Run, role
-from sparkfleet.release.values import StagedArtifact, StagedRelease
-from sparkfleet.serving import proof, upkeep, wording
+from sparkfleet.release.speedups import Failures, Verdict
+from sparkfleet.release.values import Cell, KnownDrafter, StagedArtifact, StagedRelease
+from sparkfleet.serving import fast_launch, proof, upkeep, wording
+from sparkfleet.serving.fast_launch import Choice
 from sparkfleet.serving.switch import Switch, launch_part
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 from sparkfleet_runtime.node.serving import api, control
@@ -43,27 +45,33 @@ def _per_cluster(run: Run, planner: Callable[[Run, Cluster, Observed], Iterator[
 
 
 def _serve(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
-    if not (artifact := run.find(StagedArtifact, cluster)):
-        raise InputError("This deploy needs artifacts.sync among its earlier roles.")
-
-    def launch() -> Launch:
-        return launch_of(run, cluster, artifact.identify() or _UNKNOWN)
-
     if not cluster.nodes:
         return
+    verdict = run.find(Verdict, cluster)
+    due = bool(verdict and verdict.due)
+    failures = verdict.failures if verdict else None
+    # The plan counts on a check that is still to come.
+    choice = _choose(run, cluster, seen, {} if due else failures)
+    launch = choice.launch
+    yield from (Problem(None, None, refusal) for refusal in choice.wish.refusals)
+    yield from map(Note, fast_launch.describe(cluster, choice, due))
+    yield from _speedup_cells(cluster, seen, choice)
     if not cluster.complete:
-        yield from _part_of_a_cluster(cluster, seen, launch())
+        yield from _part_of_a_cluster(cluster, seen, launch)
         return
     release, policy = run.find(StagedRelease, cluster), policy_of(run, cluster)
     keys = list(upkeep.key_changes(cluster, seen))
     yield from upkeep.unit_changes(seen)
     # A key comes before the switch and goes after it, so that an open port is never without one.
     yield from keys if cluster.settings.api_key else ()
-    converge = partial(_converge, cluster, launch, policy)
+    converge = partial(_converge, run, cluster, choice, policy)
     current = seen.state["current"]
-    diff = wording.settings_diff("launch", current and launch_part(current), launch())
-    if summary := _switch_needed(seen, launch(), repaired=bool(release and release.repaired)):
+    diff = wording.settings_diff("launch", current and launch_part(current), launch)
+    if summary := _switch_needed(seen, launch, repaired=bool(release and release.repaired)):
         yield Change(cluster.nodes, summary, converge, diff)
+    elif due and launch.get("speedups"):
+        diff = wording.settings_diff("watchdog", seen.state["policy"], policy)
+        yield Change(cluster.nodes, "restart serving only if a speed-up now fails its check", converge, diff)
     elif seen.state["policy"] != policy or not seen.agreed:
         diff = wording.settings_diff("watchdog", seen.state["policy"], policy)
         yield Change(cluster.nodes, "update the nodes' record; serving does not restart", converge, diff)
@@ -73,8 +81,28 @@ def _serve(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
         )
     else:
         yield Note(f"{cluster.name} answered a completion; serving does not restart")
-        run.conclude(wording.endpoint(cluster, launch()))
+        run.conclude(wording.endpoint(cluster, launch))
     yield from () if cluster.settings.api_key else keys
+
+
+def _choose(run: Run, cluster: Cluster, seen: Observed, failures: Failures) -> Choice:
+    if not (artifact := run.find(StagedArtifact, cluster)):
+        raise InputError("This deploy needs artifacts.sync among its earlier roles.")
+    plain = launch_of(run, cluster, artifact.identify() or _UNKNOWN)
+    return fast_launch.choose(run, cluster, plain, _drafter(run, cluster), failures, seen.state["current"])
+
+
+def _drafter(run: Run, cluster: Cluster) -> str | None:
+    drafter = run.find(KnownDrafter, cluster)
+    return (drafter.identify() or _UNKNOWN) if drafter else None
+
+
+def _speedup_cells(cluster: Cluster, seen: Observed, choice: Choice) -> Iterator[Cell]:
+    """What is left out for a reason is no drift, so it is told and not marked."""
+    for node, survey in seen.surveys.items():
+        if deployed := survey["state"]["trial"] or survey["state"]["current"]:
+            text = ", ".join(deployed.get("speedups", ["none"]))
+            yield Cell(cluster, node, "speedups", text, detail=" ".join(choice.absences()))
 
 
 def _upgrade(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
@@ -171,12 +199,19 @@ def _answers(seen: Observed) -> bool:
     return True
 
 
-def _converge(cluster: Cluster, wanted: Callable[[], Launch], policy: Policy) -> None:
+def _converge(run: Run, cluster: Cluster, planned: Choice, policy: Policy) -> None:
     """Looks again: staging may have taken hours."""
-    switch, launch = Switch(cluster), wanted()
+    verdict = run.find(Verdict, cluster)
+    failures = verdict.settle() if verdict else None
+    switch = Switch(cluster)
+    choice = _choose(run, cluster, switch.seen, failures)
+    launch = choice.launch
+    for line in choice.absences():
+        if line not in planned.absences():
+            console.warn(line)
     if _switch_needed(switch.seen, launch):
         switch.to(launch, policy, compare=True)
-        upkeep.prune(cluster, switch.state)
+        upkeep.prune(cluster, switch.state, _drafter(run, cluster))
     elif switch.seen.active:
         switch.record(policy=policy)
         proof.prove(cluster.nodes, switch.seen.active, policy)

@@ -8,7 +8,7 @@ from sparkfleet.release import console
 from sparkfleet.release.agent import Unreachable, each
 from sparkfleet.release.observed import Observed
 from sparkfleet.release.plan import Cluster
-from sparkfleet.serving import proof
+from sparkfleet.serving import fast_launch, proof
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import state
 from sparkfleet_runtime.node.serving import api, control, rank
@@ -16,7 +16,7 @@ from sparkfleet_runtime.node.state import Deployment, Launch, Policy, State
 
 
 def launch_part(deployment: Mapping[str, Any]) -> Launch:
-    return cast(Launch, {name: deployment[name] for name in Launch.__annotations__})
+    return cast(Launch, {name: deployment[name] for name in Launch.__annotations__ if name in deployment})
 
 
 class Switch:
@@ -49,7 +49,8 @@ class Switch:
             if compare and old and old["artifact"] == launch["artifact"]:
                 self._compare(old, trial)
         except SparkfleetError as error:
-            raise SparkfleetError(f"{error}\n{self._go_back(before, launch)}") from None
+            remedy = fast_launch.remedy(launch, old) if compare else ""
+            raise SparkfleetError(f"{error}\n{self._go_back(before, launch)}{remedy}") from None
         restarted = old and launch_part(old) == launch
         self.record(current=trial, previous=before["previous"] if restarted else old, trial=None)
 

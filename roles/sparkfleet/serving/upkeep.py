@@ -31,12 +31,19 @@ def key_changes(cluster: Cluster, seen: Observed) -> Iterator[Change]:
             yield Change([node], summary, partial(node.call, control.set_key, key))
 
 
-def prune(cluster: Cluster, state: State) -> None:
+def prune(cluster: Cluster, state: State, staged_drafter: str | None) -> None:
+    """A drafter that is named stays even if it was left out, or the next deploy would copy it again."""
+    keep = cluster.settings.keep
+    deployments = filter(None, (state["current"], state["previous"]))
+    named = [staged_drafter, *(deployment.get("drafter") for deployment in deployments)]
+    drafters = [drafter for drafter in named if drafter]
+
     def on(node: Node) -> None:
         node.call(releases.prune, kept(node.call(control.newest, "releases"), state, "release", keep))
-        node.call(transfer.prune, kept(node.call(control.newest, "artifacts"), state, "artifact", keep))
+        # Drafters do not take the places of old models.
+        models = [id for id in node.call(control.newest, "artifacts") if id not in drafters]
+        node.call(transfer.prune, [*kept(models, state, "artifact", keep), *drafters])
 
-    keep = cluster.settings.keep
     each(cluster.nodes, on)
 
 

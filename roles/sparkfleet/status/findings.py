@@ -13,7 +13,18 @@ from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import releases, transfer
 from sparkfleet_runtime.node.serving import api, rank
 
-COLUMNS = ("kernel", "driver", "release", "patches", "artifact", "experts", "fusions", "fabric", "rank")
+COLUMNS = (
+    "kernel",
+    "driver",
+    "release",
+    "patches",
+    "artifact",
+    "experts",
+    "speedups",
+    "fusions",
+    "fabric",
+    "rank",
+)
 _ALIKE = ("kernel", "driver", "release", "artifact")
 
 

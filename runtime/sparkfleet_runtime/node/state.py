@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import files
@@ -30,6 +30,9 @@ class Launch(TypedDict):
     backend: str
     args: list[str]
     env: dict[str, str]
+    # These two are absent where there is none, as in every launch that an older sparkfleet recorded.
+    speedups: NotRequired[list[str]]  # that `args` holds
+    drafter: NotRequired[str]  # the artifact of another model that drafts
 
 
 Answer = list[dict[str, float]]  # for each greedy step, the likeliest tokens and their logprobs
@@ -92,6 +95,13 @@ def version(layout: Layout) -> int | None:
     with suppress(FileNotFoundError):
         return (layout.root / "state.json").stat().st_mtime_ns
     return None
+
+
+def artifacts(launch: Launch) -> list[str]:
+    """The ids of all that its ranks load."""
+    if "drafter" in launch:
+        return [launch["artifact"], launch["drafter"]]
+    return [launch["artifact"]]
 
 
 def active(state: State) -> Deployment | None:

@@ -1,18 +1,28 @@
 """What passes between the agent, which is root, and a check's worker, which is not."""
 
-from typing import TypedDict
+from typing import Any, TypedDict
 
+from sparkfleet_runtime.node.checks.workload import Workload
 from sparkfleet_runtime.node.layout import RUN
 from sparkfleet_runtime.node.state import Launch
 
 FOLDER = RUN / "check"
 ORDER, OUTCOME, MODEL = FOLDER / "order.json", FOLDER / "outcome.json", FOLDER / "model"
+DRAFTER = FOLDER / "drafter"
+
+
+class Subject(TypedDict):
+    """What the check `engine` is run on, beside a launch's flags."""
+
+    model: dict[str, Any]  # its config.json
+    drafter: dict[str, Any] | None  # that of another model that drafts
+    workload: Workload
 
 
 class Order(TypedDict):
     check: str
     launch: Launch  # with ports of its own
     rank: int
-    prompt_tokens: int
+    workload: Workload
     agent: int  # the worker ends with this process
     reserve: int  # and when fewer bytes than this are free

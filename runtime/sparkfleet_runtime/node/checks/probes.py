@@ -25,7 +25,9 @@ def backend(layout: Layout, order: Order) -> Outcome:
         raise SparkfleetError(verdict["reason"])
     if (launch["device"], launch["backend"], verdict["backend"]) == ("cuda", "auto", "reference"):
         raise SparkfleetError(f"only the reference passed, which is too slow to serve: {verdict['reason']}")
-    return Outcome(state="passed", text=verdict["reason"], backend=verdict["backend"])
+    return Outcome(
+        state="passed", text=verdict["reason"], backend=verdict["backend"], tuning=verdict.get("tuning")
+    )
 
 
 def all_reduce(layout: Layout, order: Order) -> Outcome:

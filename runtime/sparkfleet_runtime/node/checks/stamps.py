@@ -4,10 +4,11 @@ import hashlib
 import json
 import os
 from pathlib import Path
-from typing import Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import files
+from sparkfleet_runtime.node.checks.order import Subject
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.state import Launch
 
@@ -22,15 +23,19 @@ class Outcome(TypedDict):
     state: Literal["passed", "failed", "postponed"]
     text: str
     backend: str | None
+    tuning: NotRequired[str | None]  # the backend's block shapes that were fastest on this node
+    left_out: NotRequired[dict[str, str]]  # the speed-ups without which the engine passed, and why
 
 
-def find(layout: Layout, launch: Launch, check: str) -> Outcome | None:
-    return _read(layout, launch).get(_key(layout, launch, check))
+def find(layout: Layout, launch: Launch, check: str, subject: Subject | None = None) -> Outcome | None:
+    return _read(layout, launch).get(_key(layout, launch, check, subject))
 
 
-def record(layout: Layout, launch: Launch, check: str, outcome: Outcome) -> None:
+def record(
+    layout: Layout, launch: Launch, check: str, outcome: Outcome, subject: Subject | None = None
+) -> None:
     """Stamps for other settings stay, so that a rollback finds its own."""
-    passed = _read(layout, launch) | {_key(layout, launch, check): outcome}
+    passed = _read(layout, launch) | {_key(layout, launch, check, subject): outcome}
     files.write(_path(layout, launch), json.dumps({"format": FORMAT, "passed": passed}, indent=1) + "\n")
 
 
@@ -42,7 +47,12 @@ def backend(layout: Layout, launch: Launch) -> str:
     return (stamp and stamp["backend"]) or (_UNPROVED if launch["device"] == "cuda" else "auto")
 
 
-def _key(layout: Layout, launch: Launch, check: str) -> str:
+def tuning(layout: Layout, launch: Launch) -> str | None:
+    stamp = find(layout, launch, BACKEND)
+    return stamp.get("tuning") if stamp else None
+
+
+def _key(layout: Layout, launch: Launch, check: str, subject: Subject | None) -> str:
     """A hash of all that the outcome depends on, since the environment may hold secrets."""
     inputs = {name: value for name, value in launch.items() if name not in _NO_BEARING}
     if check == BACKEND:
@@ -51,6 +61,7 @@ def _key(layout: Layout, launch: Launch, check: str) -> str:
         inputs |= {"args": None, "backend": None, "kernel": os.uname().release}
     else:
         inputs |= {"backend": backend(layout, launch), "toolkit": os.path.realpath(launch["cuda_home"])}
+        inputs |= {"tuning": tuning(layout, launch), "subject": subject}
     inputs["driver"] = files.read("/sys/module/nvidia/version")
     return f"{check}-{hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]}"
 
@@ -67,9 +78,17 @@ def _read(layout: Layout, launch: Launch) -> dict[str, Outcome]:
         stored = json.loads(files.read(path) or "")
         if stored["format"] > FORMAT:
             raise SparkfleetError(f"{path} has format {stored['format']}. Upgrade sparkfleet.")
-        return {
-            key: Outcome(state="passed", text=stamp["text"], backend=stamp["backend"])
-            for key, stamp in stored["passed"].items()
-        }
+        return {key: _stamp(fields) for key, fields in stored["passed"].items()}
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return {}
+
+
+def _stamp(fields: dict[str, Any]) -> Outcome:
+    """An older sparkfleet wrote neither of the last two."""
+    return Outcome(
+        state="passed",
+        text=fields["text"],
+        backend=fields["backend"],
+        tuning=fields.get("tuning"),
+        left_out=dict(fields.get("left_out", {})),
+    )

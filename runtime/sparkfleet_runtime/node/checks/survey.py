@@ -5,6 +5,7 @@ from typing import TypedDict
 
 from sparkfleet_runtime.node import facts, files, releases, state
 from sparkfleet_runtime.node.checks import stamps
+from sparkfleet_runtime.node.checks.order import Subject
 from sparkfleet_runtime.node.checks.stamps import ALL_REDUCE, BACKEND, CHECKS, ENGINE, Outcome
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.serving import rank, report
@@ -26,10 +27,11 @@ class Survey(TypedDict):
     running: str | None  # the backend that the running rank was told to use
 
 
-def survey(layout: Layout, launch: Launch, policy: Policy) -> Survey:
+def survey(layout: Layout, launch: Launch, policy: Policy, subject: Subject) -> Survey:
     built = releases.inspect(layout, launch["release"])["complete"]
+    found = {check: stamps.find(layout, launch, check, subject) for check in CHECKS if built}
     return Survey(
-        passed={check: stamp for check in CHECKS if built and (stamp := stamps.find(layout, launch, check))},
+        passed={check: stamp for check, stamp in found.items() if stamp},
         obstacles={check: why for check in CHECKS if (why := _obstacle(layout, launch, policy, check))},
         backend=stamps.backend(layout, launch),
         running=_running_backend(),

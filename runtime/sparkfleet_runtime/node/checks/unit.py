@@ -6,11 +6,11 @@ import re
 import shutil
 import socket
 import time
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from sparkfleet_runtime.node import files, state
-from sparkfleet_runtime.node.checks.order import FOLDER, MODEL, ORDER, OUTCOME, Order
+from sparkfleet_runtime.node.checks.order import DRAFTER, FOLDER, MODEL, ORDER, OUTCOME, Order, Subject
 from sparkfleet_runtime.node.checks.stamps import Outcome
 from sparkfleet_runtime.node.checks.survey import RESERVE
 from sparkfleet_runtime.node.layout import USER, Layout
@@ -21,6 +21,8 @@ from sparkfleet_runtime.node.state import Launch, Policy
 UNIT = "sparkfleet-check.service"
 _LAST_LINES = 15
 _BENIGN = "Tokenizer not available"
+_HARMLESS = re.compile(r"\b(DEBUG|INFO|WARNING)\b")
+_ERROR = re.compile(r"\w*(Error|Exception): .{1,200}")
 
 
 def free_ports(layout: Layout) -> dict[str, int]:
@@ -41,17 +43,22 @@ def wall(layout: Layout, launch: Launch, policy: Policy) -> None:
         firewall.unload()
 
 
-def start(
-    layout: Layout, check: str, launch: Launch, rank: int, config: dict[str, Any], prompt_tokens: int
-) -> None:
+def start(layout: Layout, check: str, launch: Launch, rank: int, subject: Subject) -> None:
     _clear()
     serving = state.active(state.read(layout))
     reserve = RESERVE[launch["device"]] if serving else 0
     order = Order(
-        check=check, launch=launch, rank=rank, prompt_tokens=prompt_tokens, agent=os.getpid(), reserve=reserve
+        check=check,
+        launch=launch,
+        rank=rank,
+        workload=subject["workload"],
+        agent=os.getpid(),
+        reserve=reserve,
     )
     files.write(ORDER, json.dumps(order), 0o640, USER)  # the environment may hold secrets
-    files.write(MODEL / "config.json", json.dumps(config))
+    files.write(MODEL / "config.json", json.dumps(subject["model"]))
+    if subject["drafter"]:
+        files.write(DRAFTER / "config.json", json.dumps(subject["drafter"]))
     files.write(OUTCOME, "", 0o660, USER)
     files.write(_log(layout, check), "", 0o640)
     own = [
@@ -78,10 +85,17 @@ def outcome(layout: Layout, wait: float) -> Outcome | None:
 
 
 def excerpt(layout: Layout, check: str) -> str:
-    # vLLM complains that it cannot try the chat template, which is as it should be.
-    lines = [line for line in (files.read(_log(layout, check)) or "").splitlines() if _BENIGN not in line]
-    shown = essentials(lines, _LAST_LINES)
+    shown = essentials(_log_lines(layout, check), _LAST_LINES)
     return f"{_log(layout, check)}:" + tail("\n".join(shown), len(shown)) if shown else ""
+
+
+def set_aside(layout: Layout, check: str, name: str) -> tuple[str, str | None]:
+    """Moves the log out of the next attempt's way. Returns its new path, and the first error in it."""
+    errors = (_ERROR.search(line) for line in _log_lines(layout, check) if not _HARMLESS.search(line))
+    first = next(filter(None, errors), None)
+    with suppress(FileNotFoundError):
+        _log(layout, check).replace(_log(layout, name))
+    return str(_log(layout, name)), first[0].rstrip(". ") if first else None
 
 
 def stop(layout: Layout) -> None:
@@ -97,6 +111,12 @@ def _clear() -> None:
 
 def _log(layout: Layout, check: str) -> Path:
     return layout.logs / f"check-{check}.log"
+
+
+def _log_lines(layout: Layout, check: str) -> list[str]:
+    lines = (files.read(_log(layout, check)) or "").splitlines()
+    # vLLM complains that it cannot try the chat template, which is as it should be.
+    return [line for line in lines if _BENIGN not in line]
 
 
 def _service_settings(layout: Layout) -> list[str]:

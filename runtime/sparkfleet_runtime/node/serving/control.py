@@ -26,7 +26,7 @@ def survey(layout: Layout) -> Survey:
     wanted, own = state.read(layout), report.load()
     running = bool(own.pid and rank.is_running(own.pid))
     launch = state.active(wanted)
-    marks = [folder / MARK for folder in _folders(layout, launch)] if launch and running else []
+    marks = [folder / MARK for folder in folders(layout, launch)] if launch and running else []
     key = files.read(api.key_file(layout))
     return Survey(
         state=wanted,
@@ -55,19 +55,19 @@ def set_key(layout: Layout, key: str | None) -> None:
 
 
 def lacking(layout: Layout, launch: Launch) -> list[str]:
-    return [str(folder) for folder in _folders(layout, launch) if not layout.is_complete(folder)]
+    return [str(folder) for folder in folders(layout, launch) if not layout.is_complete(folder)]
 
 
 def require_staged(layout: Layout, launch: Launch) -> None:
-    if folders := lacking(layout, launch):
-        raise SparkfleetError(f"{folders[0]} is not complete, so nothing was switched. Run deploys/serve.py.")
+    if missing := lacking(layout, launch):
+        raise SparkfleetError(f"{missing[0]} is not complete, so nothing was switched. Run deploys/serve.py.")
 
 
 def newest(layout: Layout, kind: str) -> list[str]:
     """The ids in `releases` or `artifacts`, the last staged first."""
-    folders = [path for path in (layout.root / kind).glob("[!.]*") if path.is_dir()]
-    return [path.name for path in sorted(folders, key=lambda path: path.stat().st_mtime, reverse=True)]
+    staged = [path for path in (layout.root / kind).glob("[!.]*") if path.is_dir()]
+    return [path.name for path in sorted(staged, key=lambda path: path.stat().st_mtime, reverse=True)]
 
 
-def _folders(layout: Layout, launch: Launch) -> list[Path]:
-    return [layout.release(launch["release"]), layout.artifact(launch["artifact"])]
+def folders(layout: Layout, launch: Launch) -> list[Path]:
+    return [layout.release(launch["release"]), *map(layout.artifact, state.artifacts(launch))]

@@ -12,7 +12,7 @@ from sparkfleet_runtime.node.checks import stamps
 from sparkfleet_runtime.node.fabric import environment as fabric
 from sparkfleet_runtime.node.layout import USER, Layout
 from sparkfleet_runtime.node.process import SYSTEM_PATH
-from sparkfleet_runtime.node.serving import api
+from sparkfleet_runtime.node.serving import api, control
 from sparkfleet_runtime.node.state import Launch
 
 _GUARD = "sparkfleet_runtime.plugin.guard.Guard"
@@ -57,6 +57,7 @@ def environment(layout: Layout, launch: Launch, rank: int) -> dict[str, str]:
 def local_environment(layout: Layout, launch: Launch) -> dict[str, str]:
     """What does not depend on the network."""
     cuda = [f"{launch['cuda_home']}/bin"] if launch["device"] == "cuda" else []
+    tuning = stamps.tuning(layout, launch)
     return {
         "HOME": str(layout.cache),  # where Triton, FlashInfer, TileLang and the driver keep their kernels
         "USER": USER,
@@ -70,6 +71,7 @@ def local_environment(layout: Layout, launch: Launch) -> dict[str, str]:
         "TORCHINDUCTOR_CACHE_DIR": str(layout.cache / "inductor"),
         "CUTE_DSL_CACHE_DIR": str(layout.cache / "cute"),
         "SPARKFLEET_BACKEND": stamps.backend(layout, launch),
+        **({"SPARKFLEET_TUNING": tuning} if tuning else {}),
         **({"CUDA_HOME": launch["cuda_home"]} if cuda else {}),
         **launch["env"],
     }
@@ -79,13 +81,13 @@ def main(layout: Layout, arguments: list[str]) -> NoReturn:
     wanted = state.read(layout)
     if not (launch := state.active(wanted)):
         raise SparkfleetError("the cluster is stopped. Run deploys/serve.py.")
-    for folder in (layout.release(launch["release"]), layout.artifact(launch["artifact"])):
-        if not layout.is_complete(folder):
-            raise SparkfleetError(f"{folder} is not complete. Run deploys/serve.py.")
+    if missing := control.lacking(layout, launch):
+        raise SparkfleetError(f"{missing[0]} is not complete. Run deploys/serve.py.")
     rank = own_rank(launch)
     words = command(layout, launch, rank)
     # Nothing serves just now, and on a Spark cached files count against the GPU's memory.
     for deployment in filter(None, (wanted["trial"], wanted["current"], wanted["previous"])):
-        transfer.drop_page_cache(layout, deployment["artifact"])
+        for artifact in state.artifacts(deployment):
+            transfer.drop_page_cache(layout, artifact)
     os.chdir(layout.cache)
     os.execve(words[0], words, environment(layout, launch, rank))

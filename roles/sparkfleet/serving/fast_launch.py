@@ -1,0 +1,99 @@
+"""Which speed-ups go into the launch, and what the plan and the status say of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sparkfleet.release import speedups
+from sparkfleet.release.launch import model_of
+from sparkfleet.release.plan import Cluster, Run
+from sparkfleet.release.speedups import DRAFTING, EIGHT_BITS, OFF, Failures, Wish
+from sparkfleet_runtime.node.checks.stamps import ENGINE
+from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.state import Launch
+
+_QUANTISED = (
+    "The attention, dense and shared-expert projections, the head and the drafter are quantised while "
+    "loading, to int8 in groups of 64. Routers, norms, embeddings and mHC stay as stored."
+)
+_BY_NAME = {DRAFTING: "sparkfleet_drafter: mtp", EIGHT_BITS: "sparkfleet_dense_bits: 8"}
+
+
+@dataclass(frozen=True)
+class Choice:
+    launch: Launch
+    wish: Wish
+    left_out: dict[str, str]  # why, by name
+
+    def absences(self) -> list[str]:
+        """What the launch lacks, and why."""
+        lines = [f"The launch is without {name}: {why}" for name, why in self.left_out.items()]
+        return [*self.wish.remarks, *lines]
+
+
+def choose(
+    run: Run,
+    cluster: Cluster,
+    plain: Launch,
+    drafter: str | None,
+    failures: Failures,
+    deployed: Launch | None,
+) -> Choice:
+    """`drafter` is the artifact of another model that drafts, and `deployed` the last proved launch."""
+    wish = speedups.wanted(cluster, model_of(run, cluster), plain["args"])
+    skipped = any(ENGINE in member.skip_checks for member in cluster.members.values())
+    left_out = {}
+    for name in wish.names:
+        if skipped and name in wish.by_name:
+            continue
+        if failures is None and not _has_served(name, deployed, plain, drafter):
+            left_out[name] = _why_untried(name, skipped)
+        elif failures and name in failures:
+            retry = "To try again, deploy with --data sparkfleet_speedups_retry=true."
+            left_out[name] = f"it failed the check {ENGINE} on {failures[name]}. {retry}"
+    names = [name for name in wish.names if name not in left_out]
+    launch = plain.copy()
+    if names:
+        launch["speedups"] = names
+    folder = None
+    if drafter and DRAFTING in names:
+        launch["drafter"] = drafter
+        folder = Layout(cluster.settings.root).artifact(drafter)
+    launch["args"] = speedups.arguments(plain["args"], names, folder)
+    return Choice(launch, wish, left_out)
+
+
+def describe(cluster: Cluster, choice: Choice, due: bool) -> Iterator[str]:
+    names = choice.launch.get("speedups", [])
+    if EIGHT_BITS in names:
+        yield f"{_QUANTISED} To turn that off, set {OFF[EIGHT_BITS]}."
+    if DRAFTING in names:
+        drafter = cluster.settings.drafter_source or "The model's own MTP layer"
+        yield f"{drafter} drafts tokens, fewer in a larger batch. To turn that off, set {OFF[DRAFTING]}."
+    if names and due:
+        yield f"The check {ENGINE} tries {' and '.join(names)} first. What fails there is left out."
+    yield from choice.absences()
+
+
+def remedy(launch: Launch, deployed: Launch | None) -> str:
+    """For a launch that failed its proof: the check cannot see what only the real weights would show."""
+    before = deployed.get("speedups", []) if deployed else []
+    added = [name for name in launch.get("speedups", []) if name not in before]
+    if not added:
+        return ""
+    settings = " and ".join(OFF[name] for name in added)
+    return f"\nThe launch that failed adds {' and '.join(added)}. To try it without, set {settings}."
+
+
+def _has_served(name: str, deployed: Launch | None, plain: Launch, drafter: str | None) -> bool:
+    """On this release and these weights. A check that cannot run is no reason to take it away then."""
+    if not deployed or name not in deployed.get("speedups", []):
+        return False
+    if name == DRAFTING and deployed.get("drafter") != drafter:
+        return False
+    return (deployed["release"], deployed["artifact"]) == (plain["release"], plain["artifact"])
+
+
+def _why_untried(name: str, skipped: bool) -> str:
+    if skipped:
+        return f"the check {ENGINE} is skipped. To have it untried, set {_BY_NAME[name]}."
+    return f"the check {ENGINE} has not tried it yet. To run that now, stop serving and deploy again."

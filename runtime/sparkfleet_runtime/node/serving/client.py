@@ -1,0 +1,68 @@
+"""Requests to a running `vllm serve`, with whatever goes wrong as a `SparkfleetError`."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from http.client import HTTPConnection, HTTPException, HTTPResponse
+from typing import Any
+
+from sparkfleet_runtime.errors import SparkfleetError
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+# JSON has no infinity, so vLLM sends this in its place.
+_LOGPROB_FLOOR = -9999.0
+
+
+class NoAnswer(SparkfleetError):
+    """The server does not listen, or it hung up or fell silent."""
+
+
+@dataclass(frozen=True)
+class Server:
+    host: str
+    port: int
+    model: str  # the served name
+    key: str | None = field(default=None, repr=False)
+
+    @contextmanager
+    def request(self, path: str, timeout: float | None, body: object = None) -> Iterator[HTTPResponse]:
+        """Also covers the caller's reading of the response."""
+        headers = {"Content-Type": b"application/json"}
+        if self.key:
+            headers["Authorization"] = f"Bearer {self.key}".encode()
+        try:
+            with closing(HTTPConnection(self.host, self.port, timeout)) as connection:
+                data = None if body is None else json.dumps(body).encode()
+                connection.request("POST" if data else "GET", path, data, headers)
+                response = connection.getresponse()
+                if response.status != 200:
+                    detail = response.read(300).decode(errors="replace")
+                    raise SparkfleetError(f"{path} answered {response.status}: {detail}")
+                yield response
+        except (OSError, HTTPException) as error:
+            raise NoAnswer(f"{path} did not answer: {error}") from None
+        except (ValueError, LookupError, TypeError) as error:
+            raise SparkfleetError(f"{path} gave an answer of an unknown form ({error!r})") from None
+
+    def completions(self, timeout: float | None, **fields: object) -> list[dict[str, Any]]:
+        """The greedy choices, one for each prompt."""
+        body = {"model": self.model, **GREEDY, **fields}
+        with self.request("/v1/completions", timeout, body) as response:
+            reply = json.load(response)
+            # Not the text: a token may decode to none.
+            if reply["usage"]["completion_tokens"] < 1:
+                raise SparkfleetError("a completion came back with no tokens")
+            choices: list[dict[str, Any]] = reply["choices"]
+        return choices
+
+    def metrics(self, timeout: float | None, names: tuple[str, ...]) -> list[str]:
+        """The lines of /metrics that start with one of the names."""
+        with self.request("/metrics", timeout) as response:
+            lines = response.read().decode().splitlines()
+        return [line for line in lines if line.startswith(names)]
+
+
+def is_finite(logprob: object) -> bool:
+    return isinstance(logprob, int | float) and math.isfinite(logprob) and logprob > _LOGPROB_FLOOR
