@@ -10,6 +10,7 @@ PROVISION = (
     fabric.links,
     patches.series,
     sources.release,
+    artifacts.model,
     checks.release,
 )
 

@@ -1,6 +1,6 @@
 # Settings for all four Sparks. docs/settings.md lists the rest.
 
-# The model: a folder on this machine, spark-1:/a/folder/there, or hf://ORG/NAME.
+# The model, in safetensors: a folder on this machine, spark-1:/a/folder/there, or hf://ORG/NAME.
 sparkfleet_model: /path/to/GLM-5.3-Flash-EXL3
 
 # Who logs in, by SSH key. If sudo asks that user for a password, add the output of

@@ -4,21 +4,24 @@ import hashlib
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from sparkfleet.artifacts.upload import Uploader
+from sparkfleet.models.description import folder_name
 from sparkfleet.release.agent import Node, blocking, each
 from sparkfleet.release.cache import cache_dir
 from sparkfleet.release.plan import Cluster
 from sparkfleet.site.settings.model import HUB
+from sparkfleet_runtime.artifact.summary import Summary
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 from sparkfleet_runtime.node.files import write
-from sparkfleet_runtime.node.transfer import hub, origins
+from sparkfleet_runtime.node.transfer import hub, origins, survey
 from sparkfleet_runtime.node.transfer.manifest import Files, identify, read_versioned
 from sparkfleet_runtime.node.transfer.pool import Receipt
-from sparkfleet_runtime.node.transfer.survey import Survey, survey, survey_on_node
+from sparkfleet_runtime.node.transfer.preview import preview
+from sparkfleet_runtime.node.transfer.survey import Survey
 
 _ENDPOINT = "https://huggingface.co"
 _MOST_PROBLEMS = 20
@@ -29,13 +32,18 @@ class Origin(ABC):
     """Making one checks the artifact, as far as that writes nothing on a node."""
 
     name: str
-    files: Files
+    short_name: str
+    summary: Summary
+    files: Files  # whole only after `hash`
     entry: Node | None = None  # fetches what no node has
-    rank_bytes: int | None = None
     warnings: Sequence[str] = ()
 
+    @abstractmethod
     def identify(self) -> str | None:
-        return identify(self.files)
+        """None until every hash is known."""
+
+    def hash(self) -> None:  # noqa: B027
+        """Hashes what it can without writing on a node. That may take minutes."""
 
     def folders(self, node: Node) -> list[str]:
         """Where the node may already have some of the files."""
@@ -56,26 +64,46 @@ class Origin(ABC):
 
 
 class _Folder(Origin):
-    def _check(self, look: Callable[[Survey | None], Survey]) -> None:
-        note = cache_dir("artifacts") / f"{hashlib.sha256(os.fsencode(self.name)).hexdigest()[:16]}.json"
-        earlier = read_versioned(note)
-        found = look(earlier)
-        if problems := found["problems"]:
+    def __init__(self, name: str, folder: str) -> None:
+        self.name = name
+        self.short_name = folder_name(folder)
+        self._noted = read_versioned(_note(name))
+        self._take(self._look(self._noted))
+
+    def identify(self) -> str | None:
+        return None if self._survey["unhashed"] else identify(self.files)
+
+    def hash(self) -> None:
+        if self._survey["unhashed"]:
+            self._take(self._complete(self._survey))
+
+    @abstractmethod
+    def _look(self, earlier: Survey | None) -> Survey: ...
+
+    @abstractmethod
+    def _complete(self, found: Survey) -> Survey: ...
+
+    def _take(self, found: Survey) -> None:
+        problems, summary = found["problems"], found["summary"]
+        if problems or not summary:
             more = len(problems) - _MOST_PROBLEMS
             rest = [f"and {more:,} more, which `sparkfleet artifact check` lists."] if more > 0 else []
             lines = [f"the artifact {self.name} cannot be used:", *problems[:_MOST_PROBLEMS], *rest]
             raise InputError("\n    ".join(lines))
-        if found != earlier:
+        # An older sparkfleet that shares the cache would take a note with hashes left out for whole.
+        if found != self._noted and not found["unhashed"]:
             with suppress(OSError):
-                write(note, json.dumps(found))
-        self.files, self.rank_bytes, self.warnings = found["files"], found["rank_bytes"], found["warnings"]
+                write(_note(self.name), json.dumps(found))
+        self._survey = found
+        self.files, self.summary, self.warnings = found["files"], summary, found["warnings"]
 
 
 class ControllerFolder(_Folder):
     def __init__(self, folder: str, entry: Node) -> None:
-        self.name, self.entry = os.path.abspath(os.path.expanduser(folder)), entry
+        self.entry = entry
         self._uploader = Uploader(entry)
-        self._check(lambda earlier: blocking(lambda: survey(self.name, earlier)))
+        path = os.path.abspath(os.path.expanduser(folder))
+        super().__init__(path, path)
 
     def folders(self, node: Node) -> list[str]:
         # The controller may be one of the nodes.
@@ -85,12 +113,19 @@ class ControllerFolder(_Folder):
         paths = self.paths()
         return self._uploader.send({digest: Path(self.name, paths[digest]) for digest in sizes}, sizes)
 
+    def _look(self, earlier: Survey | None) -> Survey:
+        return blocking(lambda: survey.look(self.name, earlier))
+
+    def _complete(self, found: Survey) -> Survey:
+        return blocking(lambda: survey.complete(self.name, found))
+
 
 class NodeFolder(_Folder):
     def __init__(self, folder: str, holder: Node) -> None:
         self._folder = folder
-        self.name = f"{holder.name}:{_on(holder, folder)}"
-        self._check(lambda earlier: holder.call(survey_on_node, _on(holder, folder), earlier))
+        self._holder = holder
+        self._path = _on(holder, folder)
+        super().__init__(f"{holder.name}:{self._path}", self._path)
 
     def folders(self, node: Node) -> list[str]:
         return [_on(node, self._folder), *super().folders(node)]
@@ -98,17 +133,28 @@ class NodeFolder(_Folder):
     def fetch(self, sizes: dict[str, int]) -> Receipt:
         raise SparkfleetError(f"{self.name} is inside the cluster: there is nothing to fetch.")
 
+    def _look(self, earlier: Survey | None) -> Survey:
+        return self._holder.call(survey.look_on_node, self._path, earlier)
+
+    def _complete(self, found: Survey) -> Survey:
+        return self._holder.call(survey.complete_on_node, self._path, found)
+
 
 class HubRevision(Origin):
     def __init__(self, repository: hub.Repository, nodes: Sequence[Node]) -> None:
         self.name = f"{HUB}{repository['name']}@{repository['revision']}"
         self._repository = repository
         self.entry = self._node = nodes[0]
-        self._known = next(filter(None, (node.call(origins.recall, self.name) for node in nodes)), None)
+        self.short_name = repository["name"]
+        self._known = next(filter(None, map(self._recall, nodes)), None)
         if self._known:
             self._learn(self._known)
-        else:
-            self.files = self._node.call(hub.list_files, repository, self.folders(self._node))
+            return
+        try:
+            found = self._node.call(preview, repository, self.folders(self._node))
+        except SparkfleetError as error:
+            raise InputError(f"the artifact {self.name} cannot be used:\n    {error}") from None
+        self.files, self.summary = found["files"], found["summary"]
 
     def identify(self) -> str | None:
         return identify(self.files) if self._known else None
@@ -125,8 +171,6 @@ class HubRevision(Origin):
 
         each(range(_DOWNLOADS), download)
         self.files = {path: (size, found.get(digest, digest)) for path, (size, digest) in files.items()}
-        if not self._known:
-            self._node.call(origins.check_config, self.files, self.folders(self._node))
 
     def fetch(self, sizes: dict[str, int]) -> Receipt:
         paths = self.paths()
@@ -136,37 +180,55 @@ class HubRevision(Origin):
         self._learn(self._known or nodes[0].call(origins.examine, self.files))
         each(nodes, lambda node: node.call(origins.remember, self.name, self._known))
 
+    def _recall(self, node: Node) -> origins.Origin | None:
+        known = node.call(origins.recall, self.name)
+        if not known or "summary" in known:
+            return known
+        # A note from before plain models. The node's copy can tell the rest, and the Hub is not needed.
+        renewed: origins.Origin | None = read_versioned(_note(self.name))
+        if renewed and renewed["files"] == known["files"]:
+            return renewed
+        try:
+            renewed = node.call(origins.examine, known["files"])
+        except SparkfleetError:
+            return None
+        with suppress(OSError):
+            write(_note(self.name), json.dumps(renewed))
+        return renewed
+
     def _learn(self, known: origins.Origin) -> None:
         self._known = known
-        self.files, self.rank_bytes, self.warnings = known["files"], known["rank_bytes"], known["warnings"]
+        self.files, self.summary, self.warnings = known["files"], known["summary"], known["warnings"]
 
 
-def open_origin(cluster: Cluster) -> Origin:
+def open_origin(cluster: Cluster, setting: str, source: str, revision: str | None) -> Origin:
+    """`source` is the value of `setting`."""
     settings = cluster.settings
-    if not settings.model:
-        raise InputError(
-            f"cluster {cluster.name} has no model. Set sparkfleet_model to a folder, HOST:/path or hf://ORG/NAME."
-        )
-    if settings.model.startswith(HUB):
+    if source.startswith(HUB):
         repository = hub.Repository(
             endpoint=(settings.hub_endpoint or _ENDPOINT).rstrip("/"),
-            name=settings.model.removeprefix(HUB),
-            revision=settings.model_revision or "",
+            name=source.removeprefix(HUB),
+            revision=revision or "",
             token=settings.hub_token.get_secret_value() if settings.hub_token else None,
         )
         return HubRevision(repository, cluster.nodes)
-    host, _, folder = settings.model.partition(":")
+    host, _, folder = source.partition(":")
     for node in cluster.nodes:
         if node.name == host and folder:
             return NodeFolder(folder, node)
     if host in cluster.members and folder:
-        raise InputError(f"sparkfleet_model is on {host}, which this run leaves out. Add it to --limit.")
+        raise InputError(f"{setting} is on {host}, which this run leaves out. Add it to --limit.")
     if "/" not in host and folder.startswith(("/", "~")):
         raise InputError(
-            f"sparkfleet_model is on {host}, which is not in cluster {cluster.name}. "
+            f"{setting} is on {host}, which is not in cluster {cluster.name}. "
             f"Name one of {', '.join(cluster.members)}."
         )
-    return ControllerFolder(settings.model, cluster.nodes[0])
+    return ControllerFolder(source, cluster.nodes[0])
+
+
+def _note(name: str) -> Path:
+    """Where the controller keeps what it found out about an origin."""
+    return cache_dir("artifacts") / f"{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}.json"
 
 
 def _on(node: Node, folder: str) -> str:

@@ -1,16 +1,18 @@
-"""Puts the artifact on every node."""
+"""Puts the model, and a drafter if one is named, on every node."""
 
 import time
 from collections.abc import Iterator
 from functools import partial
 
-from sparkfleet.artifacts.origin import Origin, open_origin
+from sparkfleet.artifacts.choice import Choice, announce, choose
+from sparkfleet.artifacts.origin import Origin
 from sparkfleet.artifacts.progress import amount, count_files, duration
 from sparkfleet.artifacts.routes import find_routes
 from sparkfleet.artifacts.spread import Spread
 from sparkfleet.release.agent import Node, each
 from sparkfleet.release.plan import Change, Cluster, Item, Note, Problem, Run, role
 from sparkfleet.release.values import Network, StagedArtifact
+from sparkfleet_runtime.artifact.integrity import NO_TOKENIZER
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.transfer import staging
 
@@ -18,30 +20,48 @@ from sparkfleet_runtime.node.transfer import staging
 @role("Artifact")
 def sync(run: Run) -> Iterator[Item]:
     for cluster in run.clusters:
-        try:
-            yield from _plan(run, cluster, open_origin(cluster))
-        except SparkfleetError as error:
-            yield Problem(None, None, str(error))
+        choice = run.find(Choice, cluster)
+        if not choice:  # A deploy need not list `artifacts.model`.
+            choice = choose(cluster)
+            yield from announce(run, choice)
+        yield from choice.problems
+        if choice.model and all(map(run.skips, choice.problems)):
+            try:
+                yield from _plan_both(run, cluster, choice.model, choice.drafter)
+            except SparkfleetError as error:
+                yield Problem(None, None, str(error))
+        # Also after a problem, so that later roles can plan and the deploy ends on that problem.
+        yield StagedArtifact(cluster, choice.model.identify if choice.model else lambda: None)
 
 
-def _plan(run: Run, cluster: Cluster, origin: Origin) -> Iterator[Item]:
+def _plan_both(run: Run, cluster: Cluster, model: Origin, drafter: Origin | None) -> Iterator[Item]:
+    model.hash()
+    yield from (Note(f"{model.name}: {warning}") for warning in model.warnings)
+    yield from _plan(run, cluster, model, alone=bool(drafter))
+    if drafter:
+        yield from (Note(f"{drafter.name}: {text}") for text in drafter.warnings if text != NO_TOKENIZER)
+        yield from _plan(run, cluster, drafter, alone=True)
+
+
+def _plan(run: Run, cluster: Cluster, origin: Origin, alone: bool) -> Iterator[Item]:
+    """A node receives one artifact at a time. `alone` makes the copy a change to all, which runs alone."""
+
     def assess(node: Node) -> staging.Needs | None:
         return node.call(staging.assess, origin.files, origin.folders(node), cluster.settings.deep_verify)
 
     needy = {
         node: needs for node, needs in zip(cluster.nodes, each(cluster.nodes, assess), strict=True) if needs
     }
-    yield from (Note(f"{origin.name}: {warning}") for warning in origin.warnings)
     for node, needs in needy.items():
         prepare = partial(node.call, staging.prepare, origin.files, needs["damaged"])
         yield Change([node], _summary(needs), prepare, disk_bytes=needs["disk_bytes"])
     if needy or not origin.identify():
         total = amount(sum(size for size, _ in origin.files.values()))
         summary = f"verify and complete {origin.identify() or 'the artifact'}, {total} from {origin.name}"
-        yield Change(list(needy) or cluster.nodes, summary, partial(_copy, run, cluster, origin))
+        nodes = list(needy) if needy and not alone else cluster.nodes
+        yield Change(nodes, summary, partial(_copy, run, cluster, origin))
     elif cluster.settings.deep_verify:
         yield Note(f"Every file of {origin.identify()} has its hash on {', '.join(map(str, cluster.nodes))}.")
-    yield StagedArtifact(cluster, origin.identify, origin.rank_bytes)
 
 
 def _copy(run: Run, cluster: Cluster, origin: Origin) -> None:

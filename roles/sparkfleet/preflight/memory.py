@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 
+from sparkfleet.site.engine_flags import last_value
 from sparkfleet_runtime.node.gpu import Usage
 
 GIB = 1 << 30
@@ -12,12 +12,12 @@ _LEAST_CACHE, _ACTIVATIONS = GIB, 4 * GIB
 
 
 def shortfalls(usage: Usage, weights: int, args: Sequence[str], device: str) -> Iterator[str]:
-    pinned = _size(_last(args, "--kv-cache-memory-bytes"))
+    pinned = _size(last_value(args, "--kv-cache-memory-bytes") or "")
     needed = weights + (pinned or 0)
     allowed = asked = 0
     if device == "cuda":
         needed += _ACTIVATIONS + (0 if pinned else _LEAST_CACHE)
-        fraction = _fraction(_last(args, "--gpu-memory-utilization"))
+        fraction = _fraction(last_value(args, "--gpu-memory-utilization") or "")
         asked = int(fraction * usage["total"])  # vLLM does not start with less free
         allowed = 0 if pinned else asked
     needs = f"a rank needs {_gib(needed)} for weights, cache and activations"
@@ -31,13 +31,6 @@ def shortfalls(usage: Usage, weights: int, args: Sequence[str], device: str) -> 
             f"{_gib(free)} of memory is free or ours, and a rank starts only with {_gib(max(needed, asked))}"
         )
         yield f"{found}. Stop what holds the rest; if nothing does, reboot."
-
-
-def _last(args: Sequence[str], flag: str) -> str:
-    """vLLM takes `_` for `-`, and `--flag=value`."""
-    words = [part for word in args for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    values = [value for word, value in pairwise(words) if word.replace("_", "-") == flag]
-    return values[-1] if values else ""
 
 
 def _size(text: str) -> int | None:

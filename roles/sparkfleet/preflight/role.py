@@ -2,9 +2,9 @@ from collections.abc import Iterator
 
 from sparkfleet.preflight.memory import GIB, shortfalls
 from sparkfleet.release.agent import Node, each
-from sparkfleet.release.launch import launch_of
+from sparkfleet.release.launch import launch_of, model_of
 from sparkfleet.release.plan import Cluster, Item, Problem, Run, role
-from sparkfleet.release.values import Network, StagedArtifact, StagedRelease
+from sparkfleet.release.values import KnownDrafter, Network, StagedArtifact, StagedRelease
 from sparkfleet_runtime.node import gpu, ports
 
 
@@ -39,9 +39,24 @@ def _room_for_ranks(run: Run, cluster: Cluster) -> Iterator[Problem]:
     for node, usage in zip(cluster.nodes, usages, strict=True):
         if others := ", ".join(usage["others"]):
             yield Problem(node, "gpu-busy", f"the GPU is in use by {others}. Stop that first.")
-        if artifact:
-            for message in shortfalls(usage, artifact.rank_bytes or 0, launch["args"], launch["device"]):
+        if artifact and not _refused_for_memory(run, node):
+            for message in shortfalls(usage, _weights(run, cluster), launch["args"], launch["device"]):
                 yield Problem(node, "memory", message)
+
+
+def _refused_for_memory(run: Run, node: Node) -> bool:
+    problems = [item for item in run.items if isinstance(item, Problem)]
+    return any(problem.node is node and problem.check == "memory" for problem in problems)
+
+
+def _weights(run: Run, cluster: Cluster) -> int:
+    """Of one rank, as stored: 8 bits would make them smaller, but the check `engine` may leave that out."""
+    model = model_of(run, cluster)
+    if drafter := run.find(KnownDrafter, cluster):
+        return model.rank_bytes + drafter.rank_bytes
+    if cluster.settings.drafter == "none":
+        return model.rank_bytes
+    return model.rank_bytes + model.mtp_rank_bytes
 
 
 def _taken_ports(node: Node) -> list[Problem]:

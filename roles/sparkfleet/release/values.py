@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+from sparkfleet.models import Model
 from sparkfleet.release.agent import Node
 from sparkfleet.release.plan import Value
 
@@ -16,7 +18,20 @@ class StagedRelease(Value):
 @dataclass(frozen=True)
 class StagedArtifact(Value):
     identify: Callable[[], str | None]  # None until the files have been hashed
-    rank_bytes: int | None
+
+
+@dataclass(frozen=True)
+class KnownModel(Value):
+    describe: Callable[[], Model]  # A model on the Hub is known better once it has been downloaded.
+
+
+@dataclass(frozen=True)
+class KnownDrafter(Value):
+    """Another model that drafts. `artifacts.sync` puts it on the nodes."""
+
+    identify: Callable[[], str | None]  # None until a drafter on the Hub has been downloaded
+    config: dict[str, Any]
+    rank_bytes: int
 
 
 @dataclass(frozen=True)

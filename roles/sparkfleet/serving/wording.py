@@ -9,8 +9,10 @@ from ipaddress import ip_address
 from typing import Any
 
 from sparkfleet.release.plan import Cluster
+from sparkfleet.site.engine_flags import last_value
 from sparkfleet_runtime.node.serving import api
 from sparkfleet_runtime.node.state import Launch
+from sparkfleet_runtime.node.transfer import store
 
 _SECRET_NAME = re.compile(r"(TOKEN|KEY|SECRET|PASS(WORD|WD)?|CREDENTIALS?|AUTH|HEADERS)(_|$)", re.IGNORECASE)
 
@@ -30,12 +32,15 @@ def endpoint(cluster: Cluster, launch: Launch) -> str:
     head, address = cluster.nodes[0], ip_address(launch["api_host"])
     host = str(head.facts["ssh_address"] if address.is_unspecified else address)
     url = f"http://{f'[{host}]' if ':' in host else host}:{launch['api_port']}/v1"
-    request = {
-        "model": launch["served_name"],
-        "messages": [{"role": "user", "content": "Hello"}],
-        "max_tokens": 64,
-    }
-    curl = f"curl {url}/chat/completions --json {shlex.quote(json.dumps(request))}"
+    request: dict[str, object] = {"model": launch["served_name"]}
+    if last_value(launch["args"], "--chat-template") or head.call(store.takes_chats, launch["artifact"]):
+        route = "chat/completions"
+        request["messages"] = [{"role": "user", "content": "Hello"}]
+    else:
+        route = "completions"
+        request["prompt"] = "Once upon a time"
+    request["max_tokens"] = 64
+    curl = f"curl {url}/{route} --json {shlex.quote(json.dumps(request))}"
     if cluster.settings.api_key:
         curl += ' -H @- <<< "Authorization: Bearer $SPARKFLEET_API_KEY"'
     lines = [f"{cluster.name} serves {launch['served_name']} at {url}", f"  {curl}"]

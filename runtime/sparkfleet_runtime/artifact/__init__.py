@@ -1,4 +1,4 @@
-"""Reads EXL3 model folders, with the standard library only.
+"""Reads model folders, with or without EXL3 experts, with the standard library only.
 
 The controller's check, the node's check and the model loader share this parser, and so its messages.
 """

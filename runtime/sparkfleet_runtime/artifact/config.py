@@ -1,9 +1,11 @@
-"""The sizes in config.json. Whatever it leaves out is as in GLM-5.3-Flash."""
+"""The sizes in an EXL3 artifact's config.json. Whatever it leaves out is as in GLM-5.3-Flash."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sparkfleet_runtime.artifact import glm
 from sparkfleet_runtime.artifact.files import (
     AGAIN,
     ArtifactError,
@@ -19,9 +21,6 @@ QUANTIZATION_CONFIG = "quantization_config.json"
 TP_SIZE = 4
 HADAMARD = 128  # EXL3 rotates runs of this many entries, so both sides of a matrix are multiples of it
 USE_SUPPORTED = "Use a GLM-5.3-Flash artifact with only its routed experts in EXL3, in the mcg codebook."
-
-_MODEL_TYPES = ("glm5_next", "glm5_next_text")
-_ARCHITECTURES = ("Glm5NextForConditionalGeneration", "Glm5NextForCausalLM")
 
 
 @dataclass(frozen=True)
@@ -39,15 +38,33 @@ class Config:
 def read_config(root: Path) -> Config:
     if not exists(root, CONFIG):
         return Config()
-    top = read_object(root, CONFIG)
+
+    def separate() -> dict[str, Any]:
+        return read_object(root, QUANTIZATION_CONFIG) if exists(root, QUANTIZATION_CONFIG) else {}
+
+    return parse_config(read_object(root, CONFIG), separate)
+
+
+def text_section(top: dict[str, Any]) -> dict[str, Any]:
+    """The language model's part of any config.json. A model that also sees or hears nests it."""
+    for key in ("text_config", "llm_config", "language_config"):
+        if isinstance(section := top.get(key), dict):
+            return section
+    return top
+
+
+def parse_config(top: dict[str, Any], separate: Callable[[], dict[str, Any]]) -> Config:
+    """`separate` reads quantization_config.json, which is large and seldom needed."""
     text = _section(top, "text_config") or top
     _refuse_other_models(top, text)
     source, quantization = CONFIG, _section(top, "quantization_config")
-    if not quantization and exists(root, QUANTIZATION_CONFIG):
-        source, quantization = QUANTIZATION_CONFIG, read_object(root, QUANTIZATION_CONFIG)
+    if not quantization:
+        source, quantization = QUANTIZATION_CONFIG, separate()
     _refuse_other_codebooks(quantization, source)
 
     num_layers = _number(text, "num_hidden_layers", 1, 1024) or Config.num_layers
+    # vLLM finds the MTP layer only under the type of the whole model.
+    drafts = text.get("num_nextn_predict_layers") == 1 and top.get("model_type") == glm.MODEL_TYPES[0]
     return Config(
         hidden_size=_side(text, "hidden_size", HADAMARD) or Config.hidden_size,
         expert_width=_side(text, "moe_intermediate_size", HADAMARD * TP_SIZE),
@@ -57,7 +74,7 @@ def read_config(root: Path) -> Config:
         # The other declared counts are wrong in a published release, so they are not read.
         k4_count=_number(quantization, "k4_retained_experts_per_layer", 0, 4096, source),
         k4_source=f"{source} declares",
-        mtp_layer=num_layers if text.get("num_nextn_predict_layers") == 1 else None,
+        mtp_layer=num_layers if drafts else None,
     )
 
 
@@ -109,10 +126,13 @@ def _refuse_other_models(top: dict[str, Any], text: dict[str, Any]) -> None:
     listed = top.get("architectures") or []
     names = listed if isinstance(listed, list) else [listed]
     types = [section["model_type"] for section in (top, text) if "model_type" in section]
-    others = [f"architecture {show(name)}" for name in names if name not in _ARCHITECTURES][:1]
-    others += [f"model type {show(name)}" for name in types if name not in _MODEL_TYPES][:1]
+    others = [f"architecture {show(name)}" for name in names if name not in glm.ARCHITECTURES][:1]
+    others += [f"model type {show(name)}" for name in types if name not in glm.MODEL_TYPES][:1]
     if others:
-        raise UnsupportedArtifact(f"{CONFIG}: cannot run {', '.join(others)}. {USE_SUPPORTED}")
+        raise UnsupportedArtifact(
+            f"{CONFIG}: cannot run {', '.join(others)} in EXL3. "
+            f"{USE_SUPPORTED} Other models are served in the formats that vLLM loads itself."
+        )
 
 
 def _refuse_other_codebooks(quantization: dict[str, Any], source: str) -> None:

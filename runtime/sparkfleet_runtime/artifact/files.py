@@ -110,8 +110,12 @@ def parse_object(data: bytes, what: str, *, unique: bool = False) -> dict[str, A
     return value
 
 
+def require_size(name: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise ArtifactError(f"{name}: {size:,} bytes, over the limit of {limit // MIB} MiB. {AGAIN}")
+
+
 def read_object(root: Path, name: str, *, limit: int = JSON_LIMIT, unique: bool = True) -> dict[str, Any]:
     with opened(root, name) as (file, size):
-        if size > limit:
-            raise ArtifactError(f"{name}: {size:,} bytes, over the limit of {limit // MIB} MiB. {AGAIN}")
+        require_size(name, size, limit)
         return parse_object(file.read(), name, unique=unique)

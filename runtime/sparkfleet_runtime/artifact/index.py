@@ -15,12 +15,12 @@ from sparkfleet_runtime.artifact.files import (
     read_object,
     show,
 )
+from sparkfleet_runtime.artifact.glm import LAYERS
 
 INDEX = "model.safetensors.index.json"
-_LIMIT = 128 * MIB  # twice the published ones
-_LAYERS = "model.language_model.layers."
-_EXPERT = re.compile(rf"{re.escape(_LAYERS)}([0-9]{{1,6}})\.mlp\.experts\.([0-9]{{1,6}})\.(.+)")
-_PACKED = (".trellis", ".suh", ".svh", ".mcg", ".mul1")
+INDEX_LIMIT = 128 * MIB  # twice the published ones
+_EXPERT = re.compile(rf"{re.escape(LAYERS)}([0-9]{{1,6}})\.mlp\.experts\.([0-9]{{1,6}})\.(.+)")
+PACKED = (".trellis", ".suh", ".svh", ".mcg", ".mul1")
 
 # Of one layer: expert -> the rest of a tensor's name ("up_proj.rank2.suh") -> file.
 Locations = dict[int, dict[str, str]]
@@ -37,7 +37,7 @@ class Index:
 
 
 def layer_prefix(layer: int) -> str:
-    return f"{_LAYERS}{layer}."
+    return f"{LAYERS}{layer}."
 
 
 def expert_prefix(layer: int, expert: int) -> str:
@@ -49,7 +49,7 @@ def is_retained(name: str, config: Config, source: str) -> bool:
     match = _EXPERT.fullmatch(name)
     if match and int(match[1]) in config.moe_layers:
         return False
-    if not name.endswith(_PACKED):
+    if not name.endswith(PACKED):
         return True
     if match and int(match[1]) >= config.num_layers:
         return False
@@ -60,7 +60,7 @@ def is_retained(name: str, config: Config, source: str) -> bool:
 
 
 def read_index(root: Path, config: Config) -> Index:
-    weight_map = read_object(root, INDEX, limit=_LIMIT).get("weight_map")
+    weight_map = read_object(root, INDEX, limit=INDEX_LIMIT).get("weight_map")
     if not isinstance(weight_map, dict):
         raise ArtifactError(f"{INDEX}: weight_map is {show(weight_map)}, expected an object. {AGAIN}")
     experts: dict[int, Locations] = {layer: defaultdict(dict) for layer in config.moe_layers}

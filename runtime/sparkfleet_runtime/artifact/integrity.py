@@ -2,6 +2,8 @@
 
 import codecs
 import hashlib
+import os
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,9 +20,11 @@ from sparkfleet_runtime.artifact.files import (
 from sparkfleet_runtime.artifact.index import INDEX, Index
 from sparkfleet_runtime.artifact.manifest import Claim, Published
 
-_TOKENIZER, _TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
-_SERVING_JSON = (_TOKENIZER, _TOKENIZER_CONFIG, "generation_config.json", "processor_config.json")
-_CHAT_TEMPLATE = "chat_template.jinja"
+NO_TOKENIZER = "There is no tokenizer. To serve, add the model's or give vLLM --tokenizer."
+_TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+_SERVING_JSON = (_TOKENIZER, TOKENIZER_CONFIG, "generation_config.json", "processor_config.json")
+CHAT_TEMPLATE = "chat_template.jinja"
+_VOCABULARIES = (_TOKENIZER, "vocab.json", "vocab.txt", "tekken.json", ".model", ".tiktoken")
 
 
 def check_claims(root: Path, claims: dict[str, Claim], deep: bool, problems: list[str]) -> None:
@@ -59,22 +63,26 @@ def check_coverage(published: Published, index: Index, problems: list[str]) -> N
         )
 
 
+def has_tokenizer(files: Iterable[str]) -> bool:
+    return any(path.endswith(_VOCABULARIES) and "/" not in path for path in files)
+
+
 def check_serving_files(root: Path, problems: list[str], warnings: list[str]) -> None:
     if not exists(root, CONFIG):
         problems.append(f"{CONFIG}: the file is missing. {AGAIN}")
-    if not exists(root, _TOKENIZER):
-        if exists(root, _TOKENIZER_CONFIG):
+    if not has_tokenizer(os.listdir(root)):
+        if exists(root, TOKENIZER_CONFIG):
             problems.append(f"{_TOKENIZER}: the file is missing. {AGAIN}")
         else:
-            warnings.append("There is no tokenizer. To serve, add the model's or give vLLM --tokenizer.")
-    for name in (CONFIG, *_SERVING_JSON, _CHAT_TEMPLATE):
+            warnings.append(NO_TOKENIZER)
+    for name in (CONFIG, *_SERVING_JSON, CHAT_TEMPLATE):
         if not exists(root, name):
             continue
         with collecting(problems):
             if name in _SERVING_JSON:
                 read_object(root, name, unique=False)
             with opened(root, name) as (file, _):
-                if name != _CHAT_TEMPLATE and file.read(3) == codecs.BOM_UTF8:
+                if name != CHAT_TEMPLATE and file.read(3) == codecs.BOM_UTF8:
                     warnings.append(
                         f"{name}: starts with a byte order mark, which transformers cannot read. "
                         "To serve, save it as UTF-8 without one."

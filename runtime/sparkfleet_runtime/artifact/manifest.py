@@ -18,7 +18,7 @@ from sparkfleet_runtime.artifact.files import (
     show,
 )
 
-_MANIFESTS = ("EXL3_MANIFEST.json", "exl3-manifest.json")
+MANIFESTS = ("EXL3_MANIFEST.json", "exl3-manifest.json")
 _NEWEST_SCHEMA = 2
 _FINISHED = ("COMPLETE", "STRUCTURAL_PASS", "PASS")
 # Key -> the field of a row that names the file, and the folder that a bare name is in.
@@ -71,7 +71,7 @@ def size_on_disk(path: Path) -> int:
 
 
 def read_published(root: Path, problems: list[str]) -> Published:
-    published = Published(manifest=next((name for name in _MANIFESTS if exists(root, name)), None))
+    published = Published(manifest=next((name for name in MANIFESTS if exists(root, name)), None))
     if published.manifest:
         with collecting(problems):
             _read_manifest(root, published.manifest, published, problems)

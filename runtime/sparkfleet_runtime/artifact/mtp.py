@@ -56,14 +56,16 @@ class Mtp(NamedTuple):
     faulty: bool = False  # some of the layer is there
 
 
-_UNDECLARED = Mtp(None, absence=f"{CONFIG} declares no MTP layer")
+_UNDECLARED = Mtp(None, absence=f"{CONFIG} declares no MTP layer that vLLM drafts with")
 _LEFT_OUT = Mtp(None, absence="the artifact leaves out the MTP layer")
 
 
-def mtp_by_names(config: Config, names: Iterable[str]) -> Mtp:
+def mtp_by_names(config: Config, names: Iterable[str] | None) -> Mtp:
     """As far as the names in an index tell, before any weights are downloaded. The size stays unknown."""
     if config.mtp_layer is None:
         return _UNDECLARED
+    if names is None:
+        return Mtp(None, absence=f"there is no {INDEX} to find the MTP layer by before the download")
     prefix = layer_prefix(config.mtp_layer)
     tails = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
     if not tails:

@@ -10,7 +10,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sparkfleet_runtime.artifact import glm
 from sparkfleet_runtime.artifact.config import CONFIG, TP_SIZE
+from sparkfleet_runtime.artifact.contents import FolderContents
 from sparkfleet_runtime.artifact.files import AGAIN, ArtifactError, collecting, exists
 from sparkfleet_runtime.artifact.folder import Artifact, require_folder
 from sparkfleet_runtime.artifact.index import INDEX, Index
@@ -20,10 +22,11 @@ from sparkfleet_runtime.artifact.listings import state_problem
 from sparkfleet_runtime.artifact.manifest import read_published, size_on_disk
 from sparkfleet_runtime.artifact.mtp import MtpExperts, read_mtp
 from sparkfleet_runtime.artifact.packed import RankExperts
+from sparkfleet_runtime.artifact.plain import check_weights
 from sparkfleet_runtime.artifact.retained import read_retained
 
 _PROBLEMS_PER_LAYER = 100  # one wrong size in the config faults every expert on every rank
-_LAYER = re.compile(r"model\.language_model\.layers\.([0-9]{1,6})\.")
+_LAYER = re.compile(rf"{re.escape(glm.LAYERS)}([0-9]{{1,6}})\.")
 
 
 @dataclass
@@ -33,8 +36,10 @@ class Report:
     layers: dict[str, dict[str, int]] = field(default_factory=dict)  # layer -> K, or "2/2/3" -> experts
     size: int = 0  # bytes on disk
     rank_bytes: int = 0  # weights in one rank's memory, at least
+    exl3: bool = False
     mtp_experts: MtpExperts | None = None  # None if there is no MTP layer to draft with
     mtp_rank_bytes: int = 0  # what drafting adds to `rank_bytes`
+    mtp_absence: str = "the model has no EXL3 experts"
 
     @property
     def ok(self) -> bool:
@@ -49,8 +54,15 @@ def check(root: str | os.PathLike[str], deep: bool = False) -> Report:
     folder = require_folder(root)
     report, index = Report(size=_size(folder)), None
     try:
-        with _without_cycle_collection():
-            index = _check_model(Artifact(folder), report)
+        contents = FolderContents(folder)
+        # Without a config it can only be a folder of EXL3 experts.
+        report.exl3 = CONFIG not in contents.files or contents.is_exl3
+        if report.exl3:
+            with _without_cycle_collection():
+                index = _check_model(Artifact(folder), report)
+        else:
+            report.rank_bytes = check_weights(contents, report.problems) // TP_SIZE
+            check_serving_files(folder, report.problems, report.warnings)
     except ArtifactError as error:
         report.problems.append(str(error))
     published = read_published(folder, report.problems)
@@ -102,6 +114,7 @@ def _check_model(artifact: Artifact, report: Report) -> Index | None:
     if report.ok:
         mtp = read_mtp(artifact.root, artifact.config, index, bitmap)
         report.mtp_experts, report.mtp_rank_bytes = mtp.experts, mtp.rank_bytes
+        report.mtp_absence = mtp.absence
         if mtp.faulty:
             report.warnings.append(f"It is served without drafting, since {mtp.absence}.")
     return index
@@ -120,7 +133,7 @@ def _check_retained(artifact: Artifact, index: Index | None, report: Report) -> 
         stored.length
         for tensors in shards.values()
         for name, stored in tensors.items()
-        if not name.startswith("model.visual.")
+        if not name.startswith(glm.VISION)
         and not ((match := _LAYER.match(name)) and int(match[1]) >= artifact.config.num_layers)
     )
 

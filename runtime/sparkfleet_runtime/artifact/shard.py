@@ -9,11 +9,13 @@ from sparkfleet_runtime.artifact.files import AGAIN, ArtifactError, is_count, op
 
 _HEADER_LIMIT = 100_000_000  # the format's own
 _LARGEST = 1 << 63
-_ITEM_BYTES = {
-    **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),
-    **dict.fromkeys(("U16", "I16", "F16", "BF16"), 2),
-    **dict.fromkeys(("U32", "I32", "F32"), 4),
-    **dict.fromkeys(("U64", "I64", "F64"), 8),
+_ITEM_BITS = {
+    "F4": 4,
+    **dict.fromkeys(("F6_E2M3", "F6_E3M2"), 6),
+    **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ"), 8),
+    **dict.fromkeys(("U16", "I16", "F16", "BF16"), 16),
+    **dict.fromkeys(("U32", "I32", "F32"), 32),
+    **dict.fromkeys(("U64", "I64", "F64", "C64"), 64),
 }
 
 
@@ -60,7 +62,7 @@ def _stored(name: str, key: str, entry: Any, start: int) -> Stored:
 def _kind(dtype: str, *shape: int) -> tuple[int, str, tuple[int, ...]]:
     if len(shape) > 8 or not all(is_count(size) and size < _LARGEST for size in shape):
         raise ValueError(shape)
-    return prod(shape) * _ITEM_BYTES[dtype], dtype, shape
+    return prod(shape) * _ITEM_BITS[dtype] // 8, dtype, shape
 
 
 def _check_extent(name: str, tensors: dict[str, Stored], start: int, size: int) -> None:

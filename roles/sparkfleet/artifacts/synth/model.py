@@ -17,12 +17,55 @@ Ks = tuple[int, int, int]  # gate, up, down
 Tiers = Mapping[int | Ks, int]
 
 VOCABULARY = 320
-DENSE_LAYERS, DENSE_WIDTH = 3, 512
-HEADS = 4  # one for each rank
-MLA_DIM, KDA_DIM, CONV_KERNEL = 64, 32, 4
-INDEX_DIM, INDEX_POOL = 128, 16
+DENSE_LAYERS = 3
+CONV_KERNEL = 4
+INDEX_DIM = 128
 STREAMS = 4  # of the mHC residual
-VISION, PATCH = 256, 14
+VISION, VISION_HEADS, PATCH = 256, 4, 14
+
+
+@dataclass(frozen=True)
+class Widths:
+    """Of attention and the dense layers."""
+
+    heads: int
+    query_rank: int
+    latent_rank: int
+    mla_dim: int
+    kda_dim: int
+    index_heads: int
+    index_pool: int
+    dense: int
+    context: int
+    swiglu_limit: float
+
+
+# One head for each rank, and a limit that is low enough to bite on activations of deviation 1.
+TINY = Widths(
+    heads=4,
+    query_rank=64,
+    latent_rank=64,
+    mla_dim=64,
+    kda_dim=32,
+    index_heads=4,
+    index_pool=16,
+    dense=512,
+    context=2048,
+    swiglu_limit=1.5,
+)
+# vLLM's CUDA attention has kernels for no others.
+REAL = Widths(
+    heads=64,
+    query_rank=1536,
+    latent_rank=512,
+    mla_dim=256,
+    kda_dim=128,
+    index_heads=32,
+    index_pool=4,
+    dense=12288,
+    context=1048576,
+    swiglu_limit=10.0,
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +77,7 @@ class Model:
     layers: int
     tiers: Tiers
     mtp: MtpExperts | None = None
+    widths: Widths = TINY
 
     def __post_init__(self) -> None:
         rules = {
@@ -86,7 +130,7 @@ class Model:
             "vision_config": {
                 "model_type": "glm5_next_vision",
                 "depth": 1,
-                "num_heads": HEADS,
+                "num_heads": VISION_HEADS,
                 "patch_size": PATCH,
                 "hidden_size": VISION,
                 "intermediate_size": VISION,
@@ -96,32 +140,36 @@ class Model:
         }
 
     def _text_config(self) -> dict[str, Any]:
+        widths = self.widths
         return {
             "model_type": "glm5_next_text",
             "dtype": "bfloat16",
             "vocab_size": VOCABULARY,
             "eos_token_id": SPECIAL_IDS["<eos>"],
             "pad_token_id": SPECIAL_IDS["<pad>"],
-            "max_position_embeddings": 2048,
+            "max_position_embeddings": widths.context,
             "hidden_size": self.hidden,
             "num_hidden_layers": self.layers,
             "first_k_dense_replace": DENSE_LAYERS,
             "mlp_layer_types": ["dense"] * DENSE_LAYERS + ["sparse"] * len(self.moe_layers),
-            "intermediate_size": DENSE_WIDTH,
+            "intermediate_size": widths.dense,
             "moe_intermediate_size": self.width,
             "n_routed_experts": self.experts,
             "num_experts_per_tok": min(8, self.experts),
-            "swiglu_limit": 1.5,  # low enough to bite on activations of deviation 1
-            **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), HEADS),
-            **dict.fromkeys(("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"), MLA_DIM),
-            "index_n_heads": HEADS,
+            "swiglu_limit": widths.swiglu_limit,
+            **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), widths.heads),
+            "q_lora_rank": widths.query_rank,
+            "kv_lora_rank": widths.latent_rank,
+            **dict.fromkeys(("qk_nope_head_dim", "v_head_dim"), widths.mla_dim),
+            "index_n_heads": widths.index_heads,
             "index_head_dim": INDEX_DIM,
-            "index_kpool": INDEX_POOL,
-            "linear_num_heads": HEADS,
-            "linear_head_dim": KDA_DIM,
+            "index_kpool": widths.index_pool,
+            "linear_num_heads": widths.heads,
+            "linear_head_dim": widths.kda_dim,
             "linear_conv_kernel_dim": CONV_KERNEL,
             "hc_mult": STREAMS,
             **({"num_nextn_predict_layers": 1, "index_share_for_mtp_iteration": True} if self.mtp else {}),
+            **({"moe_router_dtype": "float32"} if widths is REAL else {}),
             # vLLM reads these, and transformers has no default for them.
             "topk_method": "noaux_tc",
             "scoring_func": "sigmoid",

@@ -9,17 +9,14 @@ import numpy as np
 from sparkfleet.artifacts.synth.model import (
     CONV_KERNEL,
     DENSE_LAYERS,
-    DENSE_WIDTH,
-    HEADS,
     INDEX_DIM,
-    INDEX_POOL,
-    KDA_DIM,
-    MLA_DIM,
     PATCH,
     STREAMS,
     VISION,
+    VISION_HEADS,
     VOCABULARY,
     Model,
+    Widths,
 )
 from sparkfleet.artifacts.synth.shards import Tensor
 from sparkfleet.artifacts.synth.tokenizer import READABLE_IDS
@@ -70,9 +67,10 @@ def _layer(model: Model, layer: int) -> Shapes:
     shapes: Shapes = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
     for site in ("hc_attn", "hc_ffn"):
         shapes |= {f"{site}_base": (mixes,), f"{site}_fn": (mixes, STREAMS * hidden), f"{site}_scale": (3,)}
-    shapes |= _under("self_attn", _mla(hidden) if layer % 4 == 3 else _kda(hidden))
+    attention = _mla if layer % 4 == 3 else _kda
+    shapes |= _under("self_attn", attention(hidden, model.widths))
     if layer not in model.moe_layers:
-        return shapes | _under("mlp", _mlp(hidden, DENSE_WIDTH))
+        return shapes | _under("mlp", _mlp(hidden, model.widths.dense))
     shapes["mlp.gate.weight"] = (model.experts, hidden)
     shapes["mlp.gate.e_score_correction_bias"] = (model.experts,)
     return shapes | _under("mlp.shared_experts", _mlp(hidden, model.width))
@@ -99,38 +97,38 @@ def _mlp(hidden: int, width: int) -> Shapes:
     }
 
 
-def _kda(hidden: int) -> Shapes:
-    width = HEADS * KDA_DIM
+def _kda(hidden: int, widths: Widths) -> Shapes:
+    width = widths.heads * widths.kda_dim
     return {
         **{f"{name}_proj.weight": (width, hidden) for name in "qkv"},
         **{f"{name}_conv1d.weight": (width, 1, CONV_KERNEL) for name in "qkv"},
-        **{f"{name}_a_proj.weight": (KDA_DIM, hidden) for name in "fg"},
-        **{f"{name}_b_proj.weight": (width, KDA_DIM) for name in "fg"},
-        "A_log": (HEADS,),
+        **{f"{name}_a_proj.weight": (widths.kda_dim, hidden) for name in "fg"},
+        **{f"{name}_b_proj.weight": (width, widths.kda_dim) for name in "fg"},
+        "A_log": (widths.heads,),
         "dt_bias": (width,),
-        "b_proj.weight": (HEADS, hidden),
-        "o_norm.weight": (KDA_DIM,),
+        "b_proj.weight": (widths.heads, hidden),
+        "o_norm.weight": (widths.kda_dim,),
         "o_proj.weight": (hidden, width),
     }
 
 
-def _mla(hidden: int) -> Shapes:
-    width = HEADS * MLA_DIM
+def _mla(hidden: int, widths: Widths) -> Shapes:
+    width = widths.heads * widths.mla_dim
     return {
-        "q_a_proj.weight": (MLA_DIM, hidden),
-        "q_a_layernorm.weight": (MLA_DIM,),
-        "q_b_proj.weight": (width, MLA_DIM),
-        "kv_a_proj_with_mqa.weight": (MLA_DIM, hidden),
-        "kv_a_layernorm.weight": (MLA_DIM,),
-        "kv_b_proj.weight": (2 * width, MLA_DIM),
+        "q_a_proj.weight": (widths.query_rank, hidden),
+        "q_a_layernorm.weight": (widths.query_rank,),
+        "q_b_proj.weight": (width, widths.query_rank),
+        "kv_a_proj_with_mqa.weight": (widths.latent_rank, hidden),
+        "kv_a_layernorm.weight": (widths.latent_rank,),
+        "kv_b_proj.weight": (2 * width, widths.latent_rank),
         "o_proj.weight": (hidden, width),
-        "indexer.index_kpool_compress_ape": (INDEX_POOL, INDEX_DIM),
+        "indexer.index_kpool_compress_ape": (widths.index_pool, INDEX_DIM),
         "indexer.index_kpool_compress_gate": (INDEX_DIM, hidden),
         "indexer.k_norm.weight": (INDEX_DIM,),
         "indexer.k_norm.bias": (INDEX_DIM,),
-        "indexer.weights_proj.weight": (HEADS, hidden),
+        "indexer.weights_proj.weight": (widths.index_heads, hidden),
         "indexer.wk.weight": (INDEX_DIM, hidden),
-        "indexer.wq_b.weight": (HEADS * INDEX_DIM, MLA_DIM),
+        "indexer.wq_b.weight": (widths.index_heads * INDEX_DIM, widths.query_rank),
     }
 
 
@@ -146,7 +144,7 @@ def _vision(hidden: int) -> Shapes:
     return {
         **biased,
         **{name.removesuffix("weight") + "bias": shape[:1] for name, shape in biased.items()},
-        **{f"blocks.0.attn.{name}_norm.weight": (VISION // HEADS,) for name in "qk"},
+        **{f"blocks.0.attn.{name}_norm.weight": (VISION // VISION_HEADS,) for name in "qk"},
         **{f"{name}.weight": (VISION,) for name in ("blocks.0.norm1", "blocks.0.norm2", "post_layernorm")},
         **_under("merger", _mlp(hidden, VISION)),
         "merger.proj.weight": (hidden, hidden),

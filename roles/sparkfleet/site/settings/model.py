@@ -18,15 +18,19 @@ from sparkfleet.site.settings.fields import (
 HUB = "hf://"
 
 
-def _source(text: str) -> str:
+def source(text: str, revision_setting: str) -> str:
     if text.lower().startswith(HUB):
         repository = text[len(HUB) :].rstrip("/")
         if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository, re.ASCII):
-            raise ValueError("expected hf://ORG/NAME, with the commit in sparkfleet_model_revision")
+            raise ValueError(f"expected hf://ORG/NAME, with the commit in {revision_setting}")
         return HUB + repository
     if not text or "://" in text:
         raise ValueError("expected a folder on the controller, HOST:/path or hf://ORG/NAME")
     return text
+
+
+def _model_source(text: str) -> str:
+    return source(text, "sparkfleet_model_revision")
 
 
 def _listed(value: object) -> object:
@@ -34,17 +38,21 @@ def _listed(value: object) -> object:
 
 
 _Folder = Annotated[Text, like(r"(/|~/).*", "a path that starts with / or ~/")]
-_Commit = Annotated[Text, BeforeValidator(lower), like("[0-9a-f]{40}", "a commit's 40 hex digits")]
+Commit = Annotated[Text, BeforeValidator(lower), like("[0-9a-f]{40}", "a commit's 40 hex digits")]
 
 
 class ModelSettings(Section):
     """Model"""
 
-    model: Annotated[Text, AfterValidator(_source)] | None = None
-    """The artifact: a folder on the controller, `HOST:/path` on one of the nodes, or `hf://ORG/NAME`."""
+    model: Annotated[Text, AfterValidator(_model_source)] | None = None
+    """Any model in safetensors that vLLM serves, or GLM-5.3-Flash with EXL3 experts: a folder on the
+    controller, `HOST:/path` on one of the nodes, or `hf://ORG/NAME`."""
 
-    model_revision: _Commit | None = None
+    model_revision: Commit | None = None
     """The commit of an `hf://` model, in full. Quote it: YAML reads some hashes as numbers."""
+
+    trust_remote_code: bool = False
+    """Let vLLM run the Python files that come with the model or the drafter, on every node."""
 
     model_copies: Annotated[tuple[_Folder, ...], BeforeValidator(_listed), PER_HOST] = ()
     """Folders on the node that may already hold some of the model's files. `~` is the login user's home."""

@@ -79,8 +79,9 @@ Backend = Literal["auto", "fused", "exllamav3", "linear", "reference"]
 class ServingSettings(Section):
     """Serving"""
 
-    served_name: Text = "glm-5.3-flash"
-    """The model's name in API requests."""
+    served_name: Text | None = None
+    """The model's name in API requests. By default its family's, such as `glm-5.3-flash`, and else the name
+    of its folder or its `ORG/NAME`."""
 
     api_host: Annotated[Text, AfterValidator(_address)] = "127.0.0.1"
     """The address that rank 0 listens on. Any but loopback needs `sparkfleet_api_key`."""

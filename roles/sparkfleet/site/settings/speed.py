@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator
 
 from sparkfleet.site.settings.fields import Section, Text, lower
-from sparkfleet.site.settings.model import HUB, _Commit, _source
+from sparkfleet.site.settings.model import HUB, Commit, source
 
 _DRAFTER_WORDS = {
     "auto": "auto",
@@ -19,7 +19,7 @@ def _spelled_out(value: object) -> object:
 
 
 def _drafter(text: str) -> str:
-    return _DRAFTER_WORDS.get(text.lower()) or _source(text)
+    return _DRAFTER_WORDS.get(text.lower()) or source(text, "sparkfleet_drafter_revision")
 
 
 def _bits(value: object) -> object:
@@ -35,7 +35,7 @@ class SpeedSettings(Section):
     """What drafts tokens: `mtp` for the model's own MTP layer, `none`, or another model, named as in
     `sparkfleet_model`. `auto` is `mtp` for GLM-5.3-Flash with EXL3 experts on a GPU, and else `none`."""
 
-    drafter_revision: _Commit | None = None
+    drafter_revision: Commit | None = None
     """The commit of an `hf://` drafter, in full and in quotes."""
 
     dense_bits: Annotated[Literal["auto", 8, 16], BeforeValidator(_bits)] = "auto"

@@ -1,16 +1,17 @@
 """A Hugging Face repository at one commit. With urllib, since a bare node has no huggingface_hub."""
 
 import hashlib
+import io
 import json
 import re
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from http.client import HTTPException, HTTPResponse
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, BinaryIO, TypedDict
 from urllib.parse import quote, urlsplit
 
 from sparkfleet_runtime.artifact.files import inside
@@ -27,7 +28,7 @@ _LISTING_LIMIT = 64 << 20
 _ADVICE = {
     401: "If the repository is private or gated, set sparkfleet_hub_token to a token that may read it.",
     403: "Accept the repository's terms on the Hub, as the owner of sparkfleet_hub_token.",
-    404: "Check sparkfleet_model and sparkfleet_model_revision.",
+    404: "Check sparkfleet_model and sparkfleet_model_revision, or the drafter's two settings.",
 }
 
 
@@ -36,6 +37,10 @@ class Repository(TypedDict):
     name: str
     revision: str
     token: str | None
+
+
+# What a plan has read, by route, so that the download that follows it need not fetch it again.
+_read: dict[str, bytes] = {}
 
 
 class _Interrupted(SparkfleetError):
@@ -96,34 +101,62 @@ def download_plain(layout: Layout, repository: Repository, path: str, size: int,
     pool = Pool(layout)
     pool.create()
     draft = pool.partial / git_id
-    for pause in (1, 2):
-        with suppress(_Interrupted):
-            _append(repository, path, draft, size)
-            break
-        time.sleep(pause)
-    _append(repository, path, draft, size)
+    _retrying(lambda: _append(repository, path, draft, size))
     if _git_id(draft) != git_id:
         draft.unlink()
-        raise SparkfleetError(f"{path}: what the Hub sent does not have the hash that it lists. Run again.")
+        raise _mismatch(path)
     digest = sha256(draft)
     pool.keep(draft, digest)
     return digest
 
 
+def read(repository: Repository, path: str, size: int, digest: str) -> bytes:
+    """A small file, verified, without touching the disk."""
+    buffer = io.BytesIO()
+    _retrying(lambda: _continue(repository, path, buffer, size))
+    data = buffer.getvalue()
+    git_id = GIT + hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest()
+    if digest not in (git_id, hashlib.sha256(data).hexdigest()):
+        raise _mismatch(path)
+    _read[_route(repository, path)] = data
+    return data
+
+
+def _retrying(step: Callable[[], None]) -> None:
+    for pause in (1, 2):
+        with suppress(_Interrupted):
+            return step()
+        time.sleep(pause)
+    return step()
+
+
+def _mismatch(path: str) -> SparkfleetError:
+    return SparkfleetError(f"{path}: what the Hub sent does not have the hash that it lists. Run again.")
+
+
+def _route(repository: Repository, path: str) -> str:
+    return f"{repository['name']}/resolve/{repository['revision']}/{quote(path)}"
+
+
 def _append(repository: Repository, path: str, target: Path, size: int) -> None:
-    route = f"{repository['name']}/resolve/{repository['revision']}/{quote(path)}"
     with writing(), target.open("ab") as file:
-        if file.tell() >= size:
-            return
-        with _get(repository, route, file.tell()) as response:
-            if response.status != 206:
-                file.truncate(0)
-                file.seek(0)
-            while file.tell() < size and (chunk := response.read1(1 << 20)):
-                with writing():
-                    file.write(chunk)
-        if file.tell() < size:
-            raise _Interrupted(f"the download of {path} ended after {file.tell():,} of {size:,} bytes")
+        _continue(repository, path, file, size)
+
+
+def _continue(repository: Repository, path: str, file: BinaryIO, size: int) -> None:
+    route = _route(repository, path)
+    file.write(_read.get(route, b"")[file.tell() :])
+    if file.tell() >= size:
+        return
+    with _get(repository, route, file.tell()) as response:
+        if response.status != 206:
+            file.truncate(0)
+            file.seek(0)
+        while file.tell() < size and (chunk := response.read1(1 << 20)):
+            with writing():
+                file.write(chunk)
+    if file.tell() < size:
+        raise _Interrupted(f"the download of {path} ended after {file.tell():,} of {size:,} bytes")
 
 
 @contextmanager

@@ -3,15 +3,15 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from sparkfleet_runtime.artifact import ArtifactError, check, publisher_hashes
-from sparkfleet_runtime.artifact.config import CONFIG, read_config
+from sparkfleet_runtime.artifact.contents import FolderContents
+from sparkfleet_runtime.artifact.summary import Summary, summarize
 from sparkfleet_runtime.node.files import write
 from sparkfleet_runtime.node.layout import Layout
-from sparkfleet_runtime.node.transfer import copies, store
+from sparkfleet_runtime.node.transfer import store
 from sparkfleet_runtime.node.transfer.manifest import VERSION, Files, identify, read_versioned
-from sparkfleet_runtime.node.transfer.pool import Pool
 from sparkfleet_runtime.node.transfer.survey import disagreements
 
 
@@ -20,6 +20,7 @@ class Origin(TypedDict):
     files: Files
     rank_bytes: int
     warnings: list[str]
+    summary: NotRequired[Summary]  # Notes from before plain models have none.
 
 
 def recall(layout: Layout, name: str) -> Origin | None:
@@ -31,23 +32,19 @@ def remember(layout: Layout, name: str, origin: Origin) -> None:
     write(_note(layout, name), json.dumps(origin))
 
 
-def check_config(layout: Layout, files: Files, folders: list[str]) -> None:
-    """Refuses a model that we cannot run before its weights are downloaded."""
-    if CONFIG in files:
-        pool = Pool(layout)
-        pool.create()
-        if copies.adopt(layout, copies.find(layout, {CONFIG: files[CONFIG]}, folders, ())):
-            (pool.scratch / CONFIG).write_bytes((pool.verified / files[CONFIG][1]).read_bytes())
-            read_config(pool.scratch)
-
-
 def examine(layout: Layout, files: Files) -> Origin:
-    """Checks a downloaded artifact that is assembled, but not yet marked complete."""
+    """Checks a downloaded artifact that is assembled. It need not be marked complete."""
     folder = layout.artifact(identify(files))
     report = check(folder)
     if problems := report.problems or disagreements(files, publisher_hashes(folder)):
         raise ArtifactError("\n  ".join(["this revision cannot be served:", *problems]))
-    return Origin(version=VERSION, files=files, rank_bytes=report.rank_bytes, warnings=report.warnings)
+    return Origin(
+        version=VERSION,
+        files=files,
+        rank_bytes=report.rank_bytes,
+        warnings=report.warnings,
+        summary=summarize(FolderContents(folder), report),
+    )
 
 
 def _note(layout: Layout, name: str) -> Path:

@@ -9,6 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
+from sparkfleet_runtime.artifact import ArtifactError
+from sparkfleet_runtime.artifact.contents import FolderContents
+from sparkfleet_runtime.artifact.summary import has_chat_template
 from sparkfleet_runtime.node import state
 from sparkfleet_runtime.node.files import write
 from sparkfleet_runtime.node.layout import MARK, Layout
@@ -71,7 +74,15 @@ def forget(path: Path) -> None:
 
 def serving(layout: Layout) -> list[str]:
     stored = state.read(layout)
-    return [deployment["artifact"] for deployment in (stored["current"], stored["trial"]) if deployment]
+    deployments = filter(None, (stored["current"], stored["trial"]))
+    return [id for deployment in deployments for id in state.artifacts(deployment)]
+
+
+def takes_chats(layout: Layout, id: str) -> bool:
+    try:
+        return has_chat_template(FolderContents(layout.artifact(id)))
+    except ArtifactError:  # The sync reports and repairs a damaged file.
+        return False
 
 
 def folders(layout: Layout) -> list[Path]:

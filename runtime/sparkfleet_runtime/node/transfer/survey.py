@@ -2,13 +2,15 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from sparkfleet_runtime.artifact import ArtifactError, check, publisher_hashes
+from sparkfleet_runtime.artifact.contents import FolderContents
 from sparkfleet_runtime.artifact.folder import require_folder
+from sparkfleet_runtime.artifact.summary import Summary, summarize
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.transfer.manifest import VERSION, Files, sha256
 
@@ -20,50 +22,96 @@ _HASHERS = 8
 class Survey(TypedDict):
     version: int
     files: Files
+    unhashed: list[str]  # what `complete` adds to `files`
     stamps: dict[str, list[int]]
+    summary: Summary | None  # None if there are problems
     rank_bytes: int
     problems: list[str]
     warnings: list[str]
 
 
-def survey_on_node(layout: Layout, folder: str, earlier: Survey | None) -> Survey:
-    return survey(folder, earlier)
+def look_on_node(layout: Layout, folder: str, earlier: Survey | None) -> Survey:
+    return look(folder, earlier)
+
+
+def complete_on_node(layout: Layout, folder: str, found: Survey) -> Survey:
+    return complete(folder, found)
 
 
 def survey(folder: str, earlier: Survey | None) -> Survey:
-    """Given the `earlier` survey of this folder, opens no file unless one has changed since."""
+    return complete(folder, look(folder, earlier))
+
+
+def look(folder: str, earlier: Survey | None) -> Survey:
+    """Checks, and hashes nothing. Given the `earlier` survey, opens no file unless one has changed since."""
+    return _reporting(lambda: _look(require_folder(folder), earlier))
+
+
+def complete(folder: str, found: Survey) -> Survey:
+    """Hashes what `look` left, which may take minutes."""
+    return _reporting(lambda: _complete(require_folder(folder), found)) if found["unhashed"] else found
+
+
+def _reporting(step: Callable[[], Survey]) -> Survey:
     try:
-        return _survey(require_folder(folder), earlier)
+        return step()
     except ArtifactError as error:
         problem = str(error)
     except OSError as error:
         problem = f"{error.filename}: cannot be read ({error.strerror}). Mend or remove it."
-    return Survey(version=VERSION, files={}, stamps={}, rank_bytes=0, problems=[problem], warnings=[])
+    return Survey(
+        version=VERSION,
+        files={},
+        unhashed=[],
+        stamps={},
+        summary=None,
+        rank_bytes=0,
+        problems=[problem],
+        warnings=[],
+    )
 
 
-def _survey(root: Path, earlier: Survey | None) -> Survey:
+def _look(root: Path, earlier: Survey | None) -> Survey:
     found = _list(root)
     seen = earlier["stamps"] if earlier else {}
+    hashed = earlier["files"] if earlier else {}
     same = {path for path, status in found.items() if path in seen and _unchanged(status, seen[path])}
-    if earlier and same == found.keys() == seen.keys():
+    # A survey from before plain models has no summary. Its hashes hold, but not its verdict.
+    if earlier and "summary" in earlier and same == found.keys() == seen.keys():
         return earlier
 
     report = check(root)
-    files: dict[str, Any] = {path: earlier["files"][path] for path in same} if earlier else {}
+    files = {path: hashed[path] for path in same & hashed.keys()}
+    unhashed, summary = [], None
     if report.ok:
+        contents = FolderContents(root)
+        needed = set(contents.needed(found))
         published = publisher_hashes(root)
         # Every node hashes what it receives, so a file seen for the first time need not be read twice.
-        files |= {path: published[path] for path in found.keys() & published.keys() - seen.keys()}
-        files |= _hash(root, {path: found[path].st_size for path in found.keys() - files.keys()})
+        files |= {path: published[path] for path in published.keys() - hashed.keys()}
+        files = {path: entry for path, entry in files.items() if path in needed}
+        unhashed = sorted(needed - files.keys())
         report.problems += disagreements(files, published)
+        summary = summarize(contents, report)
     return Survey(
         version=VERSION,
         files=dict(sorted(files.items())),
+        unhashed=unhashed,
         stamps={path: _stamp(status) for path, status in found.items()},
+        summary=summary,
         rank_bytes=report.rank_bytes,
         problems=report.problems,
         warnings=report.warnings,
     )
+
+
+def _complete(root: Path, found: Survey) -> Survey:
+    hashed = _hash(root, {path: found["stamps"][path][0] for path in found["unhashed"]})
+    completed = found.copy()
+    completed["files"] = dict(sorted({**found["files"], **hashed}.items()))
+    completed["unhashed"] = []
+    completed["problems"] = found["problems"] + disagreements(hashed, publisher_hashes(root))
+    return completed
 
 
 def disagreements(files: Files, published: Files) -> list[str]:

@@ -1,0 +1,85 @@
+"""What the controller must know of a model to plan its launch, as JSON that a node can send."""
+
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+from sparkfleet_runtime.artifact.config import (
+    CONFIG,
+    QUANTIZATION_CONFIG,
+    TP_SIZE,
+    parse_config,
+    text_section,
+)
+from sparkfleet_runtime.artifact.contents import Contents
+from sparkfleet_runtime.artifact.files import AGAIN, ArtifactError
+from sparkfleet_runtime.artifact.index import INDEX, is_retained
+from sparkfleet_runtime.artifact.integrity import CHAT_TEMPLATE, TOKENIZER_CONFIG, has_tokenizer
+from sparkfleet_runtime.artifact.mtp import MtpExperts, mtp_by_names
+from sparkfleet_runtime.artifact.plain import require_shards
+from sparkfleet_runtime.artifact.report import Report
+
+
+class Summary(TypedDict):
+    config: dict[str, Any]
+    exl3: bool
+    rank_bytes: int
+    mtp_experts: MtpExperts | None
+    mtp_rank_bytes: int
+    mtp_absence: str
+    tokenizer: bool
+    own_tokenizer_class: str | None  # if the model brings code for it
+    chat_template: bool
+
+
+def summarize(contents: Contents, report: Report) -> Summary:
+    tokenizer = contents.optional(TOKENIZER_CONFIG)
+    code = tokenizer.get("auto_map")
+    brings_code = isinstance(code, list) or (isinstance(code, dict) and "AutoTokenizer" in code)
+    return Summary(
+        config=contents.config if CONFIG in contents.files else {},
+        exl3=report.exl3,
+        rank_bytes=report.rank_bytes,
+        mtp_experts=report.mtp_experts,
+        mtp_rank_bytes=report.mtp_rank_bytes,
+        mtp_absence=report.mtp_absence,
+        tokenizer=has_tokenizer(contents.files),
+        own_tokenizer_class=str(tokenizer.get("tokenizer_class")) if brings_code else None,
+        chat_template=has_chat_template(contents),
+    )
+
+
+def has_chat_template(contents: Contents) -> bool:
+    if CHAT_TEMPLATE in contents.files or "chat_template.json" in contents.files:
+        return True
+    return bool(contents.optional(TOKENIZER_CONFIG).get("chat_template"))
+
+
+def foresee(contents: Contents, sizes: Mapping[str, int]) -> Summary:
+    """Without the weights, whose own check has the last word. Raises for what can be refused already."""
+    if CONFIG not in contents.files:
+        raise ArtifactError(f"{CONFIG}: the file is missing. Name a model in the format of transformers.")
+    for shard in contents.shards:
+        if shard not in sizes:
+            raise ArtifactError(f"{shard}: the file is missing, though {INDEX} uses it. {AGAIN}")
+    report = _foresee_exl3(contents, sizes) if contents.is_exl3 else _foresee_plain(contents, sizes)
+    return summarize(contents, report)
+
+
+def _foresee_exl3(contents: Contents, sizes: Mapping[str, int]) -> Report:
+    config = parse_config(contents.config, lambda: contents.optional(QUANTIZATION_CONFIG))
+    retained = [name for name in contents.weight_map or () if is_retained(name, config, INDEX)]
+    if contents.weight_map is not None and not retained:
+        raise ArtifactError(f"{INDEX}: names no weights besides the routed experts. {AGAIN}")
+    mtp = mtp_by_names(config, contents.weight_map)
+    # Shards do not tell the MTP layer's bytes from the others.
+    size = sum(sizes[shard] for shard in contents.shards)
+    return Report(exl3=True, rank_bytes=size // TP_SIZE, mtp_experts=mtp.experts, mtp_absence=mtp.absence)
+
+
+def _foresee_plain(contents: Contents, sizes: Mapping[str, int]) -> Report:
+    require_shards(contents)
+    size = sum(sizes[shard] for shard in contents.shards)
+    sections = (contents.config, text_section(contents.config))
+    if any(section.get(key) == "float32" for section in sections for key in ("dtype", "torch_dtype")):
+        size //= 2
+    return Report(rank_bytes=size // TP_SIZE)
