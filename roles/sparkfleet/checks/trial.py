@@ -28,7 +28,7 @@ class Trial:
         self.run, self.cluster = run, cluster
         self.model, self.policy = model_of(run, cluster), policy_of(run, cluster)
         self._serving = launch_of(run, cluster, artifact="")
-        self.wish = speedups.wanted(cluster, self.model, self._serving["args"])
+        self.wish = speedups.wanted(run, cluster, self._serving["args"])
         # A stamp is for all that is wished, and says what of it had to be left out.
         self.launch, self.subject = self._with(self.wish.names)
         found = each(

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sparkfleet.models import Model
-from sparkfleet.release.plan import Cluster, Value
+from sparkfleet.release.launch import model_of
+from sparkfleet.release.plan import Cluster, Run, Value
+from sparkfleet.release.values import KnownDrafter
 from sparkfleet.site import engine_flags
 from sparkfleet_runtime.plugin.launch import drafting_arguments, in_eight_bits
 
@@ -41,12 +43,14 @@ class Verdict(Value):
     settle: Callable[[], Failures]  # for use once the earlier roles' changes are made
 
 
-def wanted(cluster: Cluster, model: Model, args: Sequence[str]) -> Wish:
+def wanted(run: Run, cluster: Cluster, args: Sequence[str]) -> Wish:
     """`args` are those of the launch without speed-ups."""
-    wish = Wish()
+    wish, model = Wish(), model_of(run, cluster)
     drafter, bits = cluster.settings.drafter, cluster.settings.dense_bits
     by_default = model.exl3 and cluster.stack.device == "cuda"
-    if drafter != "none" and (drafter != "auto" or by_default):
+    if cluster.settings.drafter_source and not run.find(KnownDrafter, cluster):
+        wish.remarks.append(f"The launch is without {DRAFTING}: sparkfleet_drafter names no usable model.")
+    elif drafter != "none" and (drafter != "auto" or by_default):
         _add_drafting(wish, drafter, model, args)
     if bits == 8 and not model.exl3:
         wish.refusals.append(

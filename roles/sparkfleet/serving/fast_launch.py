@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sparkfleet.release import speedups
-from sparkfleet.release.launch import model_of
 from sparkfleet.release.plan import Cluster, Run
 from sparkfleet.release.speedups import DRAFTING, EIGHT_BITS, OFF, Failures, Wish
 from sparkfleet_runtime.node.checks.stamps import ENGINE
@@ -39,7 +38,7 @@ def choose(
     deployed: Launch | None,
 ) -> Choice:
     """`drafter` is the artifact of another model that drafts, and `deployed` the last proved launch."""
-    wish = speedups.wanted(cluster, model_of(run, cluster), plain["args"])
+    wish = speedups.wanted(run, cluster, plain["args"])
     skipped = any(ENGINE in member.skip_checks for member in cluster.members.values())
     left_out = {}
     for name in wish.names:

@@ -4,7 +4,7 @@ import json
 from typing import Any, TypedDict
 
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node.serving.client import GREEDY, Server, is_finite
+from sparkfleet_runtime.node.serving.client import Server, is_finite
 
 # Enough steps that a batch's requests overlap, and that drafts are verified more than once.
 TOKENS = 12
@@ -18,10 +18,7 @@ class Workload(TypedDict):
 
 
 def judge(server: Server, workload: Workload) -> str:
-    """Returns what the server did, or raises a `SparkfleetError` that says what it got wrong.
-
-    >>> judge(Server("127.0.0.1", 8000, "glm"), {"batches": [[5], [5, 6, 3000]], "drafts": False})
-    """
+    """Returns what the server did, or raises a `SparkfleetError` that says what it got wrong."""
     for number, lengths in enumerate(workload["batches"]):
         body = request(server.model, lengths, number)
         with server.request("/v1/completions", None, body) as response:
@@ -44,7 +41,9 @@ def request(model: str, lengths: list[int], number: int = 0) -> dict[str, object
         prompts.append([1 + (first + position) % _TOKEN_IDS for position in range(length)])
     # The small model has no tokenizer that could name a token.
     logprobs = {"logprobs": 1, "return_tokens_as_token_ids": True}
-    return {"model": model, "prompt": prompts, "max_tokens": TOKENS, **GREEDY, **logprobs}
+    # Sampling has kernels of its own, also for verifying drafts, so every other batch samples.
+    sampling = {"temperature": number % 2, "ignore_eos": True}
+    return {"model": model, "prompt": prompts, "max_tokens": TOKENS, **sampling, **logprobs}
 
 
 def _judge_batch(choices: list[dict[str, Any]], lengths: list[int]) -> None:

@@ -1,0 +1,113 @@
+"""Drafting and 8 bits in real deploys, on stand-ins. The tests share four hosts, and run in order."""
+
+import json
+import subprocess
+
+import pytest
+
+from sparkfleet.artifacts.synth import synthesize
+from tests.checks.fleet import ROOT, checked_fleet
+from tests.plugin.drafters import write_dflash2
+from tests.serving.fleet import HOSTS
+
+
+@pytest.fixture(scope="module")
+def fleet(new_module_lab, tmp_path_factory):
+    fleet = checked_fleet(new_module_lab, tmp_path_factory.mktemp("stack"))
+    model = synthesize(tmp_path_factory.mktemp("model"), experts=8, mtp="bf16")
+    fleet.use(model=str(model), skip_checks=["backend", "all-reduce"], keep=0)
+    fleet.deploy("serve")
+    return fleet
+
+
+def starts(fleet):
+    """Those on spark-3 since the last call: what was started, whether it drafts, and whether in 8 bits."""
+    runs = fleet.runs("spark-3")
+    return [
+        (run["name"], "--speculative-config" in run["argv"], "int8" in " ".join(run["argv"])) for run in runs
+    ]
+
+
+def status(fleet):
+    """Fails on drift."""
+    found = json.loads(fleet.deploy("status", "--json", stderr=subprocess.PIPE).stdout)
+    node = found["clusters"][0]["nodes"][3]
+    return node["values"]["speedups"], node["details"].get("speedups", "")
+
+
+def test_what_fails_its_check_is_left_out_for_good(fleet):
+    assert starts(fleet) == [("engine", False, False), ("serve", False, False)]
+    fleet.use(drafter="mtp", dense_bits=8)
+    fleet.fault("spark-3", "no-drafting")
+    said = fleet.deploy("upgrade").stdout
+    assert "to int8 in groups of 64" in said and "set sparkfleet_dense_bits: 16" in said
+    assert starts(fleet) == [("engine", True, True), ("engine", False, True), ("serve", False, True)]
+    why = "without drafting: it failed the check engine on spark-3: vLLM exited with status 1 (NotImplemented"
+    assert why in said
+    assert (
+        "no kernel" in fleet.lab.on("spark-3", "cat", f"{ROOT}/logs/check-engine-drafting-8-bits.log").stdout
+    )
+
+    fleet.fault("spark-3")
+    again = fleet.deploy("serve").stdout
+    assert "No changes." in again and why in again
+    running, detail = status(fleet)
+    assert running == "8 bits" and why in detail
+    assert starts(fleet) == []
+
+
+def test_a_retry_restarts_serving_only_if_it_gains_something(fleet):
+    fleet.fault("spark-1", "idle-drafter")
+    pids = fleet.pids()
+    assert "vLLM made no draft" in fleet.deploy("serve", speedups_retry=True).stdout
+    assert fleet.pids() == pids
+
+    fleet.fault("spark-1")
+    starts(fleet)
+    assert "Logprobs are within" in fleet.deploy("serve", speedups_retry=True).stdout
+    assert starts(fleet) == [("engine", True, True), ("serve", True, True)]
+    assert status(fleet) == ("drafting, 8 bits", "")
+
+
+def test_a_speedup_that_fails_a_later_check_is_taken_out_in_the_same_deploy(fleet):
+    fleet.lab.on("spark-2", "find", f"{ROOT}/releases", "-name", "checks.json", "-delete")
+    fleet.fault("spark-1", "nan-int8")
+    said = fleet.deploy("serve").stdout
+    fleet.fault("spark-1")
+    assert "without 8 bits: it failed the check engine on spark-1: in a batch of 3" in said
+    assert [fleet.state(host)["current"]["speedups"] for host in HOSTS] == [["drafting"]] * 4
+
+
+def test_a_named_drafter_is_kept_for_as_long_as_anything_needs_it(fleet, tmp_path):
+    def artifacts():
+        return set(fleet.lab.on("spark-4", "ls", f"{ROOT}/artifacts").stdout.split())
+
+    (model,) = artifacts()
+    fleet.use(drafter=str(write_dflash2(tmp_path / "drafter", 256, 256)))
+    fleet.fault("spark-3", "no-drafting")
+    fleet.deploy("serve")
+    assert "drafter" not in fleet.state()["current"]
+    assert "No changes." in fleet.deploy("serve").stdout
+
+    fleet.fault("spark-3")
+    fleet.deploy("serve", speedups_retry=True)
+    drafting = fleet.state()["current"]
+    folder = f"{ROOT}/artifacts/{drafting['drafter']}"
+    assert json.loads(fleet.runs("spark-3")[-1]["argv"][-1])["model"] == folder
+
+    fleet.deploy("serve", drafter=False, skip_checks=["backend", "all-reduce", "engine"])
+    assert artifacts() == {model, drafting["drafter"]}
+    fleet.lab.on("spark-2", "mv", folder, f"{ROOT}/away")
+    assert f"spark-2: {folder} is gone" in fleet.deploy("rollback", check=False).stdout
+    fleet.lab.on("spark-2", "mv", f"{ROOT}/away", folder)
+    fleet.deploy("rollback")
+    assert fleet.state()["current"]["args"] == drafting["args"]
+
+
+def test_a_speedup_that_only_the_real_launch_fails_is_undone_and_named(fleet):
+    fleet.use(drafter="none", skip_checks=["backend", "all-reduce", "engine"])
+    fleet.deploy("serve")
+    fleet.fault("spark-3", "no-drafting")
+    failed = fleet.deploy("upgrade", drafter="mtp", check=False)
+    assert (failed.returncode, "which serves again" in failed.stdout) == (1, True)
+    assert "adds drafting. To try it without, set sparkfleet_drafter: none." in failed.stdout
