@@ -15,12 +15,14 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import utils
-from vllm.model_executor.layers.attention import mla_attention
+from vllm.model_executor.layers.attention import attention, mla_attention
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.model_loader import get_model
 from vllm.models.glm5next.common.model import Glm5NextMoE
 
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.plugin import loader
+from sparkfleet_runtime.plugin.int8.packing import Packed, widen
 from tests.plugin.inside import configure
 
 RANKS = 4
@@ -50,12 +52,15 @@ def _report(config, states):
         set_current_vllm_config(config),
         patch.object(mla_attention, "get_attn_backend", return_value=_no_kernels()),
         patch.object(mla_attention, "get_mla_prefill_backend"),
+        patch.object(attention, "get_attn_backend", return_value=_no_kernels()),
+        patch.object(UnquantizedFusedMoEMethod, "process_weights_after_loading"),
         patch.object(utils, "dispatch_cpu_unquantized_gemm", _plain_gemm),
         patch.object(torch.accelerator, "empty_cache"),
         patch.object(loader, "safe_open", wraps=loader.safe_open) as opened,
     ):
         try:
             model = get_model(vllm_config=config)
+            drafter = _load_drafter(config)
         except SparkfleetError as error:
             return {"error": str(error)}
         layers = [module for module in model.modules() if isinstance(module, Glm5NextMoE)]
@@ -65,7 +70,51 @@ def _report(config, states):
         "outputs": [output.tolist() for output in outputs],
         "shards": [str(call.args[0]) for call in opened.call_args_list],
         "parameters": {name: _digest(parameter) for name, parameter in model.named_parameters()},
+        "int8": _int8_layers(model),
+        "head": _head(model, states.to(config.model_config.dtype)),
+        "drafter": drafter and _drafters_report(drafter, states),
     }
+
+
+def _load_drafter(config):
+    if speculative := config.speculative_config:
+        return get_model(vllm_config=config, model_config=speculative.draft_model_config)
+    return None
+
+
+def _int8_layers(model):
+    return sorted({name.split(".")[-2] for name, p in model.named_parameters() if p.dtype == torch.int32})
+
+
+def _head(model, states):
+    head = model.language_model.lm_head
+    return head.quant_method.apply(head, states).tolist()
+
+
+def _drafters_report(drafter, states):
+    report = {"int8": _int8_layers(drafter)}
+    for layer in drafter.modules():
+        if not isinstance(layer, Glm5NextMoE):
+            continue
+        routed = layer.experts.routed_experts
+        report["method"] = type(routed.quant_method).__name__
+        if report["method"] == "EXL3MoEMethod":
+            report |= _drafting_passes(drafter, routed.quant_method.experts, states)
+        elif report["method"] == "Int8MoEMethod":
+            # Its kernel needs a GPU, so this gives the last expert's down projection instead.
+            _, down, _ = routed.quant_method.experts.args[0].args
+            report["down"] = widen(Packed(down.codes[-1], down.scales[-1])).tolist()
+    return report
+
+
+def _drafting_passes(drafter, experts, states):
+    ids = torch.arange(8).repeat(len(states), 1)
+    weights = torch.ones(ids.shape)
+    # As vLLM's speculator does for two requests, whose last accepted rows are 2 and 4.
+    drafter.model.set_prefill_rows(torch.tensor([2, 4, 0, 0]))
+    first = experts(states, ids, weights)
+    drafter.model.set_skip_topk(True)
+    return {"first pass": first.tolist(), "later pass": experts(states, ids, weights).tolist()}
 
 
 def _no_kernels():

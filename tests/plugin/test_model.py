@@ -1,6 +1,7 @@
 """The plugin in the official release's own GLM-5.3-Flash, loaded on four ranks."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -8,12 +9,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from sparkfleet.artifacts.synth import LAYOUTS, synthesize
-from sparkfleet.checks.small_model import SMALL_MODELS
+from sparkfleet.checks.small_launch import small_launch
+from sparkfleet.models import assumed
+from sparkfleet.release.speedups import DRAFTING, EIGHT_BITS
 from sparkfleet_runtime.artifact import open_artifact
+from sparkfleet_runtime.experts import TPRankEXL3Experts
 from sparkfleet_runtime.experts.samples import relative_error
-from sparkfleet_runtime.plugin.launch import ARGUMENTS
+from sparkfleet_runtime.plugin.launch import ARGUMENTS, drafting_arguments, in_eight_bits
 from tests.plugin import official
 from tests.plugin.dense import dense_model
+from tests.plugin.drafters import write_dflash2
 
 pytestmark = pytest.mark.slow
 
@@ -26,15 +31,38 @@ LOST = {
     f"{LAYER}.mlp.shared_experts.up_proj.weight": "layers.3.mlp.shared_experts.gate_up_proj.weight",
     f"{LAYER}.mlp.gate.e_score_correction_bias": "layers.3.mlp.gate.e_score_correction_bias",
 }
+MTP = "model.language_model.layers.5"
+# For the fast launch: a tensor, the value that one of its entries gets, and what the error names.
+SPOILT = {
+    "nan": (f"{LAYER}.self_attn.o_proj.weight", math.nan, "layers.3.self_attn.o_proj.weight"),
+    "infinite": ("lm_head.weight", -math.inf, "lm_head.weight"),
+    "nan in the drafter": (f"{MTP}.eh_proj.weight", math.nan, "layers.5.eh_proj.weight"),
+    "infinite in its experts": (f"{MTP}.mlp.experts.7.up_proj.weight", math.inf, "w13_weight"),
+}
 
 
 def without(folder, tensor):
     """An artifact whose own check cannot see the loss, since it has no index."""
     root = synthesize(folder, "sidecars", **SIZES)
-    shard = next(shard for shard, names in open_artifact(root).retained_tensors().items() if tensor in names)
+    shard = shard_of(root, tensor)
     kept = {name: value.clone() for name, value in load_file(shard).items() if name != tensor}
     save_file(kept, shard, {"format": "pt"})
     return root
+
+
+def spoilt(folder, tensor, value):
+    root = synthesize(folder, mtp="bf16", **SIZES)
+    shard = shard_of(root, tensor)
+    tensors = {name: stored.clone() for name, stored in load_file(shard).items()}
+    # In one row and one column of each rank's part.
+    rows, columns = tensors[tensor].shape
+    tensors[tensor][:: rows // 4, :: columns // 4] = value
+    save_file(tensors, shard, {"format": "pt"})
+    return root
+
+
+def shard_of(root, tensor):
+    return next(shard for shard, names in open_artifact(root).retained_tensors().items() if tensor in names)
 
 
 @pytest.fixture(scope="module")
@@ -45,13 +73,34 @@ def roots(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def loaded(roots, tmp_path_factory):
+def with_mtp(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mtp")
+    whole = {form: synthesize(folder / form, "unsliced", mtp=form, **SIZES) for form in ("bf16", "exl3")}
+    return whole | {name: spoilt(folder / name, tensor, value) for name, (tensor, value, _) in SPOILT.items()}
+
+
+def fast_launches(roots, with_mtp, folder):
+    sixteen = [*ARGUMENTS, *COMMON, "--max-model-len=64", "--language-model-only"]
+    eight = in_eight_bits(tuple(sixteen))
+    launches = {name: [root, *eight, *drafting_arguments()] for name, root in with_mtp.items()}
+    launches["bf16 in 16 bits"] = [with_mtp["bf16"], *sixteen, *drafting_arguments()]
+    launches |= {f"{tensor} in 8 bits": [roots[tensor], *eight] for tensor in LOST}
+    for name, lost in {"dflash2": None, "dflash2 in part": "layers.1.self_attn.k_proj.weight"}.items():
+        drafter = write_dflash2(folder / name.replace("dflash2", "drafter"), 256, 320, without=lost)
+        launches[name] = [roots["hybrid"], *eight, *drafting_arguments(str(drafter))]
+    return launches
+
+
+@pytest.fixture(scope="module")
+def loaded(roots, with_mtp, tmp_path_factory):
     stored = [*ARGUMENTS, *COMMON, "--max-model-len=64"]
     launches = {name: [root, *stored, "--language-model-only"] for name, root in roots.items()}
     launches["vision"] = [roots["hybrid"], *stored]
-    bare, small = tmp_path_factory.mktemp("dummy"), SMALL_MODELS["cpu"]
-    (bare / "config.json").write_text(json.dumps(small.config()))
-    launches["dummy"] = [bare, *small.arguments([]), *COMMON]
+    for name, speedups in {"dummy": (), "fast dummy": (DRAFTING, EIGHT_BITS)}.items():
+        bare, small = tmp_path_factory.mktemp("dummy"), small_launch(assumed("cpu"), [], speedups)
+        (bare / "config.json").write_text(json.dumps(small.subject["model"]))
+        launches[name] = [bare, *small.args, *COMMON]
+    launches |= fast_launches(roots, with_mtp, tmp_path_factory.mktemp("drafters"))
     snippet = "from tests.plugin.ranks import load_all; result = load_all(*given)"
     return official.run(snippet, [launches, STATES.tolist()])
 
@@ -92,7 +141,7 @@ def test_the_vision_tower_loads_when_it_is_asked_for(loaded):
 
 @pytest.mark.parametrize("tensor", LOST)
 def test_a_missing_weight_is_an_error_that_names_it(loaded, tensor):
-    for rank in loaded[tensor]:
+    for rank in loaded[tensor] + loaded[f"{tensor} in 8 bits"]:
         assert LOST[tensor] in rank["error"]
 
 
@@ -100,7 +149,63 @@ def test_dummy_weights_need_only_a_config(loaded):
     first, *others = loaded["dummy"]
     outputs = torch.tensor(first["outputs"])
     assert outputs.shape == (1, *STATES.shape)
-    # vLLM's own dummy weights are within 1e-3, so this much can only have come from the routed experts.
     assert outputs.isfinite().all() and outputs.abs().mean() > 1e-2
     assert [rank["outputs"] for rank in others] == [first["outputs"]] * 3
     assert first["shards"] == []
+
+
+def test_dummy_weights_take_the_fast_launch_too(loaded):
+    fast, plain = loaded["fast dummy"][0], loaded["dummy"][0]
+    assert 0 < relative_error(torch.tensor(fast["head"]), torch.tensor(plain["head"])) < 0.01
+    assert fast["drafter"]["method"] == "Int8MoEMethod"
+
+
+def test_8_bits_reach_the_dense_layers_and_the_head_and_nothing_else(loaded):
+    # At this size the other projections have too few inputs.
+    assert loaded["bf16"][0]["int8"] == [
+        *("down_proj", "fused_qkv_a_proj", "gate_up_proj", "in_proj_qkvbfg_a", "lm_head"),
+    ]
+    assert loaded["bf16 in 16 bits"][0]["int8"] == loaded["bf16 in 16 bits"][0]["drafter"]["int8"] == []
+
+
+@pytest.mark.parametrize("part", ["head", "outputs"])
+def test_8_bits_stay_close_to_the_stored_weights(loaded, part):
+    for eight, sixteen in zip(loaded["bf16"], loaded["bf16 in 16 bits"], strict=True):
+        assert 0 < relative_error(torch.tensor(eight[part]), torch.tensor(sixteen[part])) < 0.015
+
+
+def test_an_mtp_layer_changes_nothing_in_the_model(loaded):
+    assert loaded["bf16"][0]["parameters"] == loaded["exl3"][0]["parameters"]
+    assert loaded["bf16 in 16 bits"][0]["parameters"] == loaded["hybrid"][0]["parameters"]
+
+
+def test_bf16_experts_of_the_mtp_layer_become_int8_or_stay_with_vllm(loaded, with_mtp):
+    name = f"{MTP}.mlp.experts.11.down_proj.weight"
+    stored = load_file(shard_of(with_mtp["bf16"], name))[name]
+    for rank, part in zip(loaded["bf16"], stored.chunk(4, dim=1), strict=True):
+        assert 0 < relative_error(torch.tensor(rank["drafter"]["down"]), part) < 0.01
+        assert "eh_proj" in rank["drafter"]["int8"]
+    assert loaded["bf16 in 16 bits"][0]["drafter"]["method"] == "UnquantizedFusedMoEMethod"
+
+
+def test_exl3_experts_of_the_mtp_layer_run_on_the_rows_that_drafts_come_from(loaded, with_mtp):
+    ids = torch.arange(8).repeat(len(STATES), 1)
+    limit = json.loads((with_mtp["exl3"] / "config.json").read_text())["text_config"]["swiglu_limit"]
+    for rank, found in enumerate(loaded["exl3"]):
+        experts = TPRankEXL3Experts(with_mtp["exl3"], 5, rank, "cpu", None, torch.float32, limit)
+        expected = experts(STATES, ids, torch.ones(ids.shape))
+        first, later = (torch.tensor(found["drafter"][name]) for name in ("first pass", "later pass"))
+        assert relative_error(later, expected) < 1e-5
+        assert relative_error(first[[2, 4]], expected[[2, 4]]) < 1e-5
+        assert first.any(dim=1).nonzero().flatten().tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("fault", SPOILT)
+def test_a_weight_that_is_not_finite_is_caught_before_it_is_quantised(loaded, fault):
+    for rank in loaded[fault][:3]:
+        assert SPOILT[fault][2] in rank["error"]
+
+
+def test_a_named_drafter_loads_in_8_bits_and_is_checked(loaded):
+    assert {"fc", "qkv_proj", "o_proj", "gate_up_proj"} <= set(loaded["dflash2"][0]["drafter"]["int8"])
+    assert "layers.1.self_attn.qkv_proj.weight." in loaded["dflash2 in part"][0]["error"]

@@ -10,6 +10,7 @@ from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdate
 from vllm.platforms import current_platform
 
 from sparkfleet_runtime.artifact import Artifact, open_artifact
+from sparkfleet_runtime.artifact.glm import ARCHITECTURES
 from sparkfleet_runtime.errors import InputError
 from sparkfleet_runtime.experts.backends import candidates, choose
 from sparkfleet_runtime.plugin.launch import (
@@ -18,9 +19,11 @@ from sparkfleet_runtime.plugin.launch import (
     DUMMY_FORMAT,
     LOAD_FORMAT,
     QUANTIZATION,
+    QUANTIZATION_INT8,
 )
 
-_ARCHITECTURES = ("Glm5NextForConditionalGeneration", "Glm5NextForCausalLM")
+_QUANTIZATIONS = (QUANTIZATION, QUANTIZATION_INT8)
+_FORMATS = (LOAD_FORMAT, DUMMY_FORMAT)
 
 # vLLM prints only the loggers under its own name.
 logger = init_logger("vllm.sparkfleet")
@@ -32,7 +35,7 @@ def backend_name() -> str:
 
 def review_launches() -> None:
     """Extend vLLM's hook for each architecture, which runs before it derives anything from its settings."""
-    for architecture in _ARCHITECTURES:
+    for architecture in ARCHITECTURES:
         MODELS_CONFIG_MAP[architecture] = _reviewing(
             MODELS_CONFIG_MAP.get(architecture, VerifyAndUpdateConfig)
         )
@@ -50,7 +53,7 @@ def _reviewing(hook: type[VerifyAndUpdateConfig]) -> type[VerifyAndUpdateConfig]
 
 def _review(config: VllmConfig) -> None:
     model = config.model_config
-    if model.quantization != QUANTIZATION and config.load_config.load_format != LOAD_FORMAT:
+    if model.quantization not in _QUANTIZATIONS and config.load_config.load_format not in _FORMATS:
         return
     if refusals := list(_refusals(config)):
         raise InputError("\n".join(refusals))
@@ -61,9 +64,9 @@ def _review(config: VllmConfig) -> None:
 
 
 def _refusals(config: VllmConfig) -> Iterator[str]:
-    parallel, speculative = config.parallel_config, config.speculative_config
-    formats = (LOAD_FORMAT, DUMMY_FORMAT)
-    if config.model_config.quantization != QUANTIZATION or config.load_config.load_format not in formats:
+    model, parallel, speculative = config.model_config, config.parallel_config, config.speculative_config
+    load_format = config.load_config.load_format
+    if model.quantization not in _QUANTIZATIONS or load_format not in _FORMATS:
         yield f"The EXL3 experts need their own method and their own loader. Pass {' '.join(ARGUMENTS)}."
     if parallel.tensor_parallel_size != Artifact.tp_size:
         yield (
@@ -78,8 +81,14 @@ def _refusals(config: VllmConfig) -> Iterator[str]:
     }.items():
         if used:
             yield f"Each of {Artifact.tp_size} ranks holds a slice of every EXL3 expert. Leave out {flag}."
-    if speculative is not None and speculative.method == "mtp":
-        yield "The MTP layer has no EXL3 experts, so it cannot draft tokens. Leave out --speculative-config."
+    if getattr(model, "quantization_config", None):
+        yield (
+            "Weights that vLLM quantises cannot be checked for missing parts. "
+            "Leave out --quantization-config, and set sparkfleet_dense_bits to 8."
+        )
+    drafts_with_mtp = speculative is not None and speculative.method == "mtp"
+    if drafts_with_mtp and load_format == LOAD_FORMAT and open_artifact(model.model).mtp_layer is None:
+        yield f"{model.model} has no MTP layer that can draft. Leave out --speculative-config."
 
 
 def _capturable(name: str) -> bool:

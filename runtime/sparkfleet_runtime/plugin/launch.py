@@ -23,8 +23,10 @@ DUMMY_K = "sparkfleet_dummy_k"
 
 PREFILL_CHUNK = 4096
 
-# Each draft brings experts of its own, so a larger batch affords fewer: (largest batch, drafts).
-_DRAFTS = ((1, 2), (1024, 1))
+# Each draft brings experts of its own, so a larger batch affords fewer: (smallest batch, largest, drafts).
+_MTP_SCHEDULE = [(1, 1, 2), (2, 1024, 1)]
+# A drafter such as DFlash2 makes all of its drafts in one pass, so it affords one more.
+_DRAFTER_SCHEDULE = [(1, 1, 3), (2, 2, 2), (3, 1024, 1)]
 
 
 def in_eight_bits(arguments: tuple[str, ...]) -> tuple[str, ...]:
@@ -32,17 +34,16 @@ def in_eight_bits(arguments: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(QUANTIZATION_INT8 if word == QUANTIZATION else word for word in arguments)
 
 
-def drafting_arguments(drafter: str | None = None, drafter_config: object = None) -> tuple[str, ...]:
-    """Drafts with the model's own MTP layer, or with the model in the folder `drafter`.
-
-    `drafter_config` is that folder's config.json, parsed.
-    """
-    schedule = []
-    smallest = 1
-    for largest, drafts in _DRAFTS:
-        schedule.append([smallest, largest, drafts])
-        smallest = largest + 1
-    config: dict[str, object] = {"model": drafter} if drafter else {"method": "mtp"}
-    config["num_speculative_tokens"] = _DRAFTS[0][1]
+def drafting_arguments(drafter: str | None = None) -> tuple[str, ...]:
+    """Drafts with the model's own MTP layer, or with the model in the folder `drafter`."""
+    config: dict[str, object]
+    if drafter:
+        # It would inherit the model's cache type, which on a Spark only MLA can use.
+        config = {"model": drafter, "kv_cache_dtype": "auto"}
+        schedule = _DRAFTER_SCHEDULE
+    else:
+        config = {"method": "mtp"}
+        schedule = _MTP_SCHEDULE
+    config["num_speculative_tokens"] = max(drafts for _, _, drafts in schedule)
     config["num_speculative_tokens_per_batch_size"] = schedule
     return ("--speculative-config", json.dumps(config, separators=(",", ":")))

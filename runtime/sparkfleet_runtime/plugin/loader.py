@@ -1,66 +1,129 @@
 """Hands vLLM the retained tensors and nothing else, and makes sure that they fill the model.
 
-vLLM's own loader would read the expert shards too, or miss the ones under retained/.
+vLLM's own loader would read the expert shards too, or miss the ones under retained/. A drafter comes through
+here as well, whether it is the artifact's MTP layer or a model of its own.
 """
 
 import math
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
-from vllm.config import ModelConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from sparkfleet_runtime.artifact import ArtifactError, open_artifact
+from sparkfleet_runtime.artifact.glm import LAYERS
+from sparkfleet_runtime.plugin.drafting import is_mtp, skip_unused_rows
+from sparkfleet_runtime.plugin.launch import QUANTIZATION_INT8
 
-_LAYER = re.compile(r"model\.language_model\.layers\.(\d+)\.")
+_LAYER = re.compile(rf"{re.escape(LAYERS)}(\d+)\.")
 _NAMED = 5
+# A drafter that lacks these takes the model's once it is loaded, or does without.
+_OPTIONAL_IN_DRAFTERS = ("embed_tokens", "lm_head", "shared_head.head", "mask_embedding")
 
 
 class RetainedLoader(BaseModelLoader):  # type: ignore[misc]
+    _is_drafter = False
+    _eight_bits = False
+
     def download_model(self, model_config: ModelConfig) -> None:
         """Nothing to do: an artifact is a folder on the node."""
 
-    def get_all_weights(self, model_config: ModelConfig, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-        for shard, names in _wanted(model_config).items():
-            with safe_open(shard, framework="pt") as file:
-                yield from ((name, file.get_tensor(name)) for name in names)
+    def load_model(self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = "") -> Any:
+        speculative = vllm_config.speculative_config
+        target = speculative.target_model_config if speculative else model_config
+        self._is_drafter = is_mtp(model_config) or model_config.model != target.model
+        self._eight_bits = target.quantization == QUANTIZATION_INT8
+        model = super().load_model(vllm_config=vllm_config, model_config=model_config, prefix=prefix)
+        if is_mtp(model_config):
+            skip_unused_rows(model)
+        return model
 
     @torch.no_grad()
     def load_weights(self, model: Any, model_config: ModelConfig) -> None:
+        self.fill(model, model_config)
+        if self._eight_bits:
+            # Imported here, so that a vLLM with another Marlin still serves in 16 bits.
+            from sparkfleet_runtime.plugin.int8.linear import quantize_linears
+
+            quantize_linears(model)
+
+    def fill(self, model: Any, model_config: ModelConfig) -> None:
         # vLLM tracks by name, so to it a fused parameter is loaded once any one of its parts is.
         for parameter in _floats(model).values():
             parameter.fill_(math.nan)
         model.load_weights(self.get_all_weights(model_config, model))
-        for shard in _wanted(model_config):
-            _release(shard)
-        if unfilled := [name for name, parameter in _floats(model).items() if parameter.max().isnan()]:
-            more = f" and {len(unfilled) - _NAMED} more" if unfilled[_NAMED:] else ""
+        unsound = []
+        for name, parameter in _floats(model).items():
+            if self._is_drafter and _is_optional(name) and parameter.isnan().all():
+                parameter.zero_()
+            elif not _is_finite(parameter):
+                unsound.append(name)
+        if unsound:
+            more = f" and {len(unsound) - _NAMED} more" if unsound[_NAMED:] else ""
             raise ArtifactError(
-                f"{model_config.model}: weights are missing or NaN for all or part of "
-                f"{', '.join(unfilled[:_NAMED])}{more}. Download the artifact again."
+                f"{model_config.model}: weights are missing, NaN or infinite for all or part of "
+                f"{', '.join(unsound[:_NAMED])}{more}. Download the artifact again."
             )
+
+    def get_all_weights(self, model_config: ModelConfig, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+        if self._is_drafter and not is_mtp(model_config):
+            stock = DefaultModelLoader(replace(self.load_config, load_format="safetensors"))
+            yield from stock.get_all_weights(model_config, model)
+            return
+        shards = _wanted(model_config)
+        for shard, names in shards.items():
+            with safe_open(shard, framework="pt") as file:
+                yield from ((name, file.get_tensor(name)) for name in names)
+        for shard in shards:
+            _release(shard)
 
 
 def _wanted(model_config: ModelConfig) -> dict[Path, list[str]]:
-    """Without the MTP layer, which is 14 GiB of GLM-5.3-Flash and is never served."""
+    """The MTP layer is up to 14 GiB of GLM-5.3-Flash, and is read only for the drafter."""
     artifact = open_artifact(model_config.model)
+    drafting = is_mtp(model_config)
 
-    def served(name: str) -> bool:
-        layer = _LAYER.match(name)
-        return not layer or int(layer[1]) < artifact.config.num_layers
+    def is_wanted(name: str) -> bool:
+        match = _LAYER.match(name)
+        layer = int(match[1]) if match else None
+        if drafting:
+            return layer == artifact.mtp_layer and not _is_optional(name)
+        return layer is None or layer < artifact.config.num_layers
 
-    shards = {shard: sorted(filter(served, names)) for shard, names in artifact.retained_tensors().items()}
-    return {shard: names for shard, names in shards.items() if names}
+    shards = {}
+    for shard, names in artifact.retained_tensors().items():
+        if wanted := sorted(filter(is_wanted, names)):
+            shards[shard] = wanted
+    return shards
 
 
 def _floats(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: p for name, p in model.named_parameters() if p.is_floating_point() and p.numel()}
+    """Without scalars: those are the cache's scales, which have defaults."""
+    floats = {}
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point() and parameter.dim() and parameter.numel():
+            floats[name] = parameter
+    return floats
+
+
+def _is_optional(name: str) -> bool:
+    return any(part in name for part in _OPTIONAL_IN_DRAFTERS)
+
+
+def _is_finite(parameter: Tensor) -> bool:
+    # The two extremes tell, where `isfinite` would allocate a mask of up to a gigabyte.
+    values = parameter.float() if parameter.element_size() == 1 else parameter
+    least, greatest = values.aminmax()
+    return math.isfinite(least) and math.isfinite(greatest)
 
 
 def _release(shard: Path) -> None:

@@ -1,0 +1,74 @@
+"""A five-layer GLM at the real widths, whose greedy tokens no rounding can change.
+
+In a random model the likeliest tokens are nearly tied, and bf16 alone makes two runs part. Here the head
+favours each token's successor by several nats, while the other logits still depend on the whole context.
+
+The MTP layer knows the successors of some tokens, so drafts are both accepted and rejected. It keeps that
+knowledge in its routed experts: it drafts well only if they are loaded, and run on the right rows.
+"""
+
+import math
+
+import torch
+
+from sparkfleet.artifacts.synth import synthesize
+from sparkfleet_runtime.artifact import open_artifact
+from sparkfleet_runtime.artifact.shard import read_header
+
+TOKENS = 256  # The successors go round these.
+_LAYERS, _EXPERTS = 5, 32
+_MODEL = "model.language_model"
+_MTP = f"{_MODEL}.layers.{_LAYERS}"
+_EMBEDDING_SIZE = 4.0  # against about 1 for what each layer adds
+_SUCCESSORS_LOGIT = 20.0
+_OTHER_LOGITS = 1.5
+
+
+def successor(token):
+    return (5 * token + 3) % TOKENS
+
+
+def drafter_knows(token):
+    return token % 7 not in (0, 3)
+
+
+def write(folder, hidden=4096, width=2048, **options):
+    root = synthesize(folder, "q4", experts=_EXPERTS, hidden=hidden, width=width, mtp="bf16", **options)
+    places = {}
+    for shard in open_artifact(root).retained_shards():
+        for name, stored in read_header(root, str(shard.relative_to(root))).items():
+            places[name] = shard, stored
+    vocabulary = places["lm_head.weight"][1].shape[0]
+    for name, tensor in _tensors(vocabulary, hidden, width).items():
+        shard, stored = places[name]
+        assert tensor.shape == stored.shape
+        with shard.open("r+b") as file:
+            file.seek(stored.offset)
+            file.write(tensor.bfloat16().contiguous().view(torch.uint8).numpy())
+    return root
+
+
+def _tensors(vocabulary, hidden, width):
+    generator = torch.Generator().manual_seed(0)
+    embeddings = torch.randn(vocabulary, hidden, generator=generator)
+    head = torch.randn(vocabulary, hidden, generator=generator) * _OTHER_LOGITS / math.sqrt(hidden)
+    for token in range(TOKENS):
+        head[successor(token)] += embeddings[token] * _SUCCESSORS_LOGIT / hidden
+
+    # The drafter sees the embedding reversed, which means nothing to the head. For each token that it knows,
+    # one unit of every expert turns it back.
+    gate, down = torch.zeros(width, hidden), torch.zeros(hidden, width)
+    for token in filter(drafter_knows, range(TOKENS)):
+        unit = token * (width // TOKENS)
+        gate[unit] = embeddings[token].flip(0) * 3 / hidden
+        down[:, unit] = embeddings[token]
+    reverse = torch.eye(hidden).flip(0) * _EMBEDDING_SIZE
+    tensors = {
+        f"{_MODEL}.embed_tokens.weight": embeddings * _EMBEDDING_SIZE,
+        "lm_head.weight": head,
+        f"{_MTP}.eh_proj.weight": torch.cat([reverse, torch.zeros_like(reverse)], dim=1),
+    }
+    for expert in range(_EXPERTS):
+        for name, weight in (("gate", gate), ("up", gate), ("down", down)):
+            tensors[f"{_MTP}.mlp.experts.{expert}.{name}_proj.weight"] = weight
+    return tensors
