@@ -25,20 +25,20 @@ def synthesize(
     layers: int = 5,
     tiers: Tiers | None = None,
     mtp: MtpExperts | None = None,
-    real_widths: bool = False,
+    real_heads: bool = False,
 ) -> Path:
     """Fill the new or empty `folder`, and return the artifact's root: `folder`, except for a snapshot.
 
     `width` is an expert's, over all four ranks. The first three of `layers` are dense. `tiers` maps K, or
     the K of (gate, up, down), to a number of experts; it defaults to the layout's own mix. The weights
     depend on everything but the layout. `mtp` adds the MTP layer, with its experts in that form.
-    `real_widths` gives attention and the dense layers the real model's sizes, which a GPU needs.
+    `real_heads` gives attention and the dense layers the real model's sizes, which a GPU needs.
     """
     if layout not in LAYOUTS:
         raise InputError(f"There is no layout {layout!r}. Choose from {', '.join(LAYOUTS)}.")
     chosen = LAYOUTS[layout]
     tiers = tiers or spread_tiers(chosen.mix, experts)
-    model = Model(seed, experts, hidden, width, layers, tiers, mtp, REAL if real_widths else TINY)
+    model = Model(seed, experts, hidden, width, layers, tiers, mtp, REAL if real_heads else TINY)
     if chosen.bitmap and any(len(set(ks)) > 1 for ks in model.expert_ks(model.moe_layers[0])):
         raise InputError(f"The {layout} layout has one K for each expert. Use by-projection or unsliced.")
 
