@@ -1,5 +1,8 @@
 """The MTP layer: found in either form, and never drafted with unless all of it can be loaded."""
 
+import subprocess
+import sys
+
 import pytest
 
 from sparkfleet.artifacts.synth import synthesize
@@ -95,3 +98,30 @@ def test_a_tensor_of_the_wrong_kind(tmp_path, form, tail, kind, words):
     with editing_tensors(root, read(root / INDEX)["weight_map"][PREFIX + tail]) as kinds:
         kinds[PREFIX + tail] = kind
     assert_served_without_drafts(root, words)
+
+
+def test_real_heads_are_written_without_the_controllers_libraries(tmp_path):
+    """A machine with a GPU may have only vLLM's."""
+    script = (
+        "import sys\n"
+        "sys.modules.update(dict.fromkeys(['pyinfra', 'ansible', 'gevent', 'click']))\n"
+        "from sparkfleet.artifacts.synth import synthesize\n"
+        "synthesize(sys.argv[1], 'q4', experts=4, hidden=128, layers=4, mtp='bf16', real_heads=True)"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+    report = check(tmp_path)
+    assert (report.problems, report.mtp_experts) == ([], "bf16")
+    text = read(tmp_path / CONFIG)["text_config"]
+    assert (text["num_attention_heads"], text["linear_num_heads"], text["index_n_heads"]) == (64, 64, 32)
+    assert text["index_share_for_mtp_iteration"]
+
+
+@pytest.mark.parametrize("model_type", ["glm5_next_text", None])
+def test_vllm_drafts_only_under_the_whole_models_type(tmp_path, model_type):
+    root = synthesize(tmp_path, "unsliced", mtp="bf16", **SMALL)
+    with editing(root / CONFIG) as config:
+        del config["model_type"]
+        if model_type:
+            config["model_type"] = model_type
+    assert_served_without_drafts(root, "model_type")
+    assert by_names(root) is None

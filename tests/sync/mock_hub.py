@@ -1,6 +1,6 @@
 """The two routes of the Hugging Face Hub that a download uses, for one gated repository.
 
-    python mock_hub.py ADDRESS FOLDER LOG
+    python mock_hub.py ADDRESS FOLDER LOG [REPOSITORY REVISION]
 
 Prints its URL. Large files redirect to a second port, as the Hub's do to its CDN. The first download of
 each breaks off half way. LOG gets a line of JSON for each request.
@@ -31,15 +31,15 @@ def describe(folder, path):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server, route = self.server, unquote(self.path)
-        prefix = f"/{REPOSITORY}/resolve/{REVISION}/"
+        prefix = f"/{server.repository}/resolve/{server.revision}/"
         if server.is_cdn:
             self.send_file(route[1:], breaks=route not in server.seen)
             server.seen.add(route)
         elif self.headers["Authorization"] != f"Bearer {TOKEN}":
             self.answer(401)
-        elif route == f"/api/models/{REPOSITORY}/revision/{REVISION}?blobs=true":
+        elif route == f"/api/models/{server.repository}/revision/{server.revision}?blobs=true":
             rows = [describe(server.folder, path) for path in server.folder.rglob("*") if path.is_file()]
-            self.answer(200, json.dumps({"sha": REVISION, "siblings": rows}).encode())
+            self.answer(200, json.dumps({"sha": server.revision, "siblings": rows}).encode())
         elif route.startswith(prefix) and route.endswith(".safetensors"):
             self.answer(302, Location=f"{server.cdn}/{quote(route.removeprefix(prefix))}")
         elif route.startswith(prefix):
@@ -69,10 +69,11 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-def main(address, folder, log):
+def main(address, folder, log, repository=REPOSITORY, revision=REVISION):
     hub, cdn = (ThreadingHTTPServer((address, 0), Handler) for _ in range(2))
     for server in (hub, cdn):
         vars(server).update(folder=Path(folder), log=Path(log), seen=set(), is_cdn=server is cdn)
+        server.repository, server.revision = repository, revision
         server.cdn = f"http://{address}:{cdn.server_port}"
         threading.Thread(target=server.serve_forever, daemon=True).start()
     print(f"http://{address}:{hub.server_port}", flush=True)

@@ -10,6 +10,7 @@ import pytest
 
 from sparkfleet.artifacts.progress import amount
 from sparkfleet.sandbox import wiring
+from tests.artifact.plain import write_plain
 from tests.sync import mock_hub
 from tests.sync.support import (
     HOSTS,
@@ -147,6 +148,19 @@ def test_a_hub_model_that_we_cannot_run_is_refused_before_its_weights_move(site,
     assert result.returncode == 1
     assert "llama" in result.stdout
     assert not any(request["cdn"] for request in requests)
+
+
+def test_a_drafter_is_a_second_artifact_and_each_is_repaired(site, lab, model, tmp_path):
+    drafter = write_plain(tmp_path / "drafter", tokenizer=False)
+    site.sync(model, drafter=str(drafter))
+    first, second = site.complete("spark-1")
+    # Each lacks a file on another node, so that the two repairs could get in each other's way.
+    lab.on("spark-2", "rm", f"{first}/{BALLAST}")
+    lab.on("spark-3", "rm", f"{second}/config.json")
+    site.sync(model, drafter=str(drafter))
+    for host in HOSTS:
+        assert (site.hashes(host, first), site.hashes(host, second)) == (hashes(model), hashes(drafter))
+    assert "No changes." in site.sync(model, drafter=str(drafter)).stdout
 
 
 def test_a_ring_is_filled_through_neighbours(new_lab, model, tmp_path):

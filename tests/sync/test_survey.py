@@ -7,6 +7,7 @@ from sparkfleet.site.host_settings import read_settings
 from sparkfleet_runtime.node.transfer import survey as module
 from sparkfleet_runtime.node.transfer.manifest import identify
 from sparkfleet_runtime.node.transfer.survey import survey
+from tests.artifact.plain import add_other_formats, write_plain
 from tests.sync.support import flip_last_byte, hashes
 
 
@@ -66,6 +67,28 @@ def test_a_shard_that_changes_is_held_to_the_publishers_hash(model):
 def test_a_bad_folder_is_a_problem(model, spoil, message):
     spoil(model)
     assert message in survey(str(model), None)["problems"][0]
+
+
+def test_only_a_plain_model_goes_without_other_formats(model, tmp_path):
+    plain = write_plain(tmp_path / "plain")
+    (plain / "modeling_own.py").write_text("import torch")
+    needed = hashes(plain).keys()
+    for folder in (plain, model):
+        add_other_formats(folder)
+    assert stored(plain)["files"].keys() == needed
+    assert stored(model)["files"].keys() == hashes(model).keys()
+
+
+def without_a_summary(found):
+    """As it was stored while only EXL3 artifacts could be served."""
+    return {key: found[key] for key in ("version", "files", "stamps", "rank_bytes", "problems", "warnings")}
+
+
+def test_an_old_survey_keeps_its_hashes(model, hashed):
+    fresh = stored(model)
+    hashed.clear()
+    assert survey(str(model), without_a_summary(fresh)) == fresh
+    assert hashed == []
 
 
 def test_too_many_files_are_refused(model, monkeypatch):

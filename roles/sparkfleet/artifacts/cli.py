@@ -57,6 +57,8 @@ def _describe(report: Report) -> Iterator[str]:
         yield from report.problems
         yield f"{len(report.problems)} problem{'s' if report.problems[1:] else ''}"
         return
+    if not report.exl3:
+        yield "a plain model, with no EXL3 experts"
     for tiers, group in groupby(report.layers, report.layers.__getitem__):
         first, *rest = group
         layers = f"layers {first}-{rest[-1]}" if rest else f"layer {first}"

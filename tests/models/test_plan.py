@@ -1,0 +1,308 @@
+"""From a model's source to the launch, or to a refusal. One folder of this machine stands for each node."""
+
+import json
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from sparkfleet import artifacts, preflight
+from sparkfleet.artifacts.synth import synthesize
+from sparkfleet.release.launch import launch_of, model_of
+from sparkfleet.release.plan import Note
+from sparkfleet.release.values import KnownDrafter, Network, StagedArtifact, StagedRelease
+from sparkfleet.site.stack import load_stack
+from sparkfleet_runtime.node import gpu, wire
+from sparkfleet_runtime.node.layout import MARK, Layout
+from sparkfleet_runtime.node.transfer import origins, survey
+from sparkfleet_runtime.node.transfer.manifest import identify
+from tests.artifact.plain import SHARDS, add_other_formats, write_huge, write_plain
+from tests.artifact.support import INDEX, SMALL, editing, rename_tensors
+from tests.sandbox.lab import PROJECT
+from tests.sources.tiny import write_stack, write_wheel
+from tests.spark.planning import Plan
+from tests.sync import mock_hub
+from tests.sync.support import hashes
+
+GIB = 1 << 30
+MEMORY = 120 * GIB
+OWN_CODE = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+# As the stack `gb10` had them when only GLM could be served.
+OLD_ARGUMENTS = """\
+    "--kv-cache-dtype", "fp8",
+    "--max-model-len", "262144",
+    "--max-num-batched-tokens", "2048",
+    "--language-model-only",
+    "--reasoning-parser", "glm45",
+    "--tool-call-parser", "glm47",
+    "--enable-auto-tool-choice",
+"""
+
+
+@pytest.fixture
+def layout(tmp_path):
+    return Layout(tmp_path / "node")
+
+
+@pytest.fixture
+def plan(layout, tmp_path, monkeypatch):
+    monkeypatch.setattr("sparkfleet.artifacts.origin.cache_dir", lambda name: tmp_path)
+    monkeypatch.setattr("sparkfleet.artifacts.upload.ssh_command", lambda node: [])
+    # On a node, what a plan has read from the Hub ends with the agent.
+    monkeypatch.setattr("sparkfleet_runtime.node.transfer.hub._read", {})
+
+    def answer(node, function, *args):
+        if function is gpu.usage:
+            return gpu.Usage(total=MEMORY, available=MEMORY, ours=0, others=[])
+        sent = wire.decode(wire.encode({"args": args}))["args"]
+        return wire.decode(wire.encode({"result": function(layout, *sent)}))["result"]
+
+    def make(model, roles=(artifacts.model, artifacts.sync, preflight.capacity), **settings):
+        made = Plan(answer, model=model and str(model), **settings)
+        addresses = {node.name: node.facts["ssh_address"] for node in made.cluster.nodes}
+        made.run.items += [StagedRelease(made.cluster, "release"), Network(made.cluster, addresses, {})]
+        for node in made.cluster.nodes:
+            node.facts |= {"memory_total": MEMORY, "disk_free": 1 << 50, "login_home": str(tmp_path)}
+        for role in roles:
+            made.of(role)
+        made.model = model_of(made.run, made.cluster)
+        made.launch = launch_of(made.run, made.cluster, "artifact")
+        return made
+
+    return make
+
+
+@contextmanager
+def hub(folder):
+    """Yields the settings that name `folder` on a mock Hub, and a function that lists the files it sent."""
+    log = folder.with_name("requests")
+    command = [sys.executable, mock_hub.__file__, "127.0.0.1", folder, log]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
+        settings = {
+            "model": f"hf://{mock_hub.REPOSITORY}",
+            "model_revision": mock_hub.REVISION,
+            "hub_endpoint": server.stdout.readline().strip(),
+            "hub_token": mock_hub.TOKEN,
+        }
+        yield settings, lambda: {json.loads(line)["file"] for line in log.read_text().splitlines()} - {None}
+
+
+@pytest.fixture
+def old_stack(tmp_path):
+    folder = shutil.copytree(PROJECT / "inventories/stacks", tmp_path / "stacks")
+    text = (folder / "gb10.toml").read_text()
+    (folder / "gb10.toml").write_text(text.replace("args = [\n", f"args = [\n{OLD_ARGUMENTS}"))
+    return load_stack(folder / "gb10.toml")
+
+
+def test_a_plain_model_is_launched_without_the_plugin_or_glms_flags(plan, tmp_path):
+    planned = plan(write_plain(tmp_path / "llama"), engine_args="--max-model-len 100")
+    assert planned.problems == ""
+    assert planned.launch["served_name"] == "llama"
+    stack = planned.cluster.stack.engine.args
+    assert planned.launch["args"] == ["--max-model-len", "auto", *stack, "--max-model-len", "100"]
+    assert not any("glm" in word or "fp8" in word for word in stack)
+    assert plan(tmp_path / "llama", served_name="mine").launch["served_name"] == "mine"
+
+
+def test_a_deploy_that_lists_only_the_sync_still_knows_the_model(plan, tmp_path):
+    planned = plan(write_plain(tmp_path / "llama"), roles=[artifacts.sync])
+    assert planned.launch["served_name"] == "llama"
+
+
+@pytest.mark.parametrize("model", [None, "/path/to/GLM-5.3-Flash-EXL3"])
+def test_hosts_are_prepared_without_a_model_but_nothing_is_synced(plan, model):
+    planned = plan(model, roles=[artifacts.model])
+    assert planned.problems == "" and planned.model.assumed
+    assert "no usable model" in planned.items(Note)[0].text
+    assert ("no such folder" if model else "Set sparkfleet_model") in planned.of(artifacts.sync).problems
+
+
+def test_looking_at_a_model_hashes_nothing(plan, tmp_path, monkeypatch):
+    monkeypatch.setattr(survey, "sha256", lambda path: pytest.fail(f"hashed {path}"))
+    assert plan(write_plain(tmp_path / "llama"), roles=[artifacts.model]).model.served_name == "llama"
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"num_attention_heads": 9, "num_key_value_heads": 3}, "9 attention heads do not divide among 4"),
+        ({"num_attention_heads": None, "n_head": 25}, "25 attention heads"),
+        ({"num_attention_heads": 12, "num_key_value_heads": 3}, "3 key-value heads"),
+        ({"num_attention_heads": 12, "num_key_value_heads": 6}, "6 key-value heads"),
+        ({"text_config": {"num_attention_heads": 14}}, "14 attention heads"),
+        ({"linear_num_value_heads": 6}, "6 linear attention heads"),
+        ({"model_type": None}, "names no model_type"),
+        ({"tokenizer": False}, "no tokenizer"),
+    ],
+)
+def test_refusals(plan, tmp_path, config, reason):
+    planned = plan(write_plain(tmp_path / "model", **config))
+    assert reason in planned.problems
+    assert planned.changes() == []
+
+
+@pytest.mark.parametrize("heads", [1, 2, 8])
+def test_key_value_heads_that_ranks_can_share(plan, tmp_path, heads):
+    assert plan(write_plain(tmp_path / "model", num_key_value_heads=heads)).problems == ""
+
+
+def test_a_model_that_cannot_fit_is_refused_before_it_is_hashed(plan, tmp_path):
+    planned = plan(write_huge(tmp_path / "model", 600 * GIB))
+    (line,) = planned.problems.splitlines()
+    assert "150.0 GiB" in line and "120.0 GiB" in line
+    assert planned.checks == {"memory"}
+
+
+def test_the_cache_and_a_drafter_count_towards_memory(plan, tmp_path, monkeypatch):
+    monkeypatch.setattr(survey, "sha256", lambda path: f"{path.stat().st_size:064}")
+    model, drafter = write_huge(tmp_path / "model", 390 * GIB), write_huge(tmp_path / "drafter", 20 * GIB)
+    assert plan(model).problems == ""
+    assert "a rank needs 122.5 GiB" in plan(model, drafter=str(drafter)).problems
+
+
+def test_the_mtp_layer_counts_towards_memory(plan, tmp_path):
+    model = synthesize(tmp_path / "model", mtp="bf16", **SMALL)
+    # The cache leaves room for the weights alone, beside 4 GiB of activations.
+    cache = f"--kv-cache-memory-bytes {MEMORY - 4 * GIB - plan(model).model.rank_bytes}"
+    assert plan(model, engine_args=cache, drafter="none").checks == set()
+    assert plan(model, engine_args=cache).checks == {"memory"}
+
+
+@pytest.fixture
+def small_stack(tmp_path, monkeypatch):
+    """Its vLLM has classes of its own for one model, in tables of the real one's form."""
+    monkeypatch.setenv("SPARKFLEET_CACHE", str(tmp_path / "cache"))
+    tables = {
+        "vllm/transformers_utils/config.py": 'CONFIGS = dict(\n    known="KnownConfig",\n)\n',
+        "vllm/model_executor/models/registry.py": 'MODELS = {"KnownForCausalLM": ("known", "Known")}\n',
+    }
+    return load_stack(
+        write_stack(tmp_path / "stack", [write_wheel(tmp_path / "stack", "vllm", "1.0", tables)])
+    )
+
+
+def test_remote_code_must_be_allowed(plan, tmp_path, small_stack):
+    model = write_plain(tmp_path / "model", model_type="novel", auto_map=OWN_CODE)
+    refused = plan(model, stack=small_stack)
+    assert "'novel'" in refused.problems and "sparkfleet_trust_remote_code" in refused.problems
+    for allowing in ({"trust_remote_code": True}, {"engine_args": "--trust_remote_code"}):
+        allowed = plan(model, stack=small_stack, **allowing)
+        assert allowed.problems == ""
+        assert "--trust-remote-code" in " ".join(allowed.launch["args"]).replace("_", "-")
+
+
+def test_code_that_vllm_has_a_class_for_needs_no_trust(plan, tmp_path, small_stack):
+    config = {"model_type": "known", "auto_map": OWN_CODE}
+    model = write_plain(tmp_path / "model", architectures=["KnownForCausalLM"], **config)
+    planned = plan(model, stack=small_stack)
+    assert planned.problems == "" and "--trust-remote-code" not in planned.launch["args"]
+
+    with editing(model / "tokenizer_config.json") as tokenizer:
+        tokenizer |= {"tokenizer_class": "OwnTokenizer", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    assert "the tokenizer 'OwnTokenizer'" in plan(model, stack=small_stack).problems
+    write_plain(model, architectures=["NovelForCausalLM"], **config)
+    assert "the architecture 'NovelForCausalLM'" in plan(model, stack=small_stack).problems
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "architecture", "needed"),
+    [("phi3", "Phi3ForCausalLM", False), ("chatglm", "ChatGLMModel", False), ("novel", "Novel", True)],
+)
+def test_remote_code_against_the_real_tables(plan, tmp_path, model_type, architecture, needed):
+    model = write_plain(
+        tmp_path / "m", model_type=model_type, architectures=[architecture], auto_map=OWN_CODE
+    )
+    planned = plan(model, stack=load_stack(PROJECT / "inventories/stacks/sandbox.toml"))
+    assert ("remote code" in planned.problems) == needed
+
+
+def test_a_stack_with_glms_flags_serves_glm_and_refuses_other_models(plan, tmp_path, old_stack):
+    planned = plan(synthesize(tmp_path / "glm", **SMALL), stack=old_stack)
+    assert planned.problems == ""
+    assert planned.launch["args"][-len(old_stack.engine.args) :] == list(old_stack.engine.args)
+    problems = plan(write_plain(tmp_path / "llama"), stack=old_stack).problems
+    assert str(old_stack.path) in problems
+    assert all(flag in problems for flag in OLD_ARGUMENTS.split('"') if flag.startswith("--"))
+
+
+def test_a_drafter_needs_no_tokenizer_and_is_known_before_the_sync(plan, tmp_path):
+    model = synthesize(tmp_path / "glm", **SMALL)
+    drafter = write_plain(tmp_path / "drafter", tokenizer=False, sharded=False, block_size=8)
+    planned = plan(model, roles=[artifacts.model], drafter=str(drafter))
+    known = planned.run.find(KnownDrafter, planned.cluster)
+    assert known.config["block_size"] == 8
+    assert known.identify() == identify(survey.survey(str(drafter), None)["files"])
+    planned.of(artifacts.sync)
+    assert (planned.problems, planned.items(Note)) == ("", [])
+    assert f"verify and complete {known.identify()}" in planned.changes()[-1]
+
+
+def test_a_bad_drafter_is_refused_by_its_setting(plan, tmp_path):
+    model = synthesize(tmp_path / "glm", **SMALL)
+    for drafter, reason in {
+        tmp_path / "nothing": "no such folder",
+        model: "set sparkfleet_drafter to mtp",
+        write_plain(tmp_path / "odd", num_attention_heads=9): "9 attention heads",
+    }.items():
+        problems = plan(model, drafter=str(drafter)).problems
+        assert problems.startswith("sparkfleet_drafter") and reason in problems
+
+
+def test_a_hub_model_is_known_from_its_small_files(plan, layout, tmp_path):
+    folder = write_plain(tmp_path / "repository")
+    needed = len(hashes(folder))
+    add_other_formats(folder)
+    with hub(folder) as (settings, sent):
+        planned = plan(**settings)
+    assert planned.problems == ""
+    assert planned.launch["served_name"] == mock_hub.REPOSITORY
+    assert planned.model.rank_bytes == sum((folder / shard).stat().st_size for shard in SHARDS) // 4
+    assert planned.changes()[0].startswith(f"copy {needed} files")
+    assert sent() == {"config.json", INDEX, "tokenizer_config.json"}
+    assert not layout.root.exists()
+
+
+@pytest.mark.parametrize("mtp", ["bf16", "exl3", None])
+def test_the_mtp_layer_of_a_hub_artifact_is_known_from_its_index(plan, tmp_path, mtp):
+    with hub(synthesize(tmp_path / "repository", "unsliced", mtp=mtp, **SMALL)) as (settings, _):
+        model = plan(**settings).model
+    assert (model.exl3, model.mtp_experts) == (True, mtp)
+
+
+def stock_conversion(folder):
+    root = synthesize(folder, "unsliced", **SMALL)
+    rename_tensors(root, lambda name: name.replace("lm_head.weight", "lm_head.trellis"))
+
+
+@pytest.mark.parametrize(
+    ("write", "reason"),
+    [
+        (lambda folder: write_plain(folder, num_attention_heads=9), "9 attention heads"),
+        (lambda folder: (write_plain(folder) / SHARDS[0]).unlink(), f"{SHARDS[0]}: the file is missing"),
+        (lambda folder: (write_plain(folder) / "config.json").unlink(), "config.json: the file is missing"),
+        (lambda folder: (write_plain(folder, sharded=False) / "model.safetensors").unlink(), "no weights"),
+        (stock_conversion, "stock ExLlamaV3"),
+    ],
+)
+def test_a_hub_model_is_refused_in_the_plan(plan, tmp_path, write, reason):
+    write(tmp_path / "repository")
+    with hub(tmp_path / "repository") as (settings, sent):
+        assert reason in plan(**settings).problems
+    assert not any(name.endswith(".safetensors") for name in sent())
+
+
+def test_a_hub_note_without_a_summary_is_completed_from_the_nodes_copy(plan, layout, tmp_path):
+    folder = synthesize(tmp_path / "repository", mtp="bf16", **SMALL)
+    files = {path: [(folder / path).stat().st_size, digest] for path, digest in hashes(folder).items()}
+    (shutil.copytree(folder, layout.artifact(identify(files))) / MARK).touch()
+    with hub(folder) as (settings, _):
+        name = f"{settings['model']}@{settings['model_revision']}"
+        origins.remember(layout, name, {"version": 1, "files": files, "rank_bytes": 1, "warnings": []})
+        planned = plan(**settings)
+    assert (planned.problems, planned.model.mtp_experts) == ("", "bf16")
+    assert planned.run.find(StagedArtifact, planned.cluster).identify() == identify(files)
+    assert not folder.with_name("requests").exists()
