@@ -135,6 +135,9 @@ def test_looking_at_a_model_hashes_nothing(plan, tmp_path, monkeypatch):
         ({"text_config": {"num_attention_heads": 14}}, "14 attention heads"),
         ({"linear_num_value_heads": 6}, "6 linear attention heads"),
         ({"model_type": None}, "names no model_type"),
+        ({"num_attention_heads": "9"}, "num_attention_heads as '9'"),
+        ({"num_hidden_layers": 6.0}, "num_hidden_layers as 6.0"),
+        ({"architectures": ["BertForMaskedLM"]}, "generates no text"),
         ({"tokenizer": False}, "no tokenizer"),
     ],
 )
@@ -142,6 +145,16 @@ def test_refusals(plan, tmp_path, config, reason):
     planned = plan(write_plain(tmp_path / "model", **config))
     assert reason in planned.problems
     assert planned.changes() == []
+
+
+@pytest.mark.parametrize("name", ["config.json", INDEX, "tokenizer_config.json"])
+def test_a_file_that_vllm_could_not_read_is_refused_before_the_copy(plan, tmp_path, name):
+    model = write_plain(tmp_path / "model")
+    text = (model / name).read_text()
+    (model / name).write_text(text, newline="\r\n")
+    assert plan(model).problems == ""
+    (model / name).write_text(text, encoding="utf-8-sig")
+    assert f"{name}: starts with a byte order mark" in plan(model).problems
 
 
 @pytest.mark.parametrize("heads", [1, 2, 8])

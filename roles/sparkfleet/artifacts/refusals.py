@@ -11,6 +11,18 @@ from sparkfleet.release.launch import TRUST, own_arguments
 from sparkfleet.release.plan import Cluster, Problem
 from sparkfleet.site import engine_flags
 from sparkfleet_runtime.artifact.config import CONFIG
+from sparkfleet_runtime.artifact.integrity import MARKED
+
+# How transformers ends the names of classifiers and encoders. The check `engine` catches any others.
+_NOT_GENERATING = (
+    "Classification",
+    "ForMaskedLM",
+    "ForQuestionAnswering",
+    "EmbeddingModel",
+    "RewardModel",
+    "BertModel",
+    "RobertaModel",
+)
 
 
 def of_model(cluster: Cluster, origin: Origin, model: Model) -> Iterator[Problem]:
@@ -69,6 +81,15 @@ def _plain_reasons(cluster: Cluster, origin: Origin) -> Iterator[str]:
     model_type = config.get("model_type")
     if not (isinstance(model_type, str) and model_type):
         yield f"{CONFIG} names no model_type. Name a model in the format of transformers."
+    for name, value in sizes.misspelt(config).items():
+        yield f"{CONFIG} gives {name} as {value!r:.80}. Write it as an integer, without quotes or a point."
+    yield from (warning for warning in origin.warnings if warning.endswith(MARKED))
+    architectures = config.get("architectures")
+    if isinstance(architectures, list) and architectures and str(architectures[0]).endswith(_NOT_GENERATING):
+        yield (
+            f"{architectures[0]!r:.80} generates no text, and a deploy is proved and watched by its "
+            "completions. Choose a causal language model."
+        )
     if not origin.summary["tokenizer"] and "--tokenizer" not in given:
         yield "it has no tokenizer. Add the model's, or name one with --tokenizer in sparkfleet_engine_args."
     if not _trusts(cluster) and (part := remote_code.needed_for(origin.summary, cluster)):

@@ -20,3 +20,10 @@ def size(config: dict[str, Any], names: tuple[str, ...]) -> int | None:
         if is_count(value) and value > 0:
             return value
     return None
+
+
+def misspelt(config: dict[str, Any]) -> dict[str, str | float]:
+    """Counts that are written as text or with a point, which vLLM would fail on."""
+    text = text_section(config)
+    names = (*LAYERS, *HEADS, *KEY_VALUE_HEADS, *LINEAR_HEADS)
+    return {name: text[name] for name in names if isinstance(text.get(name), str | float)}

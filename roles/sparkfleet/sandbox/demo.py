@@ -10,13 +10,18 @@ from pathlib import Path
 
 import click
 
+from sparkfleet.models import glm
 from sparkfleet.sandbox import machine, supplies
 from sparkfleet.sandbox.instance import Sandbox
 from sparkfleet_runtime.errors import SparkfleetError
 
 _URL = "http://127.0.0.1:8000/v1/chat/completions"
 _PROMPT = "Hello!"
-_REQUEST = {"model": "glm-5.3-flash", "messages": [{"role": "user", "content": _PROMPT}], "max_tokens": 16}
+_REQUEST = {
+    "model": glm.FAMILY.served_name,
+    "messages": [{"role": "user", "content": _PROMPT}],
+    "max_tokens": 16,
+}
 
 
 def run_demo(sandbox: Sandbox) -> None:

@@ -21,6 +21,9 @@ from sparkfleet_runtime.artifact.index import INDEX, Index
 from sparkfleet_runtime.artifact.manifest import Claim, Published
 
 NO_TOKENIZER = "There is no tokenizer. To serve, add the model's or give vLLM --tokenizer."
+MARKED = (
+    "starts with a byte order mark, which transformers cannot read. To serve, save it as UTF-8 without one."
+)
 _TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 _SERVING_JSON = (_TOKENIZER, TOKENIZER_CONFIG, "generation_config.json", "processor_config.json")
 CHAT_TEMPLATE = "chat_template.jinja"
@@ -81,9 +84,16 @@ def check_serving_files(root: Path, problems: list[str], warnings: list[str]) ->
         with collecting(problems):
             if name in _SERVING_JSON:
                 read_object(root, name, unique=False)
-            with opened(root, name) as (file, _):
-                if name != CHAT_TEMPLATE and file.read(3) == codecs.BOM_UTF8:
-                    warnings.append(
-                        f"{name}: starts with a byte order mark, which transformers cannot read. "
-                        "To serve, save it as UTF-8 without one."
-                    )
+            if _starts_with_mark(root, name) and name != CHAT_TEMPLATE:
+                warnings.append(f"{name}: {MARKED}")
+
+
+def check_index_encoding(root: Path, warnings: list[str]) -> None:
+    """For a plain model, whose index is read by vLLM and not by our loader."""
+    if exists(root, INDEX) and _starts_with_mark(root, INDEX):
+        warnings.append(f"{INDEX}: {MARKED}")
+
+
+def _starts_with_mark(root: Path, name: str) -> bool:
+    with opened(root, name) as (file, _):
+        return file.read(3) == codecs.BOM_UTF8

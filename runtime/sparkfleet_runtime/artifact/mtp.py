@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from sparkfleet_runtime.artifact.config import CONFIG, TP_SIZE, Config
 from sparkfleet_runtime.artifact.files import ArtifactError, show
+from sparkfleet_runtime.artifact.glm import MODEL_TYPES
 from sparkfleet_runtime.artifact.index import INDEX, Index, layer_prefix
 from sparkfleet_runtime.artifact.layer import LayerReader
 from sparkfleet_runtime.artifact.retained import read_retained
@@ -56,7 +57,8 @@ class Mtp(NamedTuple):
     faulty: bool = False  # some of the layer is there
 
 
-_UNDECLARED = Mtp(None, absence=f"{CONFIG} declares no MTP layer that vLLM drafts with")
+_DECLARATION = f"num_nextn_predict_layers of 1, and the model_type {MODEL_TYPES[0]}"
+_UNDECLARED = Mtp(None, absence=f"{CONFIG} declares no MTP layer (vLLM needs {_DECLARATION})")
 _LEFT_OUT = Mtp(None, absence="the artifact leaves out the MTP layer")
 
 

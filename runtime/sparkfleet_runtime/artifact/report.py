@@ -16,7 +16,12 @@ from sparkfleet_runtime.artifact.contents import FolderContents
 from sparkfleet_runtime.artifact.files import AGAIN, ArtifactError, collecting, exists
 from sparkfleet_runtime.artifact.folder import Artifact, require_folder
 from sparkfleet_runtime.artifact.index import INDEX, Index
-from sparkfleet_runtime.artifact.integrity import check_claims, check_coverage, check_serving_files
+from sparkfleet_runtime.artifact.integrity import (
+    check_claims,
+    check_coverage,
+    check_index_encoding,
+    check_serving_files,
+)
 from sparkfleet_runtime.artifact.layer import LayerReader
 from sparkfleet_runtime.artifact.listings import state_problem
 from sparkfleet_runtime.artifact.manifest import read_published, size_on_disk
@@ -63,6 +68,7 @@ def check(root: str | os.PathLike[str], deep: bool = False) -> Report:
         else:
             report.rank_bytes = check_weights(contents, report.problems) // TP_SIZE
             check_serving_files(folder, report.problems, report.warnings)
+            check_index_encoding(folder, report.warnings)
     except ArtifactError as error:
         report.problems.append(str(error))
     published = read_published(folder, report.problems)
