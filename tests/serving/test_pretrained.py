@@ -97,3 +97,12 @@ def test_only_what_vllm_loads_is_on_the_nodes(fleet):
 def test_a_rerun_and_the_status_need_no_hub(fleet):
     assert "No changes." in fleet.deploy("serve").stdout
     assert "endpoint: healthy" in fleet.deploy("status").stdout
+
+
+def test_an_upgrade_from_a_folder_of_the_same_files_is_proved(fleet, snapshot):
+    before = fleet.state()["current"]
+    upgraded = fleet.deploy("upgrade", model=str(snapshot), engine_args="--max-model-len 256")
+    assert "Logprobs are within" in upgraded.stdout
+    after = fleet.state()["current"]
+    assert (after["artifact"], after["served_name"]) == (before["artifact"], GPT2)
+    assert fleet.request({"model": GPT2, "prompt": "Hi", "max_tokens": 1}, timeout=60)
