@@ -3,6 +3,7 @@
 It fails as vLLM does: every step needs all ranks, a lost rank makes requests hang while /health stays 200,
 and no rank can rejoin. STANDIN_FAULT is `crash` (rank 2 dies as it starts), `hang` or `wrong`.
 STANDIN_FLAWS holds words: `nan-int8` spoils padded batches in 8 bits, and `idle-drafter` never drafts.
+In 8 bits one logprob of one prompt moves far, as when rounding sends a token to another expert.
 """
 
 import argparse
@@ -105,11 +106,15 @@ class Engine:
         count, prompt = request["max_tokens"], request.get("prompt", "")
         batch = len(prompt) if isinstance(prompt, list) and not isinstance(prompt[0], int) else 1
         best = -3.0 if FAULT == "wrong" else -0.2
-        if "nan-int8" in FLAWS and self.options.quantization.endswith("int8") and batch == 3:
+        eight_bits = (self.options.quantization or "").endswith("int8")
+        if eight_bits and "nan-int8" in FLAWS and batch == 3:
             best = float("nan")
+        chosen = [best] * count
+        if eight_bits and str(prompt).startswith("def "):
+            chosen[0] -= 0.9
         logprobs = {
-            "token_logprobs": [best] * count,
-            "top_logprobs": [{"token_id:1": best, "token_id:2": -4.0}] * count,
+            "token_logprobs": chosen,
+            "top_logprobs": [{"token_id:1": logprob, "token_id:2": -4.0} for logprob in chosen],
         }
         reply = {"choices": [{"text": version("vllm"), "logprobs": logprobs}] * batch}
         # One at a time, so that a probe waits behind a long request.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sparkfleet.serving.proof import distance
+from sparkfleet.serving.proof import distance, typical_distance
 from sparkfleet.serving.upkeep import kept
 from sparkfleet.serving.wording import settings_diff
 from sparkfleet_runtime.errors import SparkfleetError
@@ -10,6 +10,8 @@ from sparkfleet_runtime.node import state
 from sparkfleet_runtime.node.layout import Layout
 
 SURE = {"a": -0.1, "b": -3.0}
+FLIPPED = {"a": -1.0, "b": -1.5}
+OTHER = {"x": -0.1}
 TIED = {"a": -0.69, "b": -0.7}
 
 
@@ -25,6 +27,20 @@ TIED = {"a": -0.69, "b": -0.7}
 )
 def test_distance_between_answers(old, new, expected):
     assert distance([old], [new]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("new", "expected"),
+    [
+        ([[SURE, SURE, FLIPPED], [FLIPPED, SURE, SURE], [SURE] * 3], 0.3),
+        ([[OTHER], [SURE] * 3, [SURE] * 3], 0),
+        ([[FLIPPED] * 3, [FLIPPED] * 3, [SURE] * 3], 0.9),
+        ([[SURE, SURE, OTHER], [SURE, SURE, OTHER], [SURE] * 3], 100 / 3),  # as after a rejected draft
+        ([[OTHER]] * 3, 100),
+    ],
+)
+def test_the_typical_distance_passes_over_a_stray_token_and_not_over_a_fault(new, expected):
+    assert typical_distance([[SURE] * 3] * 3, new) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("keep", "expected"), [(0, "cp"), (1, "cp"), (2, "cpx"), (9, "cpxyz")])

@@ -1,9 +1,11 @@
 """Real vLLM at TP4 on four bare hosts. The tests share one cluster, and each leaves it serving."""
 
 import json
+import re
 
 import pytest
 
+from sparkfleet.serving.proof import distance
 from tests.plugin.dense import greedy
 from tests.serving.fleet import HOSTS, Fleet, stack_with
 
@@ -61,13 +63,17 @@ def test_a_killed_rank_is_healed_without_the_controller(fleet):
     assert fleet.request(timeout=60)
 
 
-def test_a_good_upgrade_is_proved(fleet, tmp_path):
-    before = fleet.state()["current"]["release"]
-    fleet.use(stack=stack_with(tmp_path, NOTE))
-    assert "Logprobs are within" in fleet.deploy("upgrade").stdout
+def test_an_upgrade_to_8_bits_is_proved_and_can_be_rolled_back(fleet, tmp_path):
+    before = fleet.state()["current"]
+    said = fleet.deploy("upgrade", stack=stack_with(tmp_path, NOTE), dense_bits=8).stdout
+    moved = float(re.search(r"Logprobs are within (\S+) of", said)[1])
+    assert moved > 1e-3, "the weights were not rounded"
     state = fleet.state()
-    assert state["previous"]["release"] == before != state["current"]["release"]
-    assert fleet.request(timeout=60)
+    assert state["previous"]["release"] == before["release"] != state["current"]["release"]
+    assert state["current"]["speedups"] == ["8 bits"]
+
+    fleet.deploy("rollback")
+    assert distance(before["answers"], fleet.state()["current"]["answers"]) < 1e-3
 
 
 def test_a_patch_that_kills_the_engine_is_caught_early_or_else_undone(fleet, tmp_path):

@@ -1,8 +1,9 @@
 """Whether a deployment serves, and answers as the last one did."""
 
 import math
+import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import gevent
 
@@ -37,15 +38,30 @@ def prove(nodes: Sequence[Node], deployment: Deployment, policy: Policy) -> list
 
 def distance(old: Sequence[Answer], new: Sequence[Answer]) -> float:
     """How far the logprob of the old greedy choice has moved, at worst, over the steps that both share."""
-    worst = 0.0
+    return max((move for moves in _moves(old, new) for move in moves), default=0.0)
+
+
+def typical_distance(old: Sequence[Answer], new: Sequence[Answer]) -> float:
+    """The mean move in the middle prompt, for launches that round differently by design.
+
+    Rounding sends a token to another expert now and then, which moves that one logprob far. A fault moves
+    those of every prompt.
+    """
+    means = [statistics.fmean(moves) for moves in _moves(old, new) if moves]
+    return statistics.median_high(means) if means else 0.0
+
+
+def _moves(old: Sequence[Answer], new: Sequence[Answer]) -> Iterator[list[float]]:
+    """For each prompt, step by step."""
     for old_steps, new_steps in zip(old, new, strict=False):
+        moves = []
         for before, after in zip(old_steps, new_steps, strict=False):
             choice = max(before, key=before.__getitem__)
             moved = abs(before[choice] - after[choice]) if choice in after else _FAR
-            worst = max(worst, moved if math.isfinite(moved) else _FAR)
+            moves.append(moved if math.isfinite(moved) else _FAR)
             if max(after, key=after.__getitem__) != choice:
                 break  # after a near tie the two continue different texts
-    return worst
+        yield moves
 
 
 def _ask(head: Node, deployment: Deployment, policy: Policy) -> list[Answer] | SparkfleetError:

@@ -72,17 +72,20 @@ class Switch:
                 console.warn(f"{left} requests outlasted sparkfleet_drain_timeout and are cut off.")
 
     def _compare(self, old: Deployment, new: Deployment) -> None:
-        moved, allowed = (
-            proof.distance(old["answers"], new["answers"]),
-            self.cluster.settings.logprob_tolerance,
-        )
+        allowed = self.cluster.settings.logprob_tolerance
+        if old.get("speedups") == new.get("speedups"):
+            moved = proof.distance(old["answers"], new["answers"])
+            measure = ""
+        else:
+            moved = proof.typical_distance(old["answers"], new["answers"])
+            measure = " on average"
         if moved > allowed:
             raise SparkfleetError(
                 f"Release {new['release']} answers differently from {old['release']} on the same model: a "
-                f"logprob moved by {moved:.3g}, and sparkfleet_logprob_tolerance is {allowed:g}. "
+                f"logprob moved by {moved:.3g}{measure}, and sparkfleet_logprob_tolerance is {allowed:g}. "
                 "If that is meant, raise it for one run."
             )
-        console.say(f"    Logprobs are within {moved:.2g} of those before (allowed: {allowed:g})")
+        console.say(f"    Logprobs are within {moved:.2g} of those before{measure} (allowed: {allowed:g})")
 
     def _go_back(self, before: State, failed: Launch) -> str:
         """Returns where that has left the cluster."""
