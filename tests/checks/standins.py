@@ -57,7 +57,7 @@ def backend(faults, words):
         reasons.append(f"{name} is {'right' if ok else 'wrong'}")
         if ok:
             break
-    tuning = "wide" if name == "fused" else None
+    tuning = f"for {socket.gethostname()}" if name == "fused" else None
     return json.dumps(
         {"backend": name, "ok": ok, "error": None, "reason": "; ".join(reasons), "tuning": tuning}
     )

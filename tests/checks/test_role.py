@@ -69,8 +69,9 @@ def test_they_run_as_the_service_and_each_rank_takes_its_own_backend(fleet):
     assert [check[part] for part in ("uid", "limits", "env")] == [
         service[p] for p in ("uid", "limits", "env")
     ]
-    backends = [fleet.runs(host)[-1]["env"]["SPARKFLEET_BACKEND"] for host in HOSTS[1:]]
-    assert backends == ["exllamav3", "fused", "fused"]
+    variables = [fleet.runs(host)[-1]["env"] for host in HOSTS[1:]]
+    assert [found["SPARKFLEET_BACKEND"] for found in variables] == ["exllamav3", "fused", "fused"]
+    assert [found.get("SPARKFLEET_TUNING") for found in variables] == [None, "for spark-3", "for spark-4"]
 
     assert "No changes." in fleet.deploy("serve").stdout
     status = fleet.deploy("status").stdout

@@ -14,6 +14,7 @@ from tests.plugin.launches import gb10_launch
 
 GLM = assumed("cuda")
 BOTH = [speedups.DRAFTING, speedups.EIGHT_BITS]
+SHARED_INDICES = "index_share_for_mtp_iteration"
 
 
 def batches(*engine_args, names=BOTH):
@@ -29,6 +30,12 @@ def test_it_has_the_real_launchs_speedups_and_batch_limits():
         assert last_value(small, flag) == last_value(real, flag) is not None
     assert last_value(small, "--quantization") == launch.QUANTIZATION_INT8
     assert last_value(small, "--load-format") == launch.DUMMY_FORMAT
+
+
+def test_the_prefill_chunk_reaches_the_default_launch_and_the_check():
+    plain = gb10_launch()["args"]
+    for arguments in (plain, small_launch(GLM, plain, BOTH).args):
+        assert last_value(arguments, "--max-num-batched-tokens") == str(launch.PREFILL_CHUNK)
 
 
 def test_it_gets_the_flags_that_choose_kernels_and_no_others():
@@ -69,6 +76,18 @@ def test_the_mtp_layer_has_the_artifacts_form(form):
     config = small_launch(replace(GLM, mtp_experts=form), [], BOTH).subject["model"]
     assert (config[launch.DUMMY_MTP_EXPERTS], config["text_config"]["num_nextn_predict_layers"]) == (form, 1)
     assert launch.DUMMY_MTP_EXPERTS not in GLM.small.config
+
+
+@pytest.mark.parametrize(
+    ("model", "shared"),
+    [
+        (GLM, True),
+        (replace(GLM, assumed=False, config={"text_config": {SHARED_INDICES: True}}), True),
+        (replace(GLM, assumed=False, config={"text_config": {}}), False),
+    ],
+)
+def test_the_mtp_layer_shares_its_attention_indices_as_the_models_does(model, shared):
+    assert small_launch(model, [], BOTH).subject["model"]["text_config"][SHARED_INDICES] is shared
 
 
 def test_a_named_drafter_reads_layers_that_the_small_model_has():

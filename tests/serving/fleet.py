@@ -36,8 +36,8 @@ def stack_with(folder, text):
 
 
 class Fleet:
-    def __init__(self, lab, root="/opt/sparkfleet"):
-        self.lab, self.root = lab, root
+    def __init__(self, lab, root="/opt/sparkfleet", project=PROJECT):
+        self.lab, self.root, self.project = lab, root, project
         beyond = enumerate(lab.hosts[4:], start=4)
         self.clusters = {
             host.name: {"sparkfleet_cluster": f"lab{number // 4 + 1}"} for number, host in beyond
@@ -49,6 +49,7 @@ class Fleet:
             "variables": {f"sparkfleet_{key}": value for key, value in settings.items()},
             "host_variables": self.clusters,
             "stderr": stderr,
+            "cwd": self.project,
         }
         yes = ["-y"] if ask is None else []
         return self.lab.deploy(f"deploys/{name}.py", *yes, *args, check=check, input=ask or "", **options)

@@ -29,6 +29,7 @@ _KEPT = re.compile(
 _BATCH_LIMITS = ("max-num-seqs", "max-num-batched-tokens")
 # vLLM captures graphs for 1, 2, 4 and 8 requests, and pads the others.
 _BATCHES = (1, 2, 3, 5, 7)
+_SHARED_INDICES = "index_share_for_mtp_iteration"
 _TAPS = re.compile(r"(\w+_)?layer_ids")
 
 
@@ -54,8 +55,7 @@ def small_launch(
     if drafting and drafter_config:
         drafter = _fitted(drafter_config, text_section(config)["num_hidden_layers"])
     elif drafting:
-        text_section(config)["num_nextn_predict_layers"] = 1
-        config[DUMMY_MTP_EXPERTS] = model.mtp_experts
+        _add_mtp_layer(config, model)
 
     limits = _limits(small, serving)
     args = [*small.loading, *_kept(engine_flags.parse(serving))]
@@ -69,6 +69,15 @@ def small_launch(
     return SmallLaunch(
         args, Subject(model=config, drafter=drafter, workload=Workload(batches=batches, drafts=drafting))
     )
+
+
+def _add_mtp_layer(config: dict[str, Any], model: Model) -> None:
+    text = text_section(config)
+    text["num_nextn_predict_layers"] = 1
+    config[DUMMY_MTP_EXPERTS] = model.mtp_experts
+    # This key chooses how the later drafts attend. Without a model, the published one's value holds.
+    if not model.assumed:
+        text[_SHARED_INDICES] = bool(text_section(model.config).get(_SHARED_INDICES))
 
 
 def _limits(small: SmallModel, serving: Sequence[str]) -> dict[str, object]:

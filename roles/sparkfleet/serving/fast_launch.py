@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sparkfleet.release import speedups
+from sparkfleet.release.launch import model_of
 from sparkfleet.release.plan import Cluster, Run
 from sparkfleet.release.speedups import DRAFTING, EIGHT_BITS, OFF, Failures, Wish
+from sparkfleet.site.engine_flags import last_value
 from sparkfleet_runtime.node.checks.stamps import ENGINE
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.state import Launch
@@ -14,6 +16,7 @@ _QUANTISED = (
     "The attention, dense and shared-expert projections, the head and the drafter are quantised while "
     "loading, to int8 in groups of 64. Routers, norms, embeddings and mHC stay as stored."
 )
+_CHUNK = "--max-num-batched-tokens"
 _BY_NAME = {DRAFTING: "sparkfleet_drafter: mtp", EIGHT_BITS: "sparkfleet_dense_bits: 8"}
 
 
@@ -71,6 +74,17 @@ def describe(cluster: Cluster, choice: Choice, due: bool) -> Iterator[str]:
     if names and due:
         yield f"The check {ENGINE} tries {' and '.join(names)} first. What fails there is left out."
     yield from choice.absences()
+
+
+def held_chunk(run: Run, cluster: Cluster) -> Iterator[str]:
+    """A project's copy of an older stack sets the prefill chunk, and so hides the model's default."""
+    default = last_value(model_of(run, cluster).defaults, _CHUNK)
+    held = last_value(cluster.stack.engine.args, _CHUNK)
+    if default and held not in (None, default) and not last_value(cluster.settings.engine_args, _CHUNK):
+        yield (
+            f"The stack holds the prefill chunk at {held} tokens. To have this model's default of {default}, "
+            f"take {_CHUNK} out of {cluster.stack.path}."
+        )
 
 
 def remedy(launch: Launch, deployed: Launch | None) -> str:

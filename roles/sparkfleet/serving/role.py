@@ -55,6 +55,7 @@ def _serve(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
     launch = choice.launch
     yield from (Problem(None, None, refusal) for refusal in choice.wish.refusals)
     yield from map(Note, fast_launch.describe(cluster, choice, due))
+    yield from map(Note, fast_launch.held_chunk(run, cluster))
     yield from _speedup_cells(cluster, seen, choice)
     if not cluster.complete:
         yield from _part_of_a_cluster(cluster, seen, launch)

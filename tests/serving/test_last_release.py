@@ -1,0 +1,81 @@
+"""Simulated Sparks that the last release deployed, upgraded with no change to their project.
+
+That release's own code runs, out of git's history. tests/checks/test_older_node.py needs no history.
+The tests share one cluster, and run in order.
+"""
+
+import os
+import subprocess
+
+import pytest
+
+from sparkfleet.artifacts.synth import synthesize
+from sparkfleet.serving.switch import launch_part
+from tests.sandbox.lab import PROJECT
+from tests.serving.fleet import HOSTS, Fleet, standin_stack
+from tests.spark.simulation import P0, Sparks, switch
+
+LAST_RELEASE = "81a876b"
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    archive = subprocess.run(["git", "archive", LAST_RELEASE], cwd=PROJECT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"needs the commit {LAST_RELEASE} in git's history")
+    folder = tmp_path_factory.mktemp("last-release")
+    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def fleet(project, new_module_lab, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sparks")
+    fleet = Fleet(Sparks(new_module_lab, folder, fabric=switch, dgx_os=True).lab, project=project)
+    for host in HOSTS:
+        fleet.lab.cut(host, *P0)
+    gb10 = (project / "inventories/stacks/gb10.toml").read_text()
+    engine = gb10[gb10.index("\n[engine]") :]
+    fleet.use(
+        stack=str(standin_stack(folder, fleet.lab.wheelhouse, device="cuda", tables=engine)),
+        model=str(synthesize(folder / "model", experts=8, mtp="bf16")),
+        skip_checks=["backend", "all-reduce"],
+    )
+    old_code = {"PYTHONPATH": f"{project / 'roles'}{os.pathsep}{project / 'runtime'}"}
+    fleet.lab.deploy("deploys/serve.py", "-y", cwd=project, env=old_code)
+    fleet.old = fleet.state()["current"]
+    assert "speedups" not in fleet.old, "this version ran in the last one's place"
+    return fleet
+
+
+def command_line(fleet):
+    return fleet.lab.on("spark-3", "cat", f"/proc/{fleet.pids()[2]}/cmdline").stdout.split("\0")[:-1]
+
+
+def test_a_fast_launch_that_answers_wrongly_fails_its_proof(fleet):
+    failed = fleet.deploy("upgrade", engine_env={"STANDIN_FAULT": "wrong"}, check=False)
+    assert failed.returncode == 1
+    assert "a logprob moved by 2.8 on average" in failed.stdout
+    assert "The launch that failed adds drafting and 8 bits" in failed.stdout
+    assert f"went back to release {fleet.old['release']}, which serves again" in failed.stdout
+    assert fleet.state()["current"] == fleet.old
+
+
+def test_the_upgrade_brings_drafting_and_8_bits_and_passes_its_proof(fleet):
+    said = fleet.deploy("upgrade").stdout
+    assert "The model's own MTP layer drafts tokens" in said
+    assert "to int8 in groups of 64" in said
+    assert "The stack holds the prefill chunk at 2048 tokens" in said
+    assert "Logprobs are within" in said
+    assert {"--speculative-config", "sparkfleet_exl3_int8"} <= set(command_line(fleet))
+    assert fleet.state()["previous"] == fleet.old
+    assert fleet.deploy("status").stdout.count("  drafting, 8 bits  ") == len(HOSTS)
+
+
+def test_it_is_rolled_back_to_the_launch_that_the_last_release_made(fleet):
+    fleet.deploy("rollback")
+    assert [launch_part(fleet.state(host)["current"]) for host in HOSTS] == [launch_part(fleet.old)] * 4
+    words = command_line(fleet)
+    assert fleet.old["release"] in words[0]
+    assert words[words.index("--headless") + 1 :] == fleet.old["args"]
+    assert fleet.version() == "1.0"
