@@ -1,5 +1,6 @@
 """Which speed-ups a launch gets: from the settings, the model and the check's verdict."""
 
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -13,12 +14,14 @@ from sparkfleet.release.values import KnownModel
 from sparkfleet.serving import fast_launch
 from sparkfleet.site.host_settings import read_settings
 from sparkfleet.site.settings import Settings
+from sparkfleet.site.stack import load_stack
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import releases
 from sparkfleet_runtime.node.checks import stamps, unit
 from sparkfleet_runtime.node.layout import Layout
-from sparkfleet_runtime.plugin.launch import QUANTIZATION_INT8
+from sparkfleet_runtime.plugin.launch import PREFILL_CHUNK, QUANTIZATION_INT8
 from tests.plugin.launches import ADDRESSES, gb10_run
+from tests.plugin.official import STACKS
 
 BOTH = [DRAFTING, EIGHT_BITS]
 PLAIN = {"exl3": False, "mtp_experts": None}
@@ -127,6 +130,25 @@ def test_a_check_that_cannot_run_takes_nothing_from_the_launch_that_serves():
     for other in ("release", "artifact"):
         assert speedups_in(choice(None, serving | {other: "older"}).launch) == []
     assert speedups_in(choice({EIGHT_BITS: "x"}, serving).launch) == [DRAFTING]
+
+
+@pytest.mark.parametrize(
+    ("in_the_stack", "in_the_settings", "named"),
+    [(None, None, False), (PREFILL_CHUNK, None, False), (512, None, True), (512, 1024, False)],
+)
+def test_a_stack_that_hides_the_default_prefill_chunk_is_named(
+    tmp_path, in_the_stack, in_the_settings, named
+):
+    shutil.copy(STACKS / "gb10.lock", tmp_path)
+    flag = f'"--max-num-batched-tokens={in_the_stack}",' if in_the_stack else ""
+    text = (STACKS / "gb10.toml").read_text().replace("args = [", f"args = [{flag}")
+    (tmp_path / "gb10.toml").write_text(text)
+    run = run_of([], engine_args=f"--max-num-batched-tokens {in_the_settings}" if in_the_settings else "")
+    cluster = replace(run.clusters[0], stack=load_stack(tmp_path / "gb10.toml"))
+    lines = list(fast_launch.held_chunk(run, cluster))
+    assert [f"at 512 tokens. To have this model's default of {PREFILL_CHUNK}" in line for line in lines] == [
+        True
+    ] * named
 
 
 class Scripted:
