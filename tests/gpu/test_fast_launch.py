@@ -125,4 +125,4 @@ def test_an_upgrade_to_the_default_launch_passes_its_proof(clusters):
     proof = pytest.importorskip("sparkfleet.serving.proof")
     settings = pytest.importorskip("sparkfleet.site.settings")
     new, old = (api.answers(cluster.layout, cluster.launch, 300) for cluster in clusters)
-    assert proof.distance(old, new) <= settings.Settings().logprob_tolerance
+    assert proof.typical_distance(old, new) <= settings.Settings().logprob_tolerance

@@ -4,11 +4,13 @@ import asyncio
 from unittest.mock import AsyncMock, MagicMock, patch
 
 import httpx
+import numpy as np
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import EngineCoreClient
+from vllm.v1.outputs import LogprobsLists
 
 from tests.plugin.inside import configure, parse
 
@@ -32,8 +34,10 @@ def _core():
     outputs = asyncio.Queue()
 
     async def answer(request):
-        tokens = [7] * request.sampling_params.max_tokens
-        output = EngineCoreOutput(request.request_id, tokens, finish_reason=FinishReason.LENGTH)
+        count = request.sampling_params.max_tokens
+        # Each row has the sampled token, then the likeliest.
+        logprobs = LogprobsLists(np.full((count, 2), 7), np.full((count, 2), -1.0), np.ones(count, int))
+        output = EngineCoreOutput(request.request_id, [7] * count, logprobs, finish_reason=FinishReason.LENGTH)
         await outputs.put(EngineCoreOutputs(outputs=[output]))
 
     core = AsyncMock(add_request_async=answer, get_output_async=outputs.get, shutdown=MagicMock())

@@ -36,6 +36,7 @@ def configure(arguments):
 
 def summary(config):
     parallel, cache, scheduler = config.parallel_config, config.cache_config, config.scheduler_config
+    drafting = config.speculative_config
     return {
         "method": [config.model_config.quantization, config.load_config.load_format],
         "parallel": [
@@ -47,5 +48,7 @@ def summary(config):
             *(cache.gpu_memory_utilization, cache.kv_cache_memory_bytes, cache.cache_dtype),
             *(config.model_config.max_model_len, scheduler.max_num_seqs, scheduler.max_num_batched_tokens),
         ],
+        "drafting": drafting
+        and [drafting.method, drafting.num_speculative_tokens, drafting.num_speculative_tokens_per_batch_size],
         "text": config.model_config.hf_text_config.to_dict(),
     }

@@ -119,6 +119,7 @@ def _drafting_passes(drafter, experts, states):
 
 def _no_kernels():
     backend = MagicMock()
+    backend.get_name.return_value = "FLASH_ATTN"
     backend.get_impl_cls()().configure_mock(
         dcp_world_size=1, use_shardq=False, uses_amx_bmm=False, q_pad_num_heads=None
     )

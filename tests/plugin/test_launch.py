@@ -7,14 +7,17 @@ from unittest.mock import patch
 import pytest
 
 from sparkfleet.artifacts.synth import synthesize
-from sparkfleet.checks.small_model import SMALL_MODELS
-from sparkfleet.release import index
+from sparkfleet.checks.small_launch import small_launch
+from sparkfleet.models import assumed
+from sparkfleet.release import index, speedups
 from sparkfleet.site.lock import load_lock
 from sparkfleet.site.stack import load_stack
-from sparkfleet_runtime.node.checks import engine
+from sparkfleet_runtime.node.checks import workload
 from sparkfleet_runtime.node.checks.probes import NCCL_LOG
 from sparkfleet_runtime.node.fabric import addresses, connectx
 from sparkfleet_runtime.node.serving.launch import command, environment
+from sparkfleet_runtime.plugin.launch import PREFILL_CHUNK
+from tests.gpu import launches
 from tests.plugin import official
 from tests.plugin.launches import ADDRESSES, LAYOUT, gb10_launch
 
@@ -28,7 +31,9 @@ REFUSED = {
     "--enable-expert-parallel": "Leave out --enable-expert-parallel",
     "--tensor-parallel-size=8": "Set it to 4",
     "--load-format=auto": "their own loader",
+    '--quantization-config={"linear":"fp8_per_channel"}': "set sparkfleet_dense_bits to 8",
 }
+FAST = (speedups.DRAFTING, speedups.EIGHT_BITS)
 SNIPPET = """
 import os
 os.environ.update(given["variables"])
@@ -58,6 +63,7 @@ result = {
     "configs": {name: summary(configure(arguments)) for name, arguments in given["configs"].items()},
     "completion": complete(given["configs"]["check"], given["request"]),
     "refusals": {flag: refusal([*given["ranks"][0], flag]) for flag in given["refused"]},
+    "without_mtp": refusal(given["without_mtp"]),
 }
 """
 
@@ -78,21 +84,34 @@ def variables():
     return ring | NCCL_LOG
 
 
-@pytest.fixture(scope="module")
-def given(tmp_path_factory, variables):
-    model = synthesize(tmp_path_factory.mktemp("model"), experts=8)
+def default_launch():
+    launch = gb10_launch()
+    return launch | {"args": speedups.arguments(launch["args"], FAST)}
+
+
+def artifact(folder, **options):
+    model = synthesize(folder, experts=8, **options)
     config = json.loads((model / "config.json").read_text())
     config["text_config"]["max_position_embeddings"] = 1 << 20  # the real model's
     (model / "config.json").write_text(json.dumps(config))
-    bare, small, launch = tmp_path_factory.mktemp("small"), SMALL_MODELS["cuda"], gb10_launch()
-    (bare / "config.json").write_text(json.dumps(small.config()))
+    return model
+
+
+@pytest.fixture(scope="module")
+def given(tmp_path_factory, variables):
+    model = artifact(tmp_path_factory.mktemp("model"), mtp="bf16")
+    launch = default_launch()
+    bare = tmp_path_factory.mktemp("small")
+    small = small_launch(assumed("cuda"), gb10_launch()["args"], FAST)
+    (bare / "config.json").write_text(json.dumps(small.subject["model"]))
     ranks = [command(LAYOUT, launch, rank, model)[2:] for rank in range(4)]
-    check = command(LAYOUT, launch | {"args": small.arguments(launch["args"])}, 0, bare)[2:]
+    check = command(LAYOUT, launch | {"args": small.args}, 0, bare)[2:]
     return {
         "ranks": ranks,
         "overridden": command(LAYOUT, gb10_launch(engine_args=OVERRIDES), 0, model)[2:],
         "configs": {"head": ranks[0], "last": ranks[3], "check": check},
-        "request": engine.request(launch["served_name"], small.prompt_tokens),
+        "request": workload.request(launch["served_name"], small.subject["workload"]["batches"][-1]),
+        "without_mtp": command(LAYOUT, launch, 0, artifact(tmp_path_factory.mktemp("no-mtp")))[2:],
         "refused": list(REFUSED),
         # Without the two that would send this machine's vLLM elsewhere.
         "variables": {
@@ -119,12 +138,22 @@ def test_the_ranks_make_one_engine_with_one_server(found):
     assert roles == [(0, False), (1, True), (2, True), (3, True)]
     for name in ("head", "last"):
         assert found["configs"][name]["parallel"] == [4, 4, ADDRESSES["spark-1"], 29501, "mp", 3600, 3600]
-        assert found["configs"][name]["method"] == ["sparkfleet_exl3", "sparkfleet"]
+        assert found["configs"][name]["method"] == ["sparkfleet_exl3_int8", "sparkfleet"]
 
 
 def test_the_defaults_arrive_as_meant(found):
-    assert found["configs"]["head"]["limits"] == [0.75, 16 << 30, "fp8", 262144, 8, 2048]
+    assert found["configs"]["head"]["limits"] == [0.75, 16 << 30, "fp8", 262144, 8, PREFILL_CHUNK]
     assert all(name.startswith("Glm47") for name in found["parsers"])
+
+
+@pytest.mark.parametrize("name", ["head", "last", "check"])
+def test_a_lone_request_gets_two_drafts_and_a_batch_one(found, name):
+    assert found["configs"][name]["drafting"] == ["mtp", 2, [[1, 1, 2], [2, 1024, 1]]]
+
+
+def test_the_gpu_tests_and_benchmarks_start_what_a_deploy_does():
+    assert launches.arguments() == default_launch()["args"]
+    assert launches.arguments(eight_bits=False, drafting=False) == gb10_launch()["args"]
 
 
 def test_the_operators_arguments_win(found):
@@ -142,8 +171,8 @@ def test_the_operators_arguments_win(found):
 
 def test_the_engine_check_has_the_real_models_shapes_and_cache_type(found):
     check = found["configs"]["check"]
-    assert check["method"] == ["sparkfleet_exl3", "dummy"]
-    assert check["limits"] == [0.05, 512 << 20, "fp8", 4096, 4, 2048]
+    assert check["method"] == ["sparkfleet_exl3_int8", "sparkfleet_dummy"]
+    assert check["limits"] == [0.05, 512 << 20, "fp8", 4096, 8, PREFILL_CHUNK]
     real = {"hidden_size": 4096, "num_attention_heads": 64, "kv_lora_rank": 512, "linear_head_dim": 128}
     real |= {"index_topk": 2048, "index_kpool": 4, "n_routed_experts": 288, "moe_intermediate_size": 2048}
     assert {name: check["text"][name] for name in real} == real
@@ -153,12 +182,18 @@ def test_the_engine_check_has_the_real_models_shapes_and_cache_type(found):
 def test_the_server_takes_the_engine_checks_request_without_a_tokenizer(found):
     status, reply = found["completion"]
     assert status == 200, reply
-    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (3000, 4)
+    assert reply["usage"]["prompt_tokens"] > 3000
+    logprobs = [choice["logprobs"]["token_logprobs"] for choice in reply["choices"]]
+    assert logprobs == [[-1] * workload.TOKENS] * 3
 
 
 @pytest.mark.parametrize("flag", REFUSED)
 def test_what_the_experts_cannot_do_is_refused_before_any_worker_starts(found, flag):
     assert REFUSED[flag] in found["refusals"][flag]
+
+
+def test_drafting_without_an_mtp_layer_is_refused_before_any_worker_starts(found):
+    assert "has no MTP layer" in found["without_mtp"]
 
 
 def test_vllm_declares_its_variables_and_reads_their_values(given, found, variables):
