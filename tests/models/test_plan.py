@@ -18,6 +18,7 @@ from sparkfleet_runtime.node import gpu, wire
 from sparkfleet_runtime.node.layout import MARK, Layout
 from sparkfleet_runtime.node.transfer import origins, survey
 from sparkfleet_runtime.node.transfer.manifest import identify
+from sparkfleet_runtime.plugin.launch import ARGUMENTS
 from tests.artifact.plain import SHARDS, add_other_formats, write_huge, write_plain
 from tests.artifact.support import INDEX, SMALL, editing, rename_tensors
 from tests.sandbox.lab import PROJECT
@@ -236,7 +237,8 @@ def test_remote_code_against_the_real_tables(plan, tmp_path, model_type, archite
 def test_a_stack_with_glms_flags_serves_glm_and_refuses_other_models(plan, tmp_path, old_stack):
     planned = plan(synthesize(tmp_path / "glm", **SMALL), stack=old_stack)
     assert planned.problems == ""
-    assert planned.launch["args"][-len(old_stack.engine.args) :] == list(old_stack.engine.args)
+    # So a flag that its owner has taken out stays out.
+    assert planned.launch["args"] == [*ARGUMENTS, *old_stack.engine.args]
     problems = plan(write_plain(tmp_path / "llama"), stack=old_stack).problems
     assert str(old_stack.path) in problems
     assert all(flag in problems for flag in OLD_ARGUMENTS.split('"') if flag.startswith("--"))
@@ -263,6 +265,17 @@ def test_a_bad_drafter_is_refused_by_its_setting(plan, tmp_path):
     }.items():
         problems = plan(model, drafter=str(drafter)).problems
         assert problems.startswith("sparkfleet_drafter") and reason in problems
+
+
+def test_a_hub_drafter_is_planned_beside_a_folder(plan, tmp_path):
+    model = synthesize(tmp_path / "glm", **SMALL)
+    with hub(write_plain(tmp_path / "repository", tokenizer=False, sharded=False)) as (settings, sent):
+        settings["drafter"] = settings.pop("model")
+        settings["drafter_revision"] = settings.pop("model_revision")
+        planned = plan(model, **settings)
+    assert planned.problems == ""
+    assert planned.changes()[-1].endswith(f"from {settings['drafter']}@{mock_hub.REVISION}")
+    assert sent() == {"config.json"}
 
 
 def test_a_hub_model_is_known_from_its_small_files(plan, layout, tmp_path):

@@ -68,7 +68,7 @@ def _model_reasons(cluster: Cluster, origin: Origin, model: Model) -> Iterator[s
     if not model.exl3:
         yield from _plain_reasons(cluster, origin)
     yield from uneven_heads(model.config, len(cluster.members))
-    if model.family is not glm.FAMILY and (flags := glm.left_in(cluster.stack.engine.args)):
+    if model.family is not glm.FAMILY and (flags := glm.FAMILY.parsers_in(cluster.stack.engine.args)):
         yield (
             f"{cluster.stack.path} has flags that are for {glm.FAMILY.served_name}: {', '.join(flags)}. "
             f"That model now gets its own by default, so take these out of [engine]: {glm.flag_names()}. "

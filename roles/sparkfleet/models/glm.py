@@ -1,6 +1,5 @@
 """GLM-5.3-Flash, in any format: its launch defaults, and its small model."""
 
-from itertools import pairwise
 from typing import Any
 
 from sparkfleet.models.model import PLAIN_DUMMY_ARGUMENTS, SMALL_LIMITS, Family, SmallModel
@@ -8,7 +7,6 @@ from sparkfleet_runtime.artifact.glm import ARCHITECTURES, MODEL_TYPES, is_glm
 from sparkfleet_runtime.artifact.summary import Summary
 from sparkfleet_runtime.plugin.launch import DUMMY_ARGUMENTS, PREFILL_CHUNK
 
-_CONTEXT = ("--max-model-len", "262144")
 _REASONING = ("--reasoning-parser", "glm45")
 _TOOLS = ("--tool-call-parser", "glm47")
 
@@ -16,7 +14,7 @@ _DEFAULTS = {
     "cuda": (
         # With these two, the stack's 16 GiB of cache hold 8 full contexts.
         *("--kv-cache-dtype", "fp8"),
-        *_CONTEXT,
+        *("--max-model-len", "262144"),
         *("--max-num-batched-tokens", str(PREFILL_CHUNK)),
         # No check covers the vision tower.
         "--language-model-only",
@@ -72,16 +70,11 @@ def _small_model(summary: Summary, device: str) -> SmallModel:
     return SmallModel(config, loading, _SMALL_PROMPT[device], SMALL_LIMITS[device])
 
 
-def left_in(arguments: tuple[str, ...]) -> list[str]:
-    """This family's flags among a stack's. Stacks held them while no other model could be served."""
-    return [" ".join(pair) for pair in pairwise(arguments) if pair in (_CONTEXT, _REASONING, _TOOLS)]
-
-
 def flag_names() -> str:
     return ", ".join(word for word in _DEFAULTS["cuda"] if word.startswith("--"))
 
 
-FAMILY = Family(is_glm, "glm-5.3-flash", _DEFAULTS, _small_model)
+FAMILY = Family(is_glm, "glm-5.3-flash", _DEFAULTS, _small_model, parsers=(_REASONING, _TOOLS))
 
 # As the published EXL3 releases are.
 PUBLISHED = Summary(

@@ -1,5 +1,6 @@
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from sparkfleet_runtime.artifact.mtp import MtpExperts
@@ -43,6 +44,11 @@ class Family:
     served_name: str | None  # None names a model after its source
     defaults: Mapping[str, tuple[str, ...]]  # arguments of `vllm serve`, by device
     small_model: Callable[[Summary, str], SmallModel | None]  # for a device
+    parsers: tuple[tuple[str, str], ...] = ()  # flags, with their values, that suit no other family
+
+    def parsers_in(self, arguments: Sequence[str]) -> list[str]:
+        """A stack that names one was written for this family, and holds all the flags that it wants."""
+        return [" ".join(pair) for pair in pairwise(arguments) if pair in self.parsers]
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ def launch_of(run: Run, cluster: Cluster, artifact: str) -> Launch:
         raise InputError("This deploy needs fabric.links and sources.release among its earlier roles.")
     settings, model = cluster.settings, model_of(run, cluster)
     arguments = list(ARGUMENTS) if model.exl3 else []
-    arguments += model.defaults
+    if not model.family.parsers_in(cluster.stack.engine.args):
+        arguments += model.defaults
     if settings.trust_remote_code:
         arguments.append(TRUST)
     arguments += own_arguments(cluster)
