@@ -36,8 +36,7 @@ def without_its_experts(folder):
 def test_a_wrong_model_is_refused_in_the_plan(fleet, tmp_path, write, reason):
     write(tmp_path / "model")
     before = fleet.state()
-    refused = fleet.deploy("serve", model=str(tmp_path / "model"), check=False)
-    print(refused.stdout)
+    refused = fleet.deploy("serve", f"--data=sparkfleet_model={tmp_path}/model", check=False)
     assert refused.returncode == 1
     assert reason in refused.stdout.partition("Nothing was changed")[2]
     assert "Traceback" not in refused.stdout

@@ -56,7 +56,6 @@ def fleet(new_module_lab, snapshot, tmp_path_factory):
         fleet.use(model=f"hf://{GPT2}", model_revision=REVISION)
         fleet.use(hub_endpoint=server.stdout.readline().strip(), hub_token=mock_hub.TOKEN)
         fleet.first = fleet.deploy("serve").stdout
-    print(fleet.first)
     return fleet
 
 
@@ -101,7 +100,9 @@ def test_a_rerun_and_the_status_need_no_hub(fleet):
 
 def test_an_upgrade_from_a_folder_of_the_same_files_is_proved(fleet, snapshot):
     before = fleet.state()["current"]
-    upgraded = fleet.deploy("upgrade", model=str(snapshot), engine_args="--max-model-len 256")
+    folder = f"--data=sparkfleet_model={snapshot}"
+    upgraded = fleet.deploy("upgrade", folder, engine_args="--max-model-len 256")
+    assert "+args += --max-model-len 256" in upgraded.stdout
     assert "Logprobs are within" in upgraded.stdout
     after = fleet.state()["current"]
     assert (after["artifact"], after["served_name"]) == (before["artifact"], GPT2)
