@@ -11,7 +11,7 @@ from sparkfleet_runtime.artifact import ArtifactError, open_artifact
 from sparkfleet_runtime.experts import TPRankEXL3Experts, load_experts, loading
 from sparkfleet_runtime.experts.samples import random_experts, random_inputs, relative_error
 from tests.experts.devices import CUDA
-from tests.experts.folders import BY_PROJECTION, LAYER, random_ranks, whole_layer, write_layer
+from tests.experts.folders import BY_PROJECTION, LAYER, NAMES, random_ranks, whole_layer, write_layer
 
 RANKS = random_ranks(BY_PROJECTION, hidden=512)
 
@@ -90,6 +90,31 @@ def test_names_a_shard_that_changes_under_it(source, either_way, damage, message
     damage(source[1].gate.trellis.file)
     with pytest.raises(ArtifactError, match=f"part-1.safetensors: {message}"):
         load_experts(source)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=CUDA)])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize(("projection", "field", "entry"), [(0, "suh", -1), (1, "svh", 0), (2, "svh", 0)])
+def test_refuses_scales_that_are_not_finite(tmp_path, device, value, projection, field, entry):
+    ranks = random_ranks()
+    getattr(ranks[1].projection(5, projection), field)[entry] = value
+    artifact = open_artifact(write_layer(tmp_path, ranks))
+    message = f"part-1.safetensors: {NAMES[projection]}.{field} of layer 3, expert 5 holds NaN or infinity"
+    with pytest.raises(ArtifactError, match=message):
+        load_experts(artifact.experts(LAYER, 1), device)
+    assert_same(load_experts(artifact.experts(LAYER, 0), device), ranks[0])
+
+
+@pytest.mark.parametrize("layout", ["hybrid", "unsliced"])
+def test_loads_an_mtp_layer_of_exl3_experts(tmp_path, layout):
+    synth = pytest.importorskip("sparkfleet.artifacts.synth")
+    small = pytest.importorskip("tests.artifact.support").SMALL
+    root, layer = synth.synthesize(tmp_path, layout, mtp="exl3", **small), small["layers"]
+    drafting, last = (load_experts(open_artifact(root).experts(n, 2)) for n in (layer, layer - 1))
+    assert not torch.equal(drafting.scales, last.scales)
+    inputs = random_inputs(drafting, 5, top_k=3)
+    found = TPRankEXL3Experts(root, layer, 2, "cpu", out_dtype=torch.float32)(*inputs)
+    assert relative_error(found, whole_layer([drafting], *inputs)) < 3e-6
 
 
 @pytest.mark.skipif(not shutil.which("fincore"), reason="needs fincore, from util-linux")

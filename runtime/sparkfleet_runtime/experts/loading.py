@@ -7,7 +7,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from ..artifact import Expert, RankExperts, Span
+from ..artifact import ArtifactError, Expert, RankExperts, Span
 from .packed import PackedExperts
 from .reading import Piece, read_pieces
 
@@ -33,7 +33,19 @@ def load_experts(source: RankExperts, device: torch.device | str = "cpu") -> Pac
             )
         for batch in under_way:
             _finish(*batch)
+    _refuse_broken_scales(source, packed)
     return packed
+
+
+def _refuse_broken_scales(source: RankExperts, packed: PackedExperts) -> None:
+    """Any bits are a valid trellis, so only a scale can be NaN or infinite."""
+    for expert, projection, entry in packed.scales.isfinite().logical_not().nonzero()[:1].tolist():
+        field = "suh" if entry < packed.features(projection)[0] else "svh"
+        file = getattr(source[expert][projection], field).file
+        raise ArtifactError(
+            f"{file}: {Expert._fields[projection]}_proj.{field} of layer {source.layer}, expert {expert} "
+            "holds NaN or infinity. Download the artifact again; if that does not help, it was made wrongly."
+        )
 
 
 def _finish(reading: Future[None], staged: PackedExperts, target: PackedExperts) -> None:
