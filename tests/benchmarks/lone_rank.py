@@ -23,7 +23,7 @@ from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from sparkfleet.models import assumed
 from sparkfleet_runtime.experts.samples import random_experts
 from sparkfleet_runtime.plugin import method
-from sparkfleet_runtime.plugin.launch import DUMMY_ARGUMENTS, DUMMY_K, DUMMY_MTP_EXPERTS
+from sparkfleet_runtime.plugin.launch import DUMMY_ARGUMENTS, DUMMY_MTP_EXPERTS
 from tests.gpu import launches
 
 RANKS, LAYERS, EXPERTS, TOP_K = 4, 45, 288, 8
@@ -36,7 +36,9 @@ _SETS_OF_EXPERTS = 3
 def configure(launch, mtp_experts="bf16", more_arguments=()):
     """`launch` is "default", or "plain" for neither drafting nor 8 bits."""
     os.environ.update(launches.variables())
-    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_HOST_IP="127.0.0.1", SPARKFLEET_BACKEND="fused")
+    os.environ.update(
+        VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_HOST_IP="127.0.0.1", SPARKFLEET_BACKEND="fused"
+    )
     fast = launch == "default"
     words = launches.arguments(eight_bits=fast, drafting=fast, loading=DUMMY_ARGUMENTS)
     words += launches.as_on_a_spark()
@@ -57,9 +59,7 @@ def configure(launch, mtp_experts="bf16", more_arguments=()):
 
 def _model_folder(mtp_experts):
     config = copy.deepcopy(assumed("cuda").small.config)
-    mtp = {"num_nextn_predict_layers": 1, "index_share_for_mtp_iteration": True}
-    config["text_config"] |= {"num_hidden_layers": LAYERS, **mtp}
-    config[DUMMY_K] = [4]
+    config["text_config"] |= {"num_hidden_layers": LAYERS, "num_nextn_predict_layers": 1}
     config[DUMMY_MTP_EXPERTS] = mtp_experts
     folder = tempfile.mkdtemp(dir=Path.cwd())
     Path(folder, "config.json").write_text(json.dumps(config))
@@ -145,7 +145,7 @@ def _routed_by(routing, experts, states, ids, weights):
 
 
 def _shared_experts(hidden, width, k, device, seed):
-    return _experts(hidden, width, tuple(k), device, seed // RANKS % _SETS_OF_EXPERTS)
+    return _experts(hidden, width, (4,) * len(k), device, seed // RANKS % _SETS_OF_EXPERTS)
 
 
 _experts = cache(random_experts)
@@ -160,7 +160,9 @@ def leave_out_peers():
     join = group.__init__
 
     def join_without_a_communicator(self, group_ranks, local_rank, torch_distributed_backend, *_, **options):
-        join(self, group_ranks, local_rank, torch_distributed_backend, False, group_name=options["group_name"])
+        join(
+            self, group_ranks, local_rank, torch_distributed_backend, False, group_name=options["group_name"]
+        )
 
     def gather_logits(self, logits, dim=-1):
         """The other ranks' tokens never win."""

@@ -2,8 +2,8 @@
 
     python -m tests.benchmarks.prefill [--json FILE]
 
-Times are the GPU's busy time, since a host's Python varies more than its GPU. The other stream gets its tokens
-once a step, so the longest step is its delay. Needs what tests.benchmarks.step does, but for `ncu`.
+Times are the GPU's busy time, since a host's Python varies more than its GPU. The other stream gets its
+tokens once a step, so the longest step is its delay. Needs what tests.benchmarks.step does, but for `ncu`.
 """
 
 import argparse

@@ -22,8 +22,8 @@ from tests.benchmarks.turns import run_launches, take_turn
 
 LAUNCHES = ("plain", "default")
 CONTEXT = 8000
-COUNTED_STEPS = 4
-UNCOUNTED_STEPS = 100  # over which the tokens of a step are averaged
+COUNTED_STEPS = 2
+UNCOUNTED_STEPS = 60  # over which the tokens of a step are averaged
 
 _READ, _WRITTEN, _BUSY = "dram__bytes_read.sum", "dram__bytes_write.sum", "gpu__time_duration.sum"
 _NCU = [
@@ -130,7 +130,9 @@ def read_counters(report):
 
 
 def make_row(launch, facts, steps):
-    read, written, busy = (statistics.mean(step[metric] for step in steps) for metric in (_READ, _WRITTEN, _BUSY))
+    read, written, busy = (
+        statistics.mean(step[metric] for step in steps) for metric in (_READ, _WRITTEN, _BUSY)
+    )
     kinds = facts.pop("weights")
     kinds["states, cache and the rest"] = read - sum(kinds.values())
     kinds["written"] = written

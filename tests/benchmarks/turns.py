@@ -11,6 +11,9 @@ from pathlib import Path
 
 from tests.gpu.launches import PROJECT
 
+# Shared by all benchmarks, so that they too can be started together.
+_LOCK = Path(tempfile.gettempdir(), f"sparkfleet-benchmark-{os.getuid()}.lock")
+
 
 @contextmanager
 def run_launches(module, launches, arguments=(), wrapper=lambda launch: []):
@@ -23,19 +26,23 @@ def run_launches(module, launches, arguments=(), wrapper=lambda launch: []):
         for launch in launches:
             command = [*wrapper(launch), sys.executable, "-m", module, "--launch", launch, *arguments]
             with open(folder / f"{launch}.log", "w") as log:
-                processes[launch] = subprocess.Popen(command, cwd=folder, env=variables, stdout=log, stderr=log)
+                processes[launch] = subprocess.Popen(
+                    command, cwd=folder, env=variables, stdout=log, stderr=log
+                )
         for process in processes.values():
             process.wait()
         for launch in launches:
             if not (folder / f"{launch}.json").exists():
                 log = (folder / f"{launch}.log").read_text(errors="replace")
-                sys.exit(f"{log[-8000:]}\nThe launch {launch} failed. It needs vLLM and about 16 GiB of a GPU.")
+                sys.exit(
+                    f"{log[-8000:]}\nThe launch {launch} failed. It needs vLLM and about 16 GiB of a GPU."
+                )
         yield folder
 
 
 def take_turn(launch, start, measure):
     """In a launch's process: `measure(start())`, with the GPU to itself for the second."""
-    with open("gpu.lock", "w") as lock:
+    with open(_LOCK, "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
         started = start()
         fcntl.flock(lock, fcntl.LOCK_UN)

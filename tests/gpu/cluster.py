@@ -79,7 +79,9 @@ class Cluster(ExitStack):
 
     def _start(self, model, rank):
         _, *words = command(self.layout, self.launch, rank, model)
-        variables = local_environment(self.layout, self.launch) | api.guard_variables(self.layout, self.launch)
+        variables = local_environment(self.layout, self.launch) | api.guard_variables(
+            self.layout, self.launch
+        )
         variables |= _AS_SEPARATE_HOSTS | {"NCCL_HOSTID": f"spark-{rank}"}
         # Compiled kernels are kept for the next run.
         variables |= {"HOME": str(Path.home()), "VLLM_CACHE_ROOT": str(Path.home() / ".cache/vllm")}

@@ -1,4 +1,4 @@
-"""GLM-5.3-Flash's launches on the gb10 stack, for a machine that has vLLM and none of the controller's libraries.
+"""GLM-5.3-Flash's launches on the gb10 stack, for a machine that lacks the controller's libraries.
 
 tests/plugin/test_launch.py holds them to what a deploy starts.
 """

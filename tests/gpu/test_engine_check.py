@@ -21,7 +21,10 @@ def test_the_check_passes(tmp_path, drafter):
     serving = launches.arguments(eight_bits=False, drafting=False)
     named = dflash2_config(hidden=4096, vocabulary=154880) if drafter == "dflash2" else None
     small = small_launch(assumed("cuda"), serving, (DRAFTING, EIGHT_BITS), named, tmp_path / "drafter")
-    configs = {"model": small.subject["model"] | {DUMMY_MTP_EXPERTS: drafter}, "drafter": small.subject["drafter"]}
+    configs = {
+        "model": small.subject["model"] | {DUMMY_MTP_EXPERTS: drafter},
+        "drafter": small.subject["drafter"],
+    }
     for name, config in configs.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "config.json").write_text(json.dumps(config))

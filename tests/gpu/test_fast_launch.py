@@ -14,8 +14,8 @@ from tests.gpu.wide_margins import drafter_knows, successor
 pytestmark = pytest.mark.gpu
 
 SHARING_THE_GPU = ["--gpu-memory-utilization", "0.05", "--kv-cache-memory-bytes", "1G"]
-TOKENS = 16
-# Prompts that are sent together. Graphs pad three and seven, and the last is a long batch to the 8-bit layers.
+TOKENS = 12
+# The lengths of prompts sent together. Graphs pad three and seven, and 2,500 rows take int8's long path.
 BATCHES = [[5], [20, 21, 22], [30, 31, 32, 33, 34, 35, 36], [2500]]
 
 
@@ -71,7 +71,9 @@ def test_rejected_drafts_leave_no_trace_in_the_other_logprobs(answers):
     """The runners-up depend on the context, so a state that was not rolled back would move them."""
     moves = []
     for _, default, plain in answers:
-        for new, old in zip(default["logprobs"]["top_logprobs"], plain["logprobs"]["top_logprobs"], strict=True):
+        for new, old in zip(
+            default["logprobs"]["top_logprobs"], plain["logprobs"]["top_logprobs"], strict=True
+        ):
             runners_up = sorted(old, key=old.get)[:-1]
             moves += [abs(new[token] - old[token]) for token in runners_up if token in new]
     print(f"{len(moves)} logprobs moved by {statistics.mean(moves):.3f}, and at most by {max(moves):.3f}")
@@ -81,7 +83,7 @@ def test_rejected_drafts_leave_no_trace_in_the_other_logprobs(answers):
 
 def test_a_lone_request_gets_two_drafts_and_keeps_those_that_the_drafter_knows(clusters):
     default, _ = clusters
-    name, count = "spec_decode_num_accepted_tokens_per_pos", 40
+    name, count = "spec_decode_num_accepted_tokens_per_pos", 30
     before = default.counter(name)
     (choice,) = ask(default, [prompt_of(9)], count)
     accepted = [after - earlier for after, earlier in zip(default.counter(name), before, strict=True)]

@@ -37,7 +37,9 @@ def _core():
         count = request.sampling_params.max_tokens
         # Each row has the sampled token, then the likeliest.
         logprobs = LogprobsLists(np.full((count, 2), 7), np.full((count, 2), -1.0), np.ones(count, int))
-        output = EngineCoreOutput(request.request_id, [7] * count, logprobs, finish_reason=FinishReason.LENGTH)
+        output = EngineCoreOutput(
+            request.request_id, [7] * count, logprobs, finish_reason=FinishReason.LENGTH
+        )
         await outputs.put(EngineCoreOutputs(outputs=[output]))
 
     core = AsyncMock(add_request_async=answer, get_output_async=outputs.get, shutdown=MagicMock())

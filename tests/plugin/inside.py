@@ -49,6 +49,10 @@ def summary(config):
             *(config.model_config.max_model_len, scheduler.max_num_seqs, scheduler.max_num_batched_tokens),
         ],
         "drafting": drafting
-        and [drafting.method, drafting.num_speculative_tokens, drafting.num_speculative_tokens_per_batch_size],
+        and [
+            drafting.method,
+            drafting.num_speculative_tokens,
+            drafting.num_speculative_tokens_per_batch_size,
+        ],
         "text": config.model_config.hf_text_config.to_dict(),
     }

@@ -62,7 +62,7 @@ result = {
     "variables": {name: getattr(vllm.envs, name, None) for name in given["variables"] if "VLLM" in name},
     "configs": {name: summary(configure(arguments)) for name, arguments in given["configs"].items()},
     "completion": complete(given["configs"]["check"], given["request"]),
-    "refusals": {flag: refusal([*given["ranks"][0], flag]) for flag in given["refused"]},
+    "refusals": {flag: refusal([*given["plain"], flag]) for flag in given["refused"]},
     "without_mtp": refusal(given["without_mtp"]),
 }
 """
@@ -93,6 +93,8 @@ def artifact(folder, **options):
     model = synthesize(folder, experts=8, **options)
     config = json.loads((model / "config.json").read_text())
     config["text_config"]["max_position_embeddings"] = 1 << 20  # the real model's
+    # Published configs declare the MTP layer, whether or not the artifact holds it.
+    config["text_config"]["num_nextn_predict_layers"] = 1
     (model / "config.json").write_text(json.dumps(config))
     return model
 
@@ -108,6 +110,7 @@ def given(tmp_path_factory, variables):
     check = command(LAYOUT, launch | {"args": small.args}, 0, bare)[2:]
     return {
         "ranks": ranks,
+        "plain": command(LAYOUT, gb10_launch(), 0, model)[2:],
         "overridden": command(LAYOUT, gb10_launch(engine_args=OVERRIDES), 0, model)[2:],
         "configs": {"head": ranks[0], "last": ranks[3], "check": check},
         "request": workload.request(launch["served_name"], small.subject["workload"]["batches"][-1]),

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -96,8 +97,13 @@ def loaded(roots, with_mtp, tmp_path_factory):
     stored = [*ARGUMENTS, *COMMON, "--max-model-len=64"]
     launches = {name: [root, *stored, "--language-model-only"] for name, root in roots.items()}
     launches["vision"] = [roots["hybrid"], *stored]
-    for name, speedups in {"dummy": (), "fast dummy": (DRAFTING, EIGHT_BITS)}.items():
-        bare, small = tmp_path_factory.mktemp("dummy"), small_launch(assumed("cpu"), [], speedups)
+    dummies = {
+        "dummy": small_launch(assumed("cpu"), []),
+        "fast dummy": small_launch(assumed("cpu"), [], (DRAFTING, EIGHT_BITS)),
+        "exl3 dummy": small_launch(replace(assumed("cpu"), mtp_experts="exl3"), [], (DRAFTING,)),
+    }
+    for name, small in dummies.items():
+        bare = tmp_path_factory.mktemp("dummy")
         (bare / "config.json").write_text(json.dumps(small.subject["model"]))
         launches[name] = [bare, *small.args, *COMMON]
     launches |= fast_launches(roots, with_mtp, tmp_path_factory.mktemp("drafters"))
@@ -158,6 +164,7 @@ def test_dummy_weights_take_the_fast_launch_too(loaded):
     fast, plain = loaded["fast dummy"][0], loaded["dummy"][0]
     assert 0 < relative_error(torch.tensor(fast["head"]), torch.tensor(plain["head"])) < 0.01
     assert fast["drafter"]["method"] == "Int8MoEMethod"
+    assert loaded["exl3 dummy"][0]["drafter"]["method"] == "EXL3MoEMethod"
 
 
 def test_8_bits_reach_the_dense_layers_and_the_head_and_nothing_else(loaded):

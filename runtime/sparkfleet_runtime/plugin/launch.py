@@ -18,8 +18,6 @@ DUMMY_ARGUMENTS = (
 )
 # A key at the top of that config.json: "bf16", the default, or "exl3".
 DUMMY_MTP_EXPERTS = "sparkfleet_dummy_mtp_experts"
-# Another: the K that the experts take in turn. By default it is [2, 3, 4], which reaches every kernel.
-DUMMY_K = "sparkfleet_dummy_k"
 
 PREFILL_CHUNK = 4096
 

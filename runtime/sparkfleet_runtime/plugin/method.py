@@ -15,7 +15,7 @@ from sparkfleet_runtime.experts import TPRankEXL3Experts
 from sparkfleet_runtime.experts.backends import choose
 from sparkfleet_runtime.experts.samples import random_experts
 from sparkfleet_runtime.plugin.engine import backend_name, logger
-from sparkfleet_runtime.plugin.launch import DUMMY_FORMAT, DUMMY_K, DUMMY_MTP_EXPERTS
+from sparkfleet_runtime.plugin.launch import DUMMY_FORMAT, DUMMY_MTP_EXPERTS
 
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]  # states, ids, weights
 
@@ -58,7 +58,6 @@ class EXL3MoEMethod(RoutedMethod):
         config = get_current_vllm_config()
         self._root, self._dtype = config.model_config.model, config.model_config.dtype
         self._dummy = config.load_config.load_format == DUMMY_FORMAT
-        self._dummy_k = getattr(config.model_config.hf_config, DUMMY_K, [2, 3, 4])
         self._device = config.device_config.device
         self._layer = extract_layer_index(prefix)
         self._backend = choose(backend_name(), self._device)
@@ -83,7 +82,7 @@ class EXL3MoEMethod(RoutedMethod):
 
     def _random(self, limit: float | None) -> Experts:
         moe = self.moe
-        k = [self._dummy_k[expert % len(self._dummy_k)] for expert in range(moe.num_experts)]
+        k = [2 + expert % 3 for expert in range(moe.num_experts)]
         seed = self._layer * moe.tp_size + moe.tp_rank
         packed = random_experts(moe.hidden_dim, moe.intermediate_size_per_partition, k, self._device, seed)
         return partial(self._backend(packed, limit or math.inf), out_dtype=self._dtype)

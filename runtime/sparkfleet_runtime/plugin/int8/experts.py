@@ -27,7 +27,7 @@ class Int8MoEMethod(RoutedMethod):
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        """As vLLM names and shapes them, so that it loads them, and the loader checks them, like any other."""
+        """Named and shaped as vLLM's own, so that they are loaded and checked like any other."""
         width = intermediate_size_per_partition
         shapes = {"w13_weight": (2 * width, hidden_size), "w2_weight": (hidden_size, width)}
         for name, shape in shapes.items():

@@ -15,7 +15,7 @@ from sparkfleet_runtime.plugin.int8.packing import Packed
 # From this many rows on, arithmetic outweighs bytes, and cuBLAS is faster at it than Marlin.
 LONG_BATCH = 1024
 
-# By name, because vLLM reads the weights of some others directly: kv_b_proj, the router and the indexer's keys.
+# By name, because vLLM reads some others' weights directly: kv_b_proj, the router and the indexer's keys.
 _LAYERS = {
     *("in_proj_qkvbfg_a", "f_b_proj", "g_b_proj", "o_proj"),
     *("fused_qkv_a_proj", "q_b_proj", "wq_b"),
