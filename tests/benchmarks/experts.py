@@ -20,11 +20,12 @@ import torch
 from sparkfleet_runtime.experts.backends import BACKENDS
 from sparkfleet_runtime.experts.backends.reference import Reference
 from sparkfleet_runtime.experts.samples import random_experts, random_inputs, relative_error
+from sparkfleet_runtime.experts.timing import least_bytes
 from tests.experts.folders import REAL_K
 
 HIDDEN, WIDTH, TOP_K, LIMIT = 4096, 512, 8, 10.0
 LAYERS = 4  # 2.6 GB, so that no call finds its weights in the cache
-TOKENS = (1, 4, 16, 64, 512, 4096)
+TOKENS = (1, 4, 16, 64, 512, 2048, 4096)
 SKEW = {"uniform": 0.0, "skewed": 1.0}
 
 
@@ -46,12 +47,6 @@ def ceilings():
     source, target = torch.randint(256, (2, 2 << 30), dtype=torch.uint8, device="cuda")
     a, b = torch.randn(2, 8192, 8192, dtype=torch.float16, device="cuda")
     return 2 * source.nbytes / median(lambda: target.copy_(source)), 2 * 8192**3 / median(lambda: a @ b)
-
-
-def needed_bytes(ids):
-    """The hit experts' weights and scales, the input and the output."""
-    weights = sum(3 * HIDDEN * WIDTH * REAL_K[e] // 8 + 6 * (HIDDEN + WIDTH) for e in ids.unique().tolist())
-    return weights + 4 * len(ids) * HIDDEN
 
 
 def time_graph(layers, calls):
@@ -84,7 +79,7 @@ def run_counted(layers, options):
     fused = [BACKENDS["fused"](packed, LIMIT) for packed in layers]
     for routing, tokens in product(options.routing, options.tokens):
         calls = routings(layers[0], routing, tokens, LAYERS)
-        print("needed", sum(needed_bytes(ids) for _, ids, _ in calls), file=sys.stderr)
+        print("needed", sum(least_bytes(layers[0], ids) for _, ids, _ in calls), file=sys.stderr)
         fused[-1](*calls[-1], torch.float16)  # loads the kernels
         layers[-1].trellis.max()  # flushes what setting up has written, and is not what the first call reads
         torch.cuda.synchronize()
@@ -116,7 +111,7 @@ def dram_ratios():
 
 def measure(packed, backends, routing, tokens, rates):
     calls = routings(packed, routing, tokens, max(LAYERS, int(64 / tokens**0.5)))
-    size = statistics.mean(needed_bytes(ids) for _, ids, _ in calls)
+    size = statistics.mean(least_bytes(packed, ids) for _, ids, _ in calls)
     row = {
         "routing": routing,
         "tokens": tokens,

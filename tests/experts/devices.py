@@ -1,5 +1,6 @@
 """Marks for what needs a GPU."""
 
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 import pytest
@@ -24,6 +25,20 @@ def on_cuda(name, *values):
 def bound(name):
     """On a backend's error, in relative L2 from float64."""
     return {"reference": 3e-6, "fused": 2e-3}.get(name, 3e-3)
+
+
+@contextmanager
+def own_stream(device):
+    """It is held up at first, so that work which several threads queue meanwhile runs at the same time."""
+    if device == "cpu":
+        yield
+        return
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.default_stream())
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(50_000_000)
+        yield
+    stream.synchronize()
 
 
 KERNELS = [name for name in BACKENDS if name != "reference"]

@@ -1,13 +1,14 @@
 """What every backend must do, at a small shape."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from sparkfleet_runtime.experts.backends import BACKENDS
 from sparkfleet_runtime.experts.samples import random_experts, random_inputs, relative_error
-from tests.experts.devices import EVERYWHERE, bound
+from tests.experts.devices import EVERYWHERE, bound, own_stream
 from tests.experts.folders import BY_PROJECTION, MIXED, golden, golden_experts, whole_layer
 
 pytestmark = pytest.mark.parametrize(("name", "device"), EVERYWHERE)
@@ -81,3 +82,38 @@ def test_a_result_outlives_the_next_call(name, device):
     kept = first.clone()
     compute(*random_inputs(packed, 4, 2, seed=1), torch.float32)
     assert torch.equal(first, kept)
+
+
+@DECODE_AND_PREFILL
+@pytest.mark.parametrize("limit", [10.0, math.inf])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_states_beyond_fp16_do_not_overflow(name, device, tokens, limit, dtype):
+    packed = random_experts(256, 128, MIXED, device)
+    states, ids, weights = random_inputs(packed, tokens, 3)
+    states = states.to(dtype)
+    states[0] *= 1e5
+    states[1] *= 1e12
+    states[2, 7] = -3e6
+    found = BACKENDS[name](packed, limit)(states, ids, weights, torch.float32)
+    expected = whole_layer([packed], states, ids, weights, limit)
+    errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors[3:].max() < 6e-3
+    # A clamp turns such rows into signs, and rounding may flip one of them.
+    assert errors[:3].max() < (0.3 if limit == 10 else 2e-2 if name == "exllamav3" else 3e-3)
+
+
+@DECODE_AND_PREFILL
+def test_layers_may_be_called_from_several_threads_and_streams_at_once(name, device, tokens):
+    layers = [random_experts(256, 128, MIXED, device, seed) for seed in range(2)]
+    computes = [BACKENDS[name](packed, 10.0) for packed in layers]
+    inputs = [random_inputs(layers[0], tokens, 3, seed=seed) for seed in range(4)]
+
+    def call_often(index):
+        with own_stream(device):
+            return [computes[index % 2](*inputs[index], torch.float32) for _ in range(20)]
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(call_often, range(4)))
+    for index, found in enumerate(results):
+        expected = whole_layer([layers[index % 2]], *inputs[index])
+        assert all(relative_error(each, expected) < bound(name) for each in found)

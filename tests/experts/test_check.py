@@ -73,7 +73,7 @@ def test_a_faulty_backend_fails_and_auto_passes_it_over(monkeypatch, faulty, rea
 
 @pytest.mark.slow
 def test_survives_a_backend_that_ends_its_process(capfd):
-    assert judge_apart(Exiting, CPU) == ("exiting", False, None, "crashed its process")
+    assert judge_apart(Exiting, CPU) == ("exiting", False, None, "crashed its process", None)
     assert capfd.readouterr().out == ""
 
 
@@ -86,7 +86,7 @@ class Hanging(Reference):
 
 @pytest.mark.slow
 def test_gives_up_on_a_backend_that_hangs():
-    assert judge_apart(Hanging, CPU, seconds=1) == ("hanging", False, None, "gave no result in 1 s")
+    assert judge_apart(Hanging, CPU, seconds=1) == ("hanging", False, None, "gave no result in 1 s", None)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_a_wrong_call_exits_with_2(arguments):
 def test_the_command_prints_one_object():
     command = [sys.executable, "-m", "sparkfleet_runtime.experts", "check", "--device", "cpu", "--json"]
     verdict = json.loads(subprocess.check_output(command))
-    assert list(verdict) == ["backend", "ok", "error", "reason"]
-    assert (verdict["backend"], verdict["ok"]) == ("reference", True)
+    assert list(verdict) == ["backend", "ok", "error", "reason", "tuning"]
+    assert (verdict["backend"], verdict["ok"], verdict["tuning"]) == ("reference", True, None)
     assert 0 < verdict["error"] < 1e-5
     assert verdict["reason"].startswith("reference is")

@@ -38,10 +38,18 @@ def install(monkeypatch):
 def test_every_kernel_compiles_within_its_means(built, chip):
     """Dynamic shared memory is not in the report: a static_assert holds it under 99 KB."""
     kernels = [part for part in built[1].split("Compiling entry function")[1:] if f"for '{chip}'" in part]
-    assert len(kernels) == len(SHAPES) + 3
+    assert len(kernels) == len(SHAPES) + 8
     for report in kernels:
         assert int(re.search(r"(\d+) bytes stack frame", report)[1]) <= 160  # some addresses, but no sums
         assert sum(map(int, re.findall(r"(\d+) bytes smem", report))) <= 1024
+
+
+@needs_nvcc
+@pytest.mark.slow
+def test_no_kernel_spills_registers_on_a_gb10(built):
+    kernels = [part for part in built[1].split("Compiling entry function")[1:] if "for 'sm_121a'" in part]
+    spills = [re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", part) for part in kernels]
+    assert spills == [["0", "0", "0"]] * (len(SHAPES) + 8)
 
 
 @needs_nvcc

@@ -87,7 +87,7 @@ def test_four_ranks_from_a_folder_sum_to_the_whole_layer(ranks, folder, name, as
 
 
 @each_capturable
-def test_layers_share_scratch_and_unload_frees_it(ranks, folder, name):
+def test_a_further_layer_takes_only_its_weights_and_unload_frees_all(ranks, folder, name):
     def allocated():
         gc.collect()
         return torch.cuda.memory_allocated()

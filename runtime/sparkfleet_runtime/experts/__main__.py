@@ -9,6 +9,7 @@ import torch
 from ..errors import InputError, SparkfleetError
 from .backends import BACKENDS
 from .check import Verdict, check
+from .fused.tuning import VARIABLE
 from .layer import usable_device
 
 
@@ -29,6 +30,8 @@ def main(arguments: list[str] | None = None) -> int:
     except SparkfleetError as error:
         verdict = Verdict(options.backend, False, None, str(error))
     line = f"{verdict.backend}: {'ok' if verdict.ok else 'FAILED'}\n{verdict.reason}"
+    if verdict.tuning:
+        line += f"\nIts fastest block shapes here: {VARIABLE}={verdict.tuning}"
     print(json.dumps(verdict._asdict()) if options.json else line)
     return 0 if verdict.ok else 1
 

@@ -31,7 +31,8 @@ class Backend(ABC):
         """Float [tokens, hidden], integer and float [tokens, top_k] -> a new [tokens, hidden].
 
         The inputs are on the weights' device and not empty, but may have any strides. An id that
-        names no expert adds nothing; a token may name an expert twice.
+        names no expert adds nothing; a token may name an expert twice. Calls may come from several threads
+        and streams at once, and states may lie beyond fp16's range.
         """
 
 

@@ -12,7 +12,9 @@ from torch import Tensor
 from ..packed import GATE, UP, PackedExperts
 from . import library
 from .base import Backend
+from .ranges import Ceiling
 from .tiers import Tables, Tier, Tiers
+from .turns import turn
 
 COOP_SLOTS = 256  # the most (token, expert) pairs that exl3_moe_coop takes
 COOP_TOKENS = 32
@@ -24,7 +26,7 @@ _MCG = (True, False)  # mcg, not mul1
 
 
 class _Scratch:
-    """Working memory for all layers of one shape, which must therefore run one after another."""
+    """Working memory for all layers of one shape, which take turns."""
 
     def __init__(self, device: torch.device, hidden: int, width: int) -> None:
         def zeros(*shape: int, dtype: torch.dtype = torch.float16) -> Tensor:
@@ -56,6 +58,7 @@ class ExLlamaV3(Backend):
         self._kernels = library.extension()
         self._tiers = Tiers(packed)
         self._tables = Tables(packed, self._tiers.order, limit)
+        self._ceiling = Ceiling(packed, limit)
         self._pointers = {t: self._tables.pointers[:, t.start : t.stop].unbind() for t in self._tiers.all}
         self._coop_fits = all(tier.k[GATE] == tier.k[UP] for tier in self._tiers.all)
         shape = (packed.device, packed.hidden, packed.width)
@@ -67,16 +70,18 @@ class ExLlamaV3(Backend):
         return library.missing(device, "exl3_moe", "exl3_moe_coop")
 
     def __call__(self, states: Tensor, ids: Tensor, weights: Tensor, out_dtype: torch.dtype) -> Tensor:
-        inputs = (states.half().contiguous(), self._tiers.positions(ids), weights.half().contiguous())
+        states, factors = self._ceiling.lower(states)
+        inputs = (states.contiguous(), self._tiers.positions(ids), weights.half().contiguous())
         chunk = min(COOP_TOKENS, COOP_SLOTS // ids.shape[1]) if self._coop_fits else 0
-        if len(states) > COOP_LAUNCHES * chunk:
-            return self._moe(*inputs).to(out_dtype)
-        return self._coop(*inputs, chunk).to(out_dtype)
+        with turn(states.device):
+            out = self._moe(*inputs) if len(states) > COOP_LAUNCHES * chunk else self._coop(*inputs, chunk)
+        return self._ceiling.restore(out, factors).to(out_dtype)
 
     def _warm_up(self) -> None:
         """The library allocates its locks on first use, which must not fall inside a graph's capture."""
         states = self.packed.scales.new_zeros(1, self.packed.hidden)
-        self._moe(states, states.new_zeros(1, 1, dtype=torch.int64), states.new_zeros(1, 1))
+        with turn(states.device):
+            self._moe(states, states.new_zeros(1, 1, dtype=torch.int64), states.new_zeros(1, 1))
 
     def _coop(self, states: Tensor, positions: Tensor, weights: Tensor, chunk: int) -> Tensor:
         tiers, main = self._tiers.all, torch.cuda.current_stream(states.device)

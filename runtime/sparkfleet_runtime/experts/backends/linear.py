@@ -9,6 +9,8 @@ from ..packed import PROJECTIONS, PackedExperts
 from ..trellis import MCG
 from . import library
 from .base import Backend, hit_experts, swiglu
+from .ranges import as_half
+from .turns import turn
 
 
 class Linear(Backend):
@@ -24,13 +26,15 @@ class Linear(Backend):
         return library.missing(device)
 
     def __call__(self, states: Tensor, ids: Tensor, weights: Tensor, out_dtype: torch.dtype) -> Tensor:
-        states = states.half()
+        states, factors = as_half(states)
         out = states.new_zeros(states.shape, dtype=torch.float32)
-        for expert, tokens, shares in hit_experts(ids, weights.float(), self.packed.num_experts):
-            gate, up, down = self._experts[expert]
-            rows = states.index_select(0, tokens).contiguous()
-            inner = swiglu(gate.forward(rows, {}), up.forward(rows, {}), self.limit)
-            out.index_add_(0, tokens, down.forward(inner, {}) * shares)
+        with turn(states.device):
+            for expert, tokens, shares in hit_experts(ids, weights.float(), self.packed.num_experts):
+                gate, up, down = self._experts[expert]
+                rows, own = states.index_select(0, tokens).contiguous(), factors[tokens]
+                inner = swiglu(gate.forward(rows, {}) * own, up.forward(rows, {}) * own, self.limit)
+                inner, inner_factors = as_half(inner)
+                out.index_add_(0, tokens, down.forward(inner, {}) * (shares * inner_factors))
         return out.to(out_dtype)
 
     def _linear(self, expert: int, projection: int) -> Any:

@@ -1,5 +1,6 @@
 """Plain torch on any device: decode each hit expert to dense matrices, and multiply."""
 
+import threading
 from weakref import WeakSet
 
 import torch
@@ -12,6 +13,7 @@ from .base import Backend, hit_experts, swiglu
 CACHE_BYTES = 256 << 20  # of decoded experts, for all layers together
 
 _layers: WeakSet["Reference"] = WeakSet()
+_lock = threading.Lock()  # one thread may add a layer while another counts them
 
 
 class Reference(Backend):
@@ -23,7 +25,8 @@ class Reference(Backend):
         self._dtype = dtype
         self._expert_bytes = 3 * packed.hidden * packed.width * dtype.itemsize
         self._decoded: dict[int, list[Tensor]] = {}
-        _layers.add(self)
+        with _lock:
+            _layers.add(self)
 
     def __call__(self, states: Tensor, ids: Tensor, weights: Tensor, out_dtype: torch.dtype) -> Tensor:
         states = states.to(self._dtype)
@@ -40,9 +43,12 @@ class Reference(Backend):
         dense = [dense_weight(*self.packed.projection(expert, p), self._dtype) for p in PROJECTIONS]
         # Nothing is evicted: layers run in a cycle, in which eviction by age drops what is needed next.
         if _cached_bytes() + self._expert_bytes <= CACHE_BYTES:
+            if self.packed.device.type == "cuda":  # another stream may be the next to read them
+                torch.cuda.current_stream(self.packed.device).synchronize()
             self._decoded[expert] = dense
         return dense
 
 
 def _cached_bytes() -> int:
-    return sum(len(layer._decoded) * layer._expert_bytes for layer in _layers)
+    with _lock:
+        return sum(len(layer._decoded) * layer._expert_bytes for layer in _layers)

@@ -21,7 +21,8 @@ from ...errors import InputError, SparkfleetError
 from . import library
 from .plan import SHAPES
 
-_FLAGS = ("-std=c++20", "-O3", "-Xcompiler=-fPIC", "-Xptxas=-v")
+# At its default level ptxas reads so far ahead that it spills registers on a GB10.
+_FLAGS = ("-std=c++20", "-O3", "-Xcompiler=-fPIC", "-Xptxas=-v,--register-usage-level=2")
 _OLDEST = 90  # for overlapped launches and stmatrix
 
 
@@ -63,7 +64,7 @@ def _units() -> Iterator[list[str | Path]]:
     for shape in reversed(SHAPES):  # the slowest first
         sizes = (f"-D{name.upper()}={value:d}" for name, value in shape._asdict().items())
         yield [*sizes, f"-DNAME={shape.symbol}", library.SOURCES / "project.cu"]
-    for name in ("route", "activate", "combine"):
+    for name in ("route", "activate", "combine", "sums"):
         yield [library.SOURCES / f"{name}.cu"]
 
 

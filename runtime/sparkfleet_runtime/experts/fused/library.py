@@ -5,10 +5,13 @@ import hashlib
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 from ...errors import SparkfleetError
 from .plan import SHAPES
 
 SOURCES = Path(__file__).parent / "cuda"
+MATRIX = np.dtype([("offset", np.int64), ("k", np.int32), ("largest_svh", np.float32)])  # as in call.cuh
 
 
 class Call(ctypes.Structure):
@@ -16,13 +19,15 @@ class Call(ctypes.Structure):
 
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("trellis", "scales", "matrices")),
-        *((name, ctypes.c_void_p) for name in ("states", "ids", "weights", "out")),
-        *((name, ctypes.c_void_p) for name in ("batches", "order", "products", "inner")),
+        *((name, ctypes.c_void_p) for name in ("states", "prescales", "ids", "weights", "out")),
+        *((name, ctypes.c_void_p) for name in ("batches", "order", "products", "inner", "factors", "shares")),
+        *((name, ctypes.c_void_p) for name in ("sizes", "sums", "places")),
         *((name, ctypes.c_int) for name in ("experts", "hidden", "width")),
         ("limit", ctypes.c_float),
         *((name, ctypes.c_int) for name in ("tokens", "top_k", "long_ids", "states_dtype", "out_dtype")),
         *((name, ctypes.c_int) for name in ("batch_count", "batch_groups", "routed")),
         *((name, ctypes.c_int) for name in ("splits", "split_stages", "passes", "first_column", "columns")),
+        *((name, ctypes.c_int) for name in ("reuse_batches", "warm_batches", "backwards", "together")),
     )
 
 

@@ -13,16 +13,27 @@ enum Projection : int { kGate, kUp, kDown };
 enum Dtype : int { kHalf, kBfloat, kFloat };
 
 struct alignas(16) Matrix {
-  int64_t offset;  // of its trellis, in bytes
-  int64_t k;       // bits a weight
+  int64_t offset;     // of its trellis, in bytes
+  int k;              // bits a weight
+  float largest_svh;  // in magnitude
 };
 
 // Rows of one expert that are multiplied together. A row is a slot: token * top_k + choice.
 struct alignas(16) Batch {
   int expert;
-  int first;   // index into Call::order
-  int rows;    // 0 past the last batch
-  int groups;  // of 8 rows; picks the inner loop
+  int first;     // index into Call::order
+  int rows;      // 0 past the last batch
+  short groups;  // of 8 rows; picks the inner loop
+  short later;   // the number of batches after this one
+};
+
+// Marks an entry of Call::order whose token a nearby batch reads too.
+constexpr int kNeededSoon = 1 << 15;
+
+// How a slot's products of down enter the output.
+struct alignas(8) Share {
+  float weight;   // the routing weight, times the factor by which the slot's row of Call::inner was divided
+  float rounder;  // see sums.cu
 };
 
 // Products are stored as the tensor cores leave them: each 16 columns in the order 0 1 8 9 2 3 10 11 ...
@@ -39,6 +50,7 @@ struct Call {
   const Matrix* matrices;  // [experts, 3]
   // The caller's tensors
   const uint16_t* states;  // [tokens, hidden]
+  const float* prescales;  // [tokens]: by which the host has divided the states, or null
   const unsigned* ids;     // int32 or int64 [slots]
   const float* weights;    // [slots]
   void* out;               // [tokens, hidden]
@@ -47,6 +59,12 @@ struct Call {
   uint16_t* order;     // the slots, by expert
   uint16_t* products;  // fp16, not yet rotated back: [slots, splits, 2, width], then [slots, columns]
   uint16_t* inner;     // fp16 [slots, width]: down's input, rotated
+  float* factors;      // by which each block of the products of gate and up is too small
+  Share* shares;       // [slots]
+  // Scratch of the direct shapes, which have no products
+  float* sizes;  // [slots, width / 128]: the largest magnitude in each block of inner, before its division
+  float* sums;   // [tokens, columns]
+  int* places;   // [experts]: the index of each one's middle batch
 
   int experts, hidden, width;
   float limit;
@@ -60,6 +78,12 @@ struct Call {
   int passes;                 // over further columns, by each block of down
   int first_column, columns;  // of down, in this launch
 
+  // How the direct shapes use the L2 cache
+  int reuse_batches;  // a row of states is kept if one of the next so many batches needs it
+  int warm_batches;   // the rows of inner that a launch's last so many batches touch are kept for the next
+  int backwards;      // down takes the batches from last to first, to start where the previous launch ended
+  int together;       // so many blocks of down start at once, at most, to share one fetch of their rows
+
   __host__ __device__ int slots() const { return tokens * top_k; }
 
   // -1 if the slot's id names no expert.
@@ -68,6 +92,8 @@ struct Call {
     const unsigned low = id[0], high = id[long_ids] * long_ids;  // with no branch, so that loads overlap
     return (low < experts) & !high ? int(low) : -1;
   }
+
+  __device__ int token_of(int slot) const { return unsigned(slot) / unsigned(top_k); }
 
   __device__ const uint16_t* suh(int expert, int projection) const {
     return scales + int64_t(3 * expert + projection) * (hidden + width);
@@ -81,15 +107,19 @@ struct Call {
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 // A kernel may start before the one ahead of it has ended, and so must call await_previous().
+// The blocks of a cluster start together, and can write to each other's shared memory.
 inline cudaError_t launch(void (*kernel)(Call), dim3 grid, int threads, int shared_bytes, const Call& call,
-                          cudaStream_t stream) {
+                          cudaStream_t stream, dim3 cluster = 1) {
   if (shared_bytes > 32 << 10) {  // over 48 KiB, with what the kernel declares, has to be asked for
     const auto error =
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
     if (error) return error;
   }
-  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = true;
-  const cudaLaunchConfig_t config{grid, dim3(threads), size_t(shared_bytes), stream, &overlap, 1};
+  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                      {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = true;
+  attributes[1].val.clusterDim = {cluster.x, cluster.y, 1};
+  const unsigned count = cluster.x * cluster.y > 1 ? 2 : 1;
+  const cudaLaunchConfig_t config{grid, dim3(threads), size_t(shared_bytes), stream, attributes, count};
   return cudaLaunchKernelEx(&config, kernel, call);
 }

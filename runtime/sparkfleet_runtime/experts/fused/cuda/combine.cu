@@ -1,27 +1,12 @@
 // From the products of down to the output. A warp takes one Hadamard block of one token, and adds its
 // experts in the order of their slots.
-#include <cuda_bf16.h>
-
 #include "hadamard.cuh"
+#include "output.cuh"
 
 namespace {
 
 constexpr int kWarps = 4;
 constexpr int kChoices = 8;  // loaded at once
-
-__device__ uint32_t pack_bfloats(float low, float high) {
-  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-  return *reinterpret_cast<const uint32_t*>(&pair);
-}
-
-__device__ void write(const Call& call, int index, float4 v) {
-  if (call.out_dtype == kFloat) {
-    static_cast<float4*>(call.out)[index] = v;
-  } else {
-    static_cast<uint2*>(call.out)[index] =
-        call.out_dtype == kHalf ? pack(v) : uint2{pack_bfloats(v.x, v.y), pack_bfloats(v.z, v.w)};
-  }
-}
 
 __global__ void __launch_bounds__(32 * kWarps) combine(const Call call) {
   const int lane = threadIdx.x % 32, token = blockIdx.y;
@@ -33,7 +18,7 @@ __global__ void __launch_bounds__(32 * kWarps) combine(const Call call) {
   for (int first = token * call.top_k, last = first + call.top_k - 1; first <= last; first += kChoices) {
     // Lane i looks up choice i. All loads are made, for speed; those of unnamed experts are then dropped.
     const int slot = min(first + lane % kChoices, last), expert = call.expert_of(slot);
-    const float weight = call.weights[slot];
+    const float weight = call.shares[slot].weight;
     const unsigned named = __ballot_sync(kAllLanes, expert >= 0 && first + lane <= last);
     const unsigned svh_offset = max(expert, 0) * 3 * (call.hidden + call.width);
     uint2 svh[kChoices], products[kChoices];
@@ -49,7 +34,8 @@ __global__ void __launch_bounds__(32 * kWarps) combine(const Call call) {
       if (named >> i & 1) sum = sum + term;
     }
   }
-  write(call, (token * call.hidden + call.first_column + column) / 4 + lane, sum * kMissingScale);
+  const int index = (token * call.hidden + call.first_column + column) / 4 + lane;
+  write_output(call, index, sum * kMissingScale, true);
 }
 
 }  // namespace

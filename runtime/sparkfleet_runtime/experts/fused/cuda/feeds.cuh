@@ -2,7 +2,7 @@
 #pragma once
 
 #include "decode.cuh"
-#include "hadamard.cuh"
+#include "ranges.cuh"
 #include "shape.cuh"
 
 // One warp's columns of a trellis, still packed, a stage ahead. No other warp is involved.
@@ -26,11 +26,11 @@ class WeightFeed {
   template <int kMostBits = 4>
   __device__ void fetch(int step, int k) const {
     const char* const source = matrix_ + (offset_ + step * step_bytes_);
+    const uint32_t target = stream_target(target_ + step * kStepBytes);
 #pragma unroll
     for (int i = 0; i < ceil_div(2 * kMostBits * kTiles, 8); ++i) {
       const int chunks = 2 * k * kTiles - 8 * i;  // of 16 bytes, left in the row
-      copy_16_async(target_ + step * kStepBytes + 128 * i, source + 128 * i,
-                    wanted_ & (int(threadIdx.x % 8) < chunks));
+      stream_16_async(target + 128 * i, source + 128 * i, wanted_ & (int(threadIdx.x % 8) < chunks));
     }
     commit_copies();
   }
@@ -53,8 +53,8 @@ class WeightFeed {
 };
 
 // A batch's rows in G groups, a stage ahead. Each warp fetches pairs of rows and prepares them in place,
-// for all warps to read after the next swap.
-template <int G>
+// for all warps to read after the next swap. If `kDivided`, rows of states are divided by their factors.
+template <int G, bool kDivided>
 class RowFeed {
  public:
   // For one group it is quickest to leave a weight's two terms apart, and to give every input twice.
@@ -63,23 +63,41 @@ class RowFeed {
   __device__ RowFeed(Shared& memory, const Call& call, int rows, const uint16_t* suh)
       : input_(reinterpret_cast<const char*>(kIsDown ? call.inner : call.states)),
         suh_(suh),
+        memory_(memory),
         bfloat_(call.states_dtype == kBfloat),
         front_(shared_address(memory.rows[0])),
         back_(shared_address(memory.rows[1])) {
     // Few rows keep few warps busy. Blocks pick different ones, or one of an SM's schedulers would lag.
-    const int first = (threadIdx.x / 32 + blockIdx.y + blockIdx.z) % kWarps * 2;
-    busy_ = 8 * G > 4 * kWarps || first < rows;
-    own_ = first * kRowBytes;
+    first_ = (threadIdx.x / 32 + (kDirect ? 0 : blockIdx.y + blockIdx.z)) % kWarps * 2;
+    busy_ = kDirect || 8 * G > 4 * kWarps || first_ < rows;
+    own_ = first_ * kRowBytes;
+    if constexpr (!kDirect) {
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i)  // rows past the end repeat the last, and their sums are dropped
-      sources_[i] = memory.sources[min(first + 2 * kWarps * i + int(threadIdx.x / 16 % 2), rows - 1)] +
-                    threadIdx.x % 16 * 16;
+      for (int i = 0; i < kPairs; ++i)  // rows past the end repeat the last, and their sums are dropped
+        sources_[i] = memory.sources[min(own_row(i), rows - 1)] + threadIdx.x % 16 * 16;
+    }
   }
 
-  __device__ void fetch(int stage) {
+  // `again` says whether down will read these rows again soon.
+  __device__ void fetch(int stage, bool again) {
     if (!busy_) return;
+    const char* const input = input_ + 2 * kBlock * stage;
+    if constexpr (!kDirect) {
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i) copy_16_async(own_chunk(i), input_ + 2 * kBlock * stage + sources_[i]);
+      for (int i = 0; i < kPairs; ++i) copy_16_async(own_chunk(i), input + sources_[i]);
+    } else {  // which has no registers to spare for the sources
+      const uint32_t target = stream_target(own_chunk(0));
+      unsigned sources[kPairs];
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i) sources[i] = memory_.sources[own_row(i)];
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i) {
+        const char* const chunk = input + threadIdx.x % 16 * 16 + (kIsDown ? sources[i] : sources[i] & ~1);
+        const bool keep = kIsDown ? again : sources[i] & 1;
+        copy_16_async(target + 2 * kWarps * i * kRowBytes, chunk, keep);
+        stream_16_async(target + 2 * kWarps * i * kRowBytes, chunk, !keep);
+      }
+    }
     if constexpr (!kIsDown) {
       const uint32_t* pairs =
           reinterpret_cast<const uint32_t*>(suh_) + (stage * kBlock / 2 + threadIdx.x % 32);
@@ -94,16 +112,17 @@ class RowFeed {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) pairs[i] = load_matrices<!kIsDown>(own_chunk(i));
     if constexpr (!kIsDown) {
-      if (bfloat_) {
+      if (bfloat_ && !kDivided) {
 #pragma unroll
         for (uint4& v : pairs) v = {to_half(v.x), to_half(v.y), to_half(v.z), to_half(v.w)};
       }
-      const uint32_t low = transpose(scales_.x), high = transpose(scales_.y);
+      const uint2 scales{transpose(scales_.x), transpose(scales_.y)};
 #pragma unroll
-      for (uint4& v : pairs) {
-        const uint2 even = hadamard_({times(v.x, low), times(v.y, high)});
-        const uint2 odd = hadamard_({times(v.z, low), times(v.w, high)});
-        v = {even.x, even.y, odd.x, odd.y};
+      for (int i = 0; i < kPairs; ++i) {
+        const int row = first_ + 2 * kWarps * i;
+        const uint2 even = hadamard_(scale({pairs[i].x, pairs[i].y}, scales, row));
+        const uint2 odd = hadamard_(scale({pairs[i].z, pairs[i].w}, scales, row + 1));
+        pairs[i] = {even.x, even.y, odd.x, odd.y};
       }
     }
     __syncwarp();
@@ -124,6 +143,9 @@ class RowFeed {
     back_ = spent;
   }
 
+  // The buffer that the warps have been reading. Nothing else uses it before the next swap.
+  __device__ uint32_t front() const { return front_; }
+
   // For lane 4g + q, 16 bytes of the inputs that the step's q-th row of tiles meets, from the group's row g.
   __device__ uint4 read(int step, int group, int part) const {
     const int lane = threadIdx.x % 32;
@@ -139,6 +161,8 @@ class RowFeed {
   __device__ static int offset(int step, int tile, int part) {
     return (kDoubled ? 256 : 128) * step + part / 2 * 128 + 32 * tile + part % 2 * 16;
   }
+
+  __device__ int own_row(int pair) const { return first_ + 2 * kWarps * pair + threadIdx.x / 16 % 2; }
 
   __device__ uint32_t own_rows(int pair) const { return back_ + own_ + 2 * kWarps * pair * kRowBytes; }
 
@@ -156,6 +180,19 @@ class RowFeed {
     }
   }
 
+  __device__ uint2 scale(uint2 states, uint2 scales, int row) const {
+    if constexpr (kDivided) {
+      // An ordinary row gets the same bits as without this pass, whichever rows share its batch.
+      if (const float factor = memory_.factors[row]; factor != 1) {
+        const float2 low = scaled_states(states.x, bfloat_, scales.x);
+        const float2 high = scaled_states(states.y, bfloat_, scales.y);
+        return pack(float4{low.x, low.y, high.x, high.y} * inverse(factor));
+      }
+      if (bfloat_) states = {to_half(states.x), to_half(states.y)};
+    }
+    return {times(states.x, scales.x), times(states.y, scales.y)};
+  }
+
   __device__ static uint32_t times(uint32_t a, uint32_t b) {
     return as_bits(__hmul2(as_pair(a), as_pair(b)));
   }
@@ -166,9 +203,11 @@ class RowFeed {
 
   const char* const input_;
   const uint16_t* const suh_;
+  const Shared& memory_;
   const bool bfloat_;
   const InputHadamard hadamard_{};
   uint32_t front_, back_, own_;
+  int first_;
   unsigned sources_[kPairs];
   bool busy_;
   uint2 scales_{};

@@ -28,10 +28,13 @@ class InputHadamard {
 // mixes the values of four neighbouring lanes and transposes; the second mixes the rest and transposes back.
 class OutputHadamard {
  public:
-  __device__ OutputHadamard() {
+  // If `plain`, it takes columns 4L to 4L + 3 instead.
+  __device__ explicit OutputHadamard(bool plain = false) {
     const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
     const auto entries = [&](int output_half, int input_half) {
-      return hadamard_entries(g / 2 * 4 + 2 * output_half + g % 2, product_column(4 * q + 2 * input_half));
+      const int position = 4 * q + 2 * input_half;
+      const int column = plain ? position : product_column(position);
+      return hadamard_entries(g / 2 * 4 + 2 * output_half + g % 2, column);
     };
     h16_ = {entries(0, 0), entries(1, 0), entries(0, 1), entries(1, 1)};
     h8_ = hadamard_entries(g, 2 * q);

@@ -55,22 +55,24 @@ __global__ void __launch_bounds__(kThreads) route(const Call call) {
   }
   __syncthreads();
   const auto larger_than = [&](int size) {
-    int count = 0;
-    for (int other = size + 1; other <= call.batch_groups; ++other) count += of_size[other];
-    return count;
+    int larger = 0;
+    for (int other = size + 1; other <= call.batch_groups; ++other) larger += of_size[other];
+    return larger;
   };
+  const int count = larger_than(0);
   for (int expert = threadIdx.x; expert < call.experts; expert += kThreads) {
     const int rows = counts[expert];
     const Cut cut(rows, call.batch_groups);
     if (!cut.count) continue;
-    Batch* batch = call.batches + larger_than(cut.size) + atomicAdd(listed + cut.size, cut.count);
-    for (int done = 0; done < rows; done += 8 * cut.size) {
+    int index = larger_than(cut.size) + atomicAdd(listed + cut.size, cut.count);
+    if (call.places) call.places[expert] = index + cut.count / 2;
+    for (int done = 0; done < rows; done += 8 * cut.size, ++index) {
       const int own = min(8 * cut.size, rows - done);
-      *batch++ = {expert, cursors[expert] + done, own, max(ceil_div(own, 8), min(cut.size, 2))};
+      const short groups = max(ceil_div(own, 8), min(cut.size, 2));
+      call.batches[index] = {expert, cursors[expert] + done, own, groups, short(count - 1 - index)};
     }
   }
-  for (int index = larger_than(0) + threadIdx.x; index < call.batch_count; index += kThreads)
-    call.batches[index] = {};
+  for (int index = count + threadIdx.x; index < call.batch_count; index += kThreads) call.batches[index] = {};
   __syncthreads();
 
   each_slot(call, [&](int slot, int expert) { order[atomicAdd(cursors + expert, 1)] = slot; });
@@ -78,7 +80,29 @@ __global__ void __launch_bounds__(kThreads) route(const Call call) {
   for (int row = threadIdx.x; row < rows_taken; row += kThreads) call.order[row] = order[row];
 }
 
+// The states of a long call outgrow the L2 cache, which should keep the rows that are needed soonest. A block
+// takes one batch.
+__global__ void __launch_bounds__(8 * kMostGroups) mark_reuse(const Call call) {
+  await_previous();
+  start_next();
+  const Batch batch = call.batches[blockIdx.x];
+  if (threadIdx.x >= batch.rows) return;
+  const int slot = call.order[batch.first + threadIdx.x], first = call.token_of(slot) * call.top_k;
+  bool soon = false;
+#pragma unroll kUnroll
+  for (int other = first; other < first + call.top_k; ++other) {
+    const int expert = call.expert_of(other);
+    const int ahead = call.places[expert < 0 ? batch.expert : expert] - int(blockIdx.x);
+    soon |= expert >= 0 && expert != batch.expert && ahead >= 0 && ahead <= call.reuse_batches;
+  }
+  if (soon) call.order[batch.first + threadIdx.x] = slot | kNeededSoon;
+}
+
 }  // namespace
+
+extern "C" cudaError_t launch_mark_reuse(const Call* call, cudaStream_t stream) {
+  return launch(mark_reuse, call->batch_count, 8 * kMostGroups, 0, *call, stream);
+}
 
 extern "C" cudaError_t launch_route(const Call* call, cudaStream_t stream) {
   return launch(route, 1, kThreads, 2 * call->experts * sizeof(int) + call->slots() * sizeof(uint16_t), *call,
