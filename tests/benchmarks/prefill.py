@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
+from tests.benchmarks.busy import busy_ms
 from tests.benchmarks.turns import run_launches, take_turn
 
 LAUNCHES = ("plain", "default")
@@ -81,21 +81,6 @@ def prefill(rank, chunk, step):
     while request not in rank.generated:
         results.append(step())
     return results
-
-
-def busy_ms(work):
-    torch.cuda.synchronize()
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        work()
-        torch.cuda.synchronize()
-    events = profiler.profiler.kineto_results.events()
-    spans = [(event.start_ns(), event.end_ns()) for event in events if event.device_type().name == "CUDA"]
-    # Kernels on different streams overlap.
-    busy = reached = 0
-    for begin, end in sorted(spans):
-        busy += max(0, end - max(begin, reached))
-        reached = max(reached, end)
-    return busy / 1e6
 
 
 if __name__ == "__main__":

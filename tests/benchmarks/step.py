@@ -1,4 +1,4 @@
-"""The DRAM traffic that a generated token costs one rank of GLM-5.3-Flash, counted by Nsight Compute.
+"""What one rank of GLM-5.3-Flash reads from DRAM for a generated token, counted by Nsight Compute.
 
     python -m tests.benchmarks.step [--json FILE] [--batches 1 4 8] [--mtp-experts bf16|exl3]
 
@@ -18,16 +18,19 @@ from pathlib import Path
 
 import torch
 
+from tests.benchmarks.busy import busy_ms
 from tests.benchmarks.turns import run_launches, take_turn
 
 LAUNCHES = ("plain", "default")
 CONTEXT = 8000
 COUNTED_STEPS = 2
 UNCOUNTED_STEPS = 60  # over which the tokens of a step are averaged
+TIMED_STEPS = 10
 
-_READ, _WRITTEN, _BUSY = "dram__bytes_read.sum", "dram__bytes_write.sum", "gpu__time_duration.sum"
+_MODULE = "tests.benchmarks.step"
+_READ, _WRITTEN = "dram__bytes_read.sum", "dram__bytes_write.sum"
 _NCU = [
-    *("ncu", "--metrics", f"{_READ},{_WRITTEN},{_BUSY}", "--profile-from-start", "off"),
+    *("ncu", "--metrics", f"{_READ},{_WRITTEN}", "--profile-from-start", "off"),
     # A graph counts as a whole, and the cache and the clocks stay as serving leaves them.
     *("--graph-profiling", "graph", "--cache-control", "none", "--clock-control", "none"),
     *("--csv", "--print-units", "base"),
@@ -41,26 +44,38 @@ def main():
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 4, 8], choices=range(1, 9))
     parser.add_argument("--mtp-experts", default="bf16", choices=["bf16", "exl3"], help="as they are stored")
     parser.add_argument("--launch", choices=LAUNCHES, help=argparse.SUPPRESS)
+    parser.add_argument("--timed", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.launch:
-        take_turn(options.launch, partial(start, options), partial(run_steps, options.batches))
+        measure = time_steps if options.timed else count_steps
+        take_turn(options.launch, partial(start, options), partial(measure, options.batches))
     if not shutil.which("ncu"):
         sys.exit("There is no ncu on the PATH. Install Nsight Compute.")
 
+    passed_on = ["--mtp-experts", options.mtp_experts, "--batches", *map(str, options.batches)]
+    rows = counted_rows(passed_on)
+    # ncu adds to the time of every kernel, so the launches start once more without it.
+    with run_launches(_MODULE, LAUNCHES, [*passed_on, "--timed"]) as folder:
+        for row in rows:
+            times = json.loads((folder / f"{row['launch']}.json").read_text())
+            row["gpu_busy_ms_per_step"] = times[str(row["batch"])]
+    print_table(rows)
+    if options.json:
+        options.json.write_text(json.dumps(rows, indent=1) + "\n")
+
+
+def counted_rows(arguments):
     def counting(launch):
         return [*_NCU, "--log-file", f"{launch}.csv"]
 
     rows = []
-    passed_on = ["--mtp-experts", options.mtp_experts, "--batches", *map(str, options.batches)]
-    with run_launches("tests.benchmarks.step", LAUNCHES, passed_on, counting) as folder:
+    with run_launches(_MODULE, LAUNCHES, arguments, counting) as folder:
         for launch in LAUNCHES:
             counted = iter(read_counters((folder / f"{launch}.csv").read_text()))
             for facts in json.loads((folder / f"{launch}.json").read_text()):
                 steps = [next(counted) for _ in range(COUNTED_STEPS)]
                 rows.append(make_row(launch, facts, steps))
-    print_table(rows)
-    if options.json:
-        options.json.write_text(json.dumps(rows, indent=1) + "\n")
+    return rows
 
 
 def start(options):
@@ -73,7 +88,19 @@ def start(options):
     return rank
 
 
-def run_steps(batches, rank):
+def time_steps(batches, rank):
+    def take_steps():
+        for _ in range(TIMED_STEPS):
+            rank.step()
+
+    times = {}
+    for batch in batches:
+        rank.start_decoding(batch, CONTEXT)
+        times[batch] = busy_ms(take_steps) / TIMED_STEPS
+    return times
+
+
+def count_steps(batches, rank):
     from tests.benchmarks.lone_rank import ACCEPTANCE
     from tests.benchmarks.weights import bytes_read
 
@@ -130,18 +157,16 @@ def read_counters(report):
 
 
 def make_row(launch, facts, steps):
-    read, written, busy = (
-        statistics.mean(step[metric] for step in steps) for metric in (_READ, _WRITTEN, _BUSY)
-    )
+    read = statistics.mean(step[_READ] for step in steps)
+    written = statistics.mean(step[_WRITTEN] for step in steps)
     kinds = facts.pop("weights")
     kinds["states, cache and the rest"] = read - sum(kinds.values())
     kinds["written"] = written
     return {
         "launch": launch,
         **facts,
-        "gb_per_token": (read + written) / 1e9 / facts["tokens_per_step"],
-        "gb_read_per_token": read / 1e9 / facts["tokens_per_step"],
-        "gpu_busy_ms_per_step": busy / 1e6,
+        "gb_per_token": read / 1e9 / facts["tokens_per_step"],
+        "gb_per_token_with_writes": (read + written) / 1e9 / facts["tokens_per_step"],
         "gb_per_step_by_kind": {kind: size / 1e9 for kind, size in kinds.items()},
     }
 
@@ -157,7 +182,7 @@ def print_table(rows):
         line(f"GB {kind}", [f"{row['gb_per_step_by_kind'].get(kind, 0):.3f}" for row in rows])
     for key in ("gpu_busy_ms_per_step", "tokens_per_step", "tokens_per_step_seen"):
         line(key, [f"{row[key]:.2f}" for row in rows])
-    for key in ("gb_read_per_token", "gb_per_token"):
+    for key in ("gb_per_token", "gb_per_token_with_writes"):
         line(key, [f"{row[key]:.3f}" for row in rows])
 
 
