@@ -180,9 +180,13 @@ class RowFeed {
     }
   }
 
+  // A row whose factor is 1 gets the same bits with kDivided as without, whichever rows share its batch.
+  // Large shapes need fewest registers if that is a branch, and small ones if it is not.
   __device__ uint2 scale(uint2 states, uint2 scales, int row) const {
-    if constexpr (kDivided) {
-      // An ordinary row gets the same bits as without this pass, whichever rows share its batch.
+    if constexpr (kDivided && kGroups < 8) {
+      const float factor = memory_.factors[row];
+      return {divided(states.x, scales.x, factor), divided(states.y, scales.y, factor)};
+    } else if constexpr (kDivided) {
       if (const float factor = memory_.factors[row]; factor != 1) {
         const float2 low = scaled_states(states.x, bfloat_, scales.x);
         const float2 high = scaled_states(states.y, bfloat_, scales.y);
@@ -191,6 +195,12 @@ class RowFeed {
       if (bfloat_) states = {to_half(states.x), to_half(states.y)};
     }
     return {times(states.x, scales.x), times(states.y, scales.y)};
+  }
+
+  __device__ uint32_t divided(uint32_t states, uint32_t scales, float factor) const {
+    const bool rounded = bfloat_ & (factor == 1);
+    const float2 values = scaled_states(rounded ? to_half(states) : states, bfloat_ & !rounded, scales);
+    return pack(values.x * inverse(factor), values.y * inverse(factor));
   }
 
   __device__ static uint32_t times(uint32_t a, uint32_t b) {
