@@ -115,7 +115,7 @@ def test_a_rank_gets_the_tuning_that_its_own_check_found(layout):
     for launch in (gb10_launch(), gb10_launch(backend="fused")):
         assert "SPARKFLEET_TUNING" not in local_environment(layout, launch)
         stamps.record(layout, launch, "backend", probe(probes.backend, layout, "", backend=launch["backend"]))
-        assert local_environment(layout, launch)["SPARKFLEET_TUNING"] == "wide"
+        assert local_environment(layout, launch)["SPARKFLEET_TUNING"] == f"for {socket.gethostname()}"
     stamps.record(layout, gb10_launch(), "backend", probe(probes.backend, layout, "fused"))
     assert "SPARKFLEET_TUNING" not in local_environment(layout, gb10_launch())
 
