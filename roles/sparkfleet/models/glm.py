@@ -12,7 +12,7 @@ _TOOLS = ("--tool-call-parser", "glm47")
 
 _DEFAULTS = {
     "cuda": (
-        # With these two, the stack's 16 GiB of cache hold 8 full contexts.
+        # With these two, the stack's 16 GiB of cache hold 8 full contexts, or 7 with drafting.
         *("--kv-cache-dtype", "fp8"),
         *("--max-model-len", "262144"),
         *("--max-num-batched-tokens", str(PREFILL_CHUNK)),

@@ -13,7 +13,7 @@ from sparkfleet_runtime.plugin.int8 import marlin, packing
 from sparkfleet_runtime.plugin.int8.packing import Packed
 
 # From this many rows on, arithmetic outweighs bytes, and cuBLAS is faster at it than Marlin.
-LONG_BATCH = 1024
+LONG_BATCH = 512
 
 # By name, because vLLM reads some others' weights directly: kv_b_proj, the router and the indexer's keys.
 _LAYERS = {
