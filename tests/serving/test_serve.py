@@ -63,9 +63,11 @@ def test_a_second_run_changes_nothing_and_asks_nothing(fleet):
 def test_watchdog_settings_and_a_new_agent_restart_no_rank(fleet):
     pids = fleet.pids()
     fleet.lab.on("spark-1", "sh", "-c", 'echo >> "$0/agent.pyz"', ROOT)
-    fleet.lab.on("spark-2", "systemctl disable --now sparkfleet-watch")
     fleet.use(hang_timeout=60)
     assert "+hang_timeout = 60" in fleet.deploy("serve").stdout
+    # Not before now: the head gives up on a watchdog after half that timeout, and a deploy must fit in it.
+    fleet.lab.on("spark-2", "systemctl disable --now sparkfleet-watch")
+    fleet.deploy("serve")
     assert fleet.lab.on("spark-2", "systemctl is-enabled sparkfleet-watch").stdout == "enabled\n"
     assert (fleet.pids(), fleet.version()) == (pids, "1.0")
 
