@@ -1,12 +1,21 @@
 import pytest
 
 from sparkfleet.artifacts.synth import synthesize
-from sparkfleet.models import assumed, describe_folder
+from sparkfleet.models import assumed, describe
 from sparkfleet.models.description import folder_name
+from sparkfleet_runtime.artifact import check
+from sparkfleet_runtime.artifact.contents import FolderContents
+from sparkfleet_runtime.artifact.summary import summarize
 from tests.artifact.plain import CONFIG, write_plain
 from tests.artifact.support import SMALL, editing
 
 KINDS = ["linear", "linear", "linear", "full", "linear", "linear"]
+
+
+def describe_folder(root, device):
+    report = check(root)
+    assert report.ok, report.problems
+    return describe(summarize(FolderContents(root), report), folder_name(str(root)), device)
 
 
 def test_a_plain_model_gets_nothing_of_glms(tmp_path):

@@ -6,9 +6,7 @@ from pathlib import Path
 
 from sparkfleet.models import glm, plain
 from sparkfleet.models.model import Model
-from sparkfleet_runtime.artifact import ArtifactError, check
-from sparkfleet_runtime.artifact.contents import FolderContents
-from sparkfleet_runtime.artifact.summary import Summary, summarize
+from sparkfleet_runtime.artifact.summary import Summary
 
 # The first that recognizes a model has it.
 _FAMILIES = (glm.FAMILY, plain.FAMILY)
@@ -32,14 +30,6 @@ def describe(summary: Summary, name: str, device: str) -> Model:
         rank_bytes=summary["rank_bytes"],
         mtp_rank_bytes=summary["mtp_rank_bytes"],
     )
-
-
-def describe_folder(folder: str | os.PathLike[str], device: str) -> Model:
-    report = check(folder)
-    if not report.ok:
-        raise ArtifactError(report.problems[0])
-    root = Path(folder).absolute()
-    return describe(summarize(FolderContents(root), report), folder_name(str(root)), device)
 
 
 def assumed(device: str) -> Model:
