@@ -1,4 +1,7 @@
-"""Hands pyinfra the group `sparks` of the Ansible inventory in lab/, or of the one in ANSIBLE_INVENTORY."""
+"""Hands pyinfra the group `sparks` of the Ansible inventory in lab/, or of the one in ANSIBLE_INVENTORY.
+
+A copy of this file reads the folder that is named like it: prod.py reads prod/.
+"""
 
 from sparkfleet.release.command_line import take_over
 from sparkfleet.site.inventory import ansible_groups

@@ -1,21 +1,29 @@
 """The `sparkfleet` command: assembles the subcommands that the folders offer."""
 
+import errno
+import io
+import os
+import sys
 from importlib import import_module
+from typing import Any
 
 import click
 
+from sparkfleet.site import secrets
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 
 # Imported on use, so that one subcommand does not pay for the others' libraries.
 _COMMANDS = {
     "artifact": "sparkfleet.artifacts.cli",
-    "bump": "sparkfleet.patches.cli",
+    "bump": "sparkfleet.patches.bump_cli",
     "demo": "sparkfleet.sandbox.cli",
     "init": "sparkfleet.site.cli",
     "patch": "sparkfleet.patches.cli",
     "sandbox": "sparkfleet.sandbox.cli",
-    "stack": "sparkfleet.sources.cli",
+    "stack": "sparkfleet.patches.stack_cli",
 }
+# These say that a path in the call is wrong, and not that the machine has failed.
+_WRONG_PATH = (errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR)
 
 
 class _Commands(click.Group):
@@ -28,12 +36,36 @@ class _Commands(click.Group):
         command: click.Command = getattr(import_module(_COMMANDS[cmd_name]), cmd_name)
         return command
 
-    def invoke(self, ctx: click.Context) -> object:
+    def main(self, *args: Any, **options: Any) -> Any:
+        """click itself ends quietly when the reader of a pipe has gone."""
+        # A file's name may hold what the terminal's encoding lacks.
+        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
-            return super().invoke(ctx)
-        except (SparkfleetError, OSError) as error:
-            click.echo(f"error: {error}", err=True)
-            ctx.exit(2 if isinstance(error, InputError) else 1)
+            return super().main(*args, **options)
+        except (SparkfleetError, OSError, MemoryError) as error:
+            _report(error)
+            is_wrong_path = isinstance(error, OSError) and error.errno in _WRONG_PATH
+            sys.exit(2 if is_wrong_path or isinstance(error, InputError) else 1)
+
+
+def _report(error: Exception) -> None:
+    message = str(error)
+    if isinstance(error, MemoryError):
+        message = "this machine ran out of memory. Free some, or raise this command's limit."
+    elif isinstance(error, OSError) and error.strerror:
+        place = f"{error.filename}: " if error.filename else ""
+        message = f"{place}{error.strerror}. Mend that, and run this again."
+    _print("", to_stderr=False)
+    _print(f"error: {secrets.masked(message)}\n", to_stderr=True)
+
+
+def _print(text: str, to_stderr: bool) -> None:
+    try:
+        click.echo(text, nl=False, err=to_stderr)
+    except OSError:
+        # Python would flush the stream again as it exits, and then complain with a traceback.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2 if to_stderr else 1)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

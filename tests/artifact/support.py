@@ -1,6 +1,9 @@
 """Ways to damage a synthetic artifact, and one of the real size in sparse files."""
 
+import hashlib
 import json
+import os
+import time
 from contextlib import contextmanager
 from unittest import mock
 
@@ -14,6 +17,7 @@ from sparkfleet_runtime.artifact.shard import read_header
 BITMAP, CONFIG, INDEX = "tier_bitmap.json", "config.json", "model.safetensors.index.json"
 MANIFEST = "EXL3_MANIFEST.json"
 RETAINED = "retained/retained-00001-of-00004.safetensors"
+COMMIT = "c0ffee" * 6 + "abcd"
 TIERS = {2: 4, 3: 3, 4: 2}  # what the hybrid layouts make of nine experts
 SMALL = {"experts": 9, "hidden": 128, "layers": 5}
 
@@ -63,6 +67,36 @@ def rename_tensors(root, rename):
                 kinds.clear()
                 kinds.update(renamed)
         index["weight_map"] = {rename(n): file for n, file in index["weight_map"].items() if rename(n)}
+
+
+def as_downloaded(folder):
+    """Adds the notes that `hf download --local-dir` leaves."""
+    for path in [path for path in folder.rglob("*") if path.is_file()]:
+        note = folder / ".cache/huggingface/download" / f"{path.relative_to(folder)}.metadata"
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(f"{COMMIT}\n{_etag(path)}\n{path.stat().st_mtime}\n")
+    time.sleep(0.02)  # so that an edit is later, by a coarse clock too
+    return folder
+
+
+def as_cached(folder):
+    """Moves a flat folder into a Hugging Face cache beside it, and returns the snapshot."""
+    repository = folder.with_name("models--org--name")
+    for name in ("blobs", "refs", "snapshots"):
+        (repository / name).mkdir(parents=True)
+    (repository / "refs/main").write_text(COMMIT)
+    snapshot = folder.rename(repository / "snapshots" / COMMIT)
+    for path in list(snapshot.iterdir()):
+        blob = path.replace(repository / "blobs" / _etag(path))
+        path.symlink_to(os.path.relpath(blob, snapshot))
+    return snapshot
+
+
+def _etag(path):
+    data = path.read_bytes()
+    if path.suffix == ".safetensors":
+        return hashlib.sha256(data).hexdigest()
+    return hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest()
 
 
 def assert_refused(root, *words, rank=0):

@@ -9,7 +9,7 @@ from sparkfleet.__main__ import main
 from sparkfleet.artifacts.synth import synthesize, tree
 from sparkfleet_runtime.artifact import check
 from sparkfleet_runtime.errors import InputError
-from tests.artifact.support import SMALL, part
+from tests.artifact.support import SMALL, editing, part
 
 
 def artifact(*args):
@@ -32,10 +32,11 @@ def test_the_default_model_is_made_and_checked_without_torch(tmp_path):
 
 def test_check_prints_tiers_size_and_memory(sound):
     result = artifact("check", sound("hybrid"))
-    tiers, size, memory, verdict = result.stdout.splitlines()
+    tiers, size, memory, contents_line, verdict = result.stdout.splitlines()
     assert tiers == "layers 3-4: 4 experts at K2, 3 experts at K3, 2 experts at K4"
     assert size == f"size: {sum(map(len, contents(sound('hybrid')).values())) / 2**20:.1f} MiB"
     assert memory.startswith("memory per rank: at least")
+    assert contents_line.startswith("contents: not read")
     assert (verdict, result.exit_code) == ("ok", 0)
 
 
@@ -46,6 +47,15 @@ def test_problems_exit_with_1_as_text_and_as_json(hybrid):
     report = json.loads(machine.stdout)
     assert (text.exit_code, machine.exit_code, report["ok"]) == (1, 1, False)
     assert text.stdout.splitlines() == [*report["problems"], "2 problems"]
+
+
+def test_a_missing_chat_template_is_named(hybrid):
+    (hybrid / "chat_template.jinja").unlink()
+    result = artifact("check", hybrid)
+    assert result.exit_code == 0 and result.stdout.startswith("warning: There is no chat template")
+    with editing(hybrid / "tokenizer_config.json") as tokenizer:
+        tokenizer["chat_template"] = "{{ messages }}"
+    assert "warning" not in artifact("check", hybrid).stdout
 
 
 def test_no_folder_exits_with_2(tmp_path):

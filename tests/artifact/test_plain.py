@@ -1,12 +1,15 @@
 """Models without EXL3 experts, and damaged EXL3 artifacts that must not pass for one."""
 
+import json
 import os
 import shutil
 
 import pytest
+import safetensors
 
 from sparkfleet.artifacts.synth import synthesize
 from sparkfleet_runtime.artifact import check
+from sparkfleet_runtime.artifact.integrity import NO_CHAT_TEMPLATE
 from tests.artifact.plain import NAMES, SHARDS, TENSOR_BYTES, add_other_formats, write_plain, write_tensors
 from tests.artifact.support import CONFIG, INDEX, SMALL, assert_listed, editing, read, rename_tensors
 
@@ -15,7 +18,7 @@ from tests.artifact.support import CONFIG, INDEX, SMALL, assert_listed, editing,
 def test_a_sound_model(tmp_path, sharded):
     add_other_formats(write_plain(tmp_path, sharded=sharded))
     report = check(tmp_path)
-    assert (report.problems, report.warnings, report.exl3) == ([], [], False)
+    assert (report.problems, report.warnings, report.exl3) == ([], [NO_CHAT_TEMPLATE], False)
     assert report.rank_bytes == len(NAMES) * TENSOR_BYTES // 4
 
 
@@ -38,6 +41,15 @@ def test_a_sound_model(tmp_path, sharded):
 def test_damage(tmp_path, spoil, words):
     spoil(write_plain(tmp_path))
     assert_listed(check(tmp_path).problems, *words)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("C64", 32), ("F8_E4M3FNUZ", 4), ("F8_E5M2FNUZ", 4), ("F4", 2)])
+def test_rare_dtypes_that_safetensors_reads(tmp_path, dtype, size):
+    header = json.dumps({"weight": {"dtype": dtype, "shape": [4], "data_offsets": [0, size]}}).encode()
+    data = len(header).to_bytes(8, "little") + header + bytes(size)
+    assert safetensors.deserialize(data)[0][1]["dtype"] == dtype
+    (write_plain(tmp_path, sharded=False) / "model.safetensors").write_bytes(data)
+    assert check(tmp_path).problems == []
 
 
 def test_two_files_with_the_same_tensor_and_no_index(tmp_path):

@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sparkfleet.sandbox import wiring
+from sparkfleet.sandbox.capacity import FOR_SERVING
 from tests.sandbox.lab import started
 from tests.sync.support import HOSTS, MIB, Site, tiny_stack, write_model
 
@@ -100,7 +101,7 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        with started(variables={"sparkfleet_stack": tiny_stack(folder)}) as lab:
+        with started(variables={"sparkfleet_stack": tiny_stack(folder)}, memory=FOR_SERVING) as lab:
             site = Site(lab, folder / "cache")
             prepare(site, folder, options.files)
             lab.shape(RATE)

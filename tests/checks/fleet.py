@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tests.serving.fleet import ENGINE, HOSTS, Fleet
+from tests.serving.fleet import HOSTS, Fleet, engine_text
 from tests.sources.tiny import write_stack, write_wheel
 
 ROOT = "/srv/a $b %n"
@@ -35,7 +35,8 @@ class Checked(Fleet):
 
 def checked_fleet(new_lab, folder):
     fleet = Checked(new_lab(model=True), ROOT)
-    files = {"vllm/__init__.py": ENGINE, "standins.py": STANDINS, "s.pth": "import standins"}
+    engine = engine_text(fork_flags=["--fork-depth"])
+    files = {"vllm/__init__.py": engine, "standins.py": STANDINS, "s.pth": "import standins"}
     wheel = write_wheel(folder, "vllm", "1.0", files, scripts={"vllm": "vllm:main"})
     fleet.use(stack=str(write_stack(folder, [wheel], fleet.lab.wheelhouse)), root=ROOT)
     return fleet

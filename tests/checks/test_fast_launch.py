@@ -98,15 +98,14 @@ def test_a_named_drafter_is_kept_for_as_long_as_anything_needs_it(fleet, tmp_pat
     fleet.deploy("serve", drafter=False, skip_checks=["backend", "all-reduce", "engine"])
     assert artifacts() == {model, drafting["drafter"]}
     fleet.lab.on("spark-2", "mv", folder, f"{ROOT}/away")
-    assert f"spark-2: {folder} is gone" in fleet.deploy("rollback", check=False).stdout
-    fleet.lab.on("spark-2", "mv", f"{ROOT}/away", folder)
     fleet.deploy("rollback")
+    assert "config.json" in fleet.lab.on("spark-2", "ls", folder).stdout
     assert fleet.state()["current"]["args"] == drafting["args"]
 
 
 def test_a_speedup_that_only_the_real_launch_fails_is_undone_and_named(fleet):
     fleet.use(drafter="none", skip_checks=["backend", "all-reduce", "engine"])
-    fleet.deploy("serve")
+    fleet.deploy("serve", release_retry=True)  # The last test's rollback left this launch.
     fleet.fault("spark-3", "no-drafting")
     failed = fleet.deploy("upgrade", drafter="mtp", check=False)
     assert (failed.returncode, "which serves again" in failed.stdout) == (1, True)

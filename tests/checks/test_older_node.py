@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 from sparkfleet.serving.switch import launch_part
+from sparkfleet.site.engine_flags import last_value
 from sparkfleet_runtime.node import files, state
 from sparkfleet_runtime.node.checks import stamps
 from sparkfleet_runtime.node.fabric import environment
 from sparkfleet_runtime.node.layout import MARK, Layout
-from sparkfleet_runtime.node.serving import launch
+from sparkfleet_runtime.node.serving import control, launch
 
 STORED = Path(__file__).parents[1] / "data/older_node"
 
@@ -36,6 +37,7 @@ def test_its_deployment_is_the_same_launch_to_go_back_to(layout):
 
 def test_its_rank_starts_as_it_did_with_the_backend_that_passed(layout, monkeypatch):
     started = []
+    monkeypatch.setattr(control, "lacking", lambda *_: [])  # Of that node, only the records are kept here.
     monkeypatch.setattr(launch, "own_rank", lambda _: 1)
     monkeypatch.setattr(environment, "for_rank", lambda *_: {})
     monkeypatch.setattr(os, "execve", lambda _, *call: started.extend(call))
@@ -54,3 +56,9 @@ def test_its_stamps_outlast_a_new_one(layout):
     after = json.loads(path.read_text())["passed"]
     assert all(stamp.items() <= after[key].items() for key, stamp in before.items())
     assert len(after) == len(before) + 1
+
+
+def test_a_host_that_its_stack_gave_does_not_open_the_api(layout):
+    stored = state.read(layout)["current"]
+    stored["args"] += ["--host", "0.0.0.0"]
+    assert last_value(launch.command(layout, stored, 0), "--host") == "127.0.0.1"

@@ -96,6 +96,20 @@ def test_beside_a_serving_model_they_leave_it_alone(fleet):
     assert "meta skuid" in fleet.lab.on("spark-1", "nft list table inet sparkfleet").stdout
 
 
+def test_wrong_flags_are_named_before_any_rank_stops(fleet):
+    pids = fleet.pids()
+    pasted = "vllm serve $MODEL \\\r\n  --fork-depth 3 \\  # a fork's own\r\n  -tp 4"
+    # The stamp of `engine` does not depend on these two.
+    for skipped in ([], ["engine"]):
+        wrong = f"{pasted} --max-modle-len 9 --chat-templat-x"
+        failed = fleet.deploy("upgrade", engine_args=wrong, skip_checks=skipped, check=False)
+        assert failed.returncode == 1
+        assert "arguments: --max-modle-len 9" in failed.stdout and "--chat-templat-x" in failed.stdout
+        assert "--fork-depth" not in failed.stdout.partition("fails the check flags")[2]
+    assert "flags passed on spark-1" in fleet.deploy("provision", engine_args=pasted).stdout
+    assert (fleet.pids(), fleet.version(), fleet.ran()) == (pids, "1.0", [])
+
+
 def test_beside_a_serving_model_they_run_only_while_memory_allows(fleet):
     def leave_free(gib):
         fleet.lab.on(
@@ -110,6 +124,7 @@ def test_beside_a_serving_model_they_run_only_while_memory_allows(fleet):
     leave_free(3)
     said = fleet.deploy("provision").stdout
     assert "engine is put off: on spark-1 it needs 5 GiB beside the serving model, and 3 are free" in said
+    assert "flags passed on spark-1" in said
     assert fleet.ran() == ["backend", "all-reduce"]
 
     leave_free(9)

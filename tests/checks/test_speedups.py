@@ -89,7 +89,7 @@ def test_mistakes_in_the_settings(given, message):
         ({"model": NO_MTP}, [EIGHT_BITS], "served without drafting: it has no MTP layer"),
         ({"model": NO_MTP, "drafter": "mtp"}, [EIGHT_BITS], "served without drafting"),
         ({"engine_args": NGRAM}, [EIGHT_BITS], "your own --speculative-config"),
-        ({"engine_args": "-sc.method=ngram"}, [EIGHT_BITS], "your own -sc"),
+        ({"engine_args": "-sc.method=ngram"}, [EIGHT_BITS], "your own --speculative-config"),
         ({"drafter": "/no/such/folder"}, [EIGHT_BITS], "names no usable model"),
     ],
 )
@@ -178,7 +178,7 @@ class Scripted:
 @pytest.fixture
 def tried(tmp_path, monkeypatch):
     """Makes four nodes on which the release is built, and returns a function for a fresh look at them."""
-    monkeypatch.setattr(releases, "inspect", lambda *_: {"complete": True})
+    monkeypatch.setattr(releases, "is_built", lambda *_: True)
 
     def make(verdict):
         nodes = [Scripted(rank, Layout(tmp_path / str(rank)), verdict) for rank in range(4)]
@@ -243,3 +243,11 @@ def test_a_verdict_stands_only_for_the_same_model_and_on_all_four_nodes(tried):
 def test_a_plain_model_has_no_backend_to_check(tried):
     nodes, look = tried(lambda start: "passed")
     assert (look().due("backend"), look(model=PLAIN).due("backend")) == (nodes, [])
+
+
+def test_the_flags_are_never_put_off(tried):
+    _, look = tried(lambda start: "postponed")
+    trial = look()
+    with pytest.raises(SparkfleetError, match=r"ran out of memory .* nothing was switched"):
+        trial.perform("flags", trial.cluster.nodes[2:3])
+    assert look().due("flags") == trial.cluster.nodes[:1]

@@ -87,7 +87,7 @@ def test_fused_is_taken_only_where_it_passed_under_this_driver(layout, monkeypat
         ({"ring": True}, ["all-reduce", "engine"]),
         ({"nccl": "/opt/libnccl.so"}, ["all-reduce", "engine"]),
         ({"backend": "linear"}, ["backend", "engine"]),
-        ({"env": {"TOKEN": "hunter2"}}, ["backend", "all-reduce", "engine"]),
+        ({"env": {"TOKEN": "hunter2"}}, ["flags", "backend", "all-reduce", "engine"]),
     ],
 )
 def test_a_stamp_stands_until_what_it_depends_on_changes(layout, change, stale):

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from sparkfleet import artifacts, preflight
+from sparkfleet.artifacts.mending import mend
 from sparkfleet.artifacts.synth import synthesize
 from sparkfleet.release.launch import launch_of, model_of
 from sparkfleet.release.plan import Note
@@ -20,12 +21,12 @@ from sparkfleet_runtime.node.transfer import origins, survey
 from sparkfleet_runtime.node.transfer.manifest import identify
 from sparkfleet_runtime.plugin.launch import ARGUMENTS
 from tests.artifact.plain import SHARDS, add_other_formats, write_huge, write_plain
-from tests.artifact.support import INDEX, SMALL, editing, rename_tensors
+from tests.artifact.support import INDEX, SMALL, as_cached, editing, rename_tensors
 from tests.sandbox.lab import PROJECT
 from tests.sources.tiny import write_stack, write_wheel
 from tests.spark.planning import Plan
 from tests.sync import mock_hub
-from tests.sync.support import hashes
+from tests.sync.support import hashes, stage
 
 GIB = 1 << 30
 MEMORY = 120 * GIB
@@ -90,6 +91,10 @@ def hub(folder):
         yield settings, lambda: {json.loads(line)["file"] for line in log.read_text().splitlines()} - {None}
 
 
+def notes(planned):
+    return "\n".join(note.text for note in planned.items(Note))
+
+
 @pytest.fixture
 def old_stack(tmp_path):
     folder = shutil.copytree(PROJECT / "inventories/stacks", tmp_path / "stacks")
@@ -119,6 +124,65 @@ def test_hosts_are_prepared_without_a_model_but_nothing_is_synced(plan, model):
     assert planned.problems == "" and planned.model.assumed
     assert "no usable model" in planned.items(Note)[0].text
     assert ("no such folder" if model else "Set sparkfleet_model") in planned.of(artifacts.sync).problems
+
+
+def test_a_bare_repository_gets_a_word_of_the_hub(plan):
+    assert "write hf://openai-community/gpt2, and its commit" in plan("openai-community/gpt2").problems
+
+
+@pytest.mark.parametrize("host", ["", "spark-2:"])
+def test_a_repositorys_folder_in_the_cache_is_a_source(plan, tmp_path, host):
+    snapshot = as_cached(write_plain(tmp_path / "llama"))
+    planned = plan(f"{host}{snapshot.parents[1]}")
+    assert (planned.problems, planned.launch["served_name"]) == ("", "org/name")
+    assert planned.changes()[-1].endswith(str(snapshot))
+
+
+def test_a_repositorys_folder_is_a_copy_and_one_that_has_nothing_is_named(plan, tmp_path):
+    folder = write_plain(tmp_path / "repository")
+    cached = as_cached(shutil.copytree(folder, tmp_path / "llama")).parents[1]
+    with hub(folder) as (settings, sent):
+        planned = plan(**settings, model_copies=[str(cached), "~/typo"])
+    assert planned.changes()[0].startswith(f"verify and reuse {len(hashes(folder))} files")
+    assert sent() == set()
+    assert f"{tmp_path}/typo, in sparkfleet_model_copies, has no file" in notes(planned)
+    assert str(cached) not in notes(planned)
+
+
+def test_the_plan_names_what_is_left_out_and_a_missing_chat_template(plan, tmp_path):
+    model = write_plain(tmp_path / "llama")
+    for name in ("token.txt", "model.gguf"):
+        (model / name).write_text("x")
+    assert "left out model.gguf, token.txt." in notes(plan(model))
+    assert "no chat template" in notes(plan(model))
+    assert notes(plan(model, model_include="*", engine_args="--chat-template /etc/chat.jinja")) == ""
+
+
+def test_a_hub_artifact_goes_without_weights_that_no_index_names(plan, tmp_path):
+    folder = synthesize(tmp_path / "repository", **SMALL)
+    (folder / "original").mkdir()
+    for name in ("original/model.safetensors", "model.gguf", "CITATION.cff"):
+        (folder / name).write_text(name)
+    with hub(folder) as (settings, _):
+        assert "left out model.gguf, original/." in notes(plan(**settings))
+
+
+def test_no_error_shows_the_hubs_token_or_one_in_a_mirrors_url(plan, tmp_path):
+    with hub(write_plain(tmp_path / "repository")) as (settings, _):
+        settings["hub_endpoint"] += "/t/aB3dE5gH7jK9mN1pQ"
+        problems = plan(**settings | {"hub_token": "hf_wrong-token"}).problems
+    assert "sparkfleet_hub_token" in problems
+    assert "hf_wrong" not in problems and "aB3dE5" not in problems
+
+
+def test_mending_is_refused_when_no_node_has_a_good_copy(plan, layout, tmp_path):
+    planned, id = plan(None, roles=[]), stage(layout, write_plain(tmp_path / "llama"))
+    (layout.artifact(id) / SHARDS[0]).touch()
+    assert list(mend(planned.run, planned.cluster, [id], [])) == []
+    (layout.artifact(id) / SHARDS[0]).write_text("other weights")
+    damaged, gone = mend(planned.run, planned.cluster, [id, "0" * 16], [])
+    assert damaged.message.startswith(f"no node has a good copy of {SHARDS[0]}")
+    assert "gone from every node" in gone.message
 
 
 def test_looking_at_a_model_hashes_nothing(plan, tmp_path, monkeypatch):
@@ -156,6 +220,12 @@ def test_a_file_that_vllm_could_not_read_is_refused_before_the_copy(plan, tmp_pa
     assert plan(model).problems == ""
     (model / name).write_text(text, encoding="utf-8-sig")
     assert f"{name}: starts with a byte order mark" in plan(model).problems
+
+
+def test_a_byte_order_mark_is_refused_in_an_exl3_artifact_too(plan, tmp_path):
+    config = synthesize(tmp_path / "model", **SMALL) / "config.json"
+    config.write_text(config.read_text(), encoding="utf-8-sig")
+    assert "config.json: starts with a byte order mark" in plan(config.parent).problems
 
 
 @pytest.mark.parametrize("heads", [1, 2, 8])

@@ -5,12 +5,17 @@ import json
 import stat
 import zipfile
 
+import pytest
 from click.testing import CliRunner
 
 from sparkfleet.__main__ import main
 
 CORE = "import os\n\nLIMIT = 1\n\n\ndef name():\n    return os.name\n"
 RAISED = CORE.replace("LIMIT = 1", "LIMIT = 2")
+
+
+def seeds(fast, total):
+    return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= fast)) for seed in range(total)]
 
 
 def make_tree(root, files):

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,10 +12,12 @@ import pytest
 from sparkfleet.patches import bumps, imports
 from sparkfleet.patches.stacks import plan_stack
 from sparkfleet.patches.trees import Folder
+from sparkfleet.release import locking
 from sparkfleet.release.locking import resolve
 from sparkfleet.site.lock import load_lock
 from sparkfleet.site.stack import load_stack
 from tests.patches.support import CORE, RAISED, diff, make_tree, make_wheel, refused, snapshot, sparkfleet
+from tests.sources.repositories import commit, git
 
 STACKS = Path(__file__).parents[2] / "inventories/stacks"
 STACK = """\
@@ -127,35 +130,160 @@ def test_a_plain_pin_that_stands_in_the_way_moves_too_but_a_range_holds(stack):
 
 @pytest.mark.slow
 def test_a_patch_that_upstream_took_can_go_and_the_written_stack_deploys(stack):
-    assert "the patch can go" in sparkfleet("bump", "vllm==5.0", "--stack", stack, "--write").stdout
+    said = sparkfleet("bump", "vllm==5.0", "--stack", stack, "--write").stdout
+    assert said.startswith(f"Stack: {stack}\n")
+    assert "the patch can go" in said
     assert [(item.outcome.verdict, item.as_expected) for item in plan_stack(load_stack(stack))] == [
         ("applied", True)
     ]
 
 
 @pytest.mark.slow
-def test_a_git_source_moves_by_commit(stack, tmp_path):
-    def commit(files):
-        git = [
-            "git",
-            "-C",
-            make_tree(tmp_path / "fork", files),
-            "-c",
-            "user.name=t",
-            "-c",
-            "user.email=t@example.org",
-        ]
-        for args in (["init", "-q"], ["add", "."], ["commit", "-qm", "change"], ["rev-parse", "HEAD"]):
-            said = subprocess.check_output([*git, *args], text=True, env={"PATH": os.environ["PATH"]})
-        return said.strip()
+def test_a_wrong_expect_is_not_excused_by_a_bump_that_leaves_its_source(stack):
+    stack.write_text(STACK + 'expect = "not-needed"\n')
+    before = snapshot(stack.parent)
+    for pin in ("vllm==1.0", "helper==2.0"):
+        assert "the stack expects not-needed" in bump(stack, pin, "--write")["problems"][0]
+    assert snapshot(stack.parent) == before
 
-    project = {"pyproject.toml": '[build-system]\nrequires = []\n[project]\nname = "vllm"\nversion = "1"\n'}
-    first, good, bad = (commit(project | RELEASES[version]) for version in ("1.0", "1.1", "2.0"))
-    stack.write_text(STACK.replace('version = "1.0"', f'git = "../fork"\ncommit = "{first}"'))
+
+@pytest.mark.slow
+def test_a_bump_refuses_flags_that_a_deploy_would(stack):
+    stack.write_text(STACK + '[engine]\nargs = ["--host", "0.0.0.0"]\n')
+    assert "--host" in bump(stack, "vllm==1.1")["problems"][0]
+
+
+@pytest.mark.slow
+def test_a_version_means_the_same_however_many_zeros_it_ends_in(stack):
+    before = snapshot(stack.parent)
+    report = bump(stack, "vllm==1", "helper==1.0.0", "--write")
+    assert (report["stack"], report["moves"]) == (str(stack), [])
+    assert snapshot(stack.parent) == before
+    assert bump(stack, "vllm==5", "--write")["moves"] == [{"name": "vllm", "from": "1.0", "to": "5.0"}]
+    assert 'version = "5.0"' in stack.read_text()
+
+
+@pytest.mark.slow
+def test_a_lock_that_lags_behind_the_stack_shows_as_a_move(stack):
+    stack.write_text(STACK.replace('"1.0"', '"1.1"'))
+    assert {"name": "vllm", "from": "1.0", "to": "1.1"} in bump(stack, "vllm==1.1")["moves"]
+
+
+def overriding(stack, *overrides):
+    stack.write_text(STACK.replace("[sources", f"overrides = {json.dumps(overrides)}\n[sources"))
+
+
+@pytest.mark.slow
+def test_an_exact_override_moves_with_its_pin(stack):
+    overriding(stack, "vllm==1.0", "helper==1.0")
+    assert bump(stack, "vllm==1.1", "helper==2.0", "--write")["written"]
+    assert load_stack(stack).overrides == ("vllm==1.1", "helper==2.0")
+    assert list(map(str, load_lock(load_stack(stack)).values())) == ["extra==1.0", "helper==2.0", "vllm==1.1"]
+
+
+@pytest.mark.slow
+def test_a_range_in_overrides_neither_loosens_a_pin_nor_is_passed(stack):
+    overriding(stack, "vllm<5")
+    assert bump(stack, "vllm==1.1", "--write")["written"]
+    assert sparkfleet("stack", "lock", stack, "--upgrade").exit_code == 0
+    assert load_lock(load_stack(stack))["vllm"].version == "1.1"
+    assert "but overrides has vllm<5" in refused("bump", "vllm==5.0", "--stack", stack)
+
+
+@pytest.mark.slow
+def test_a_bump_that_the_lock_would_not_follow_fails(stack):
+    overriding(stack, "extra==0.9")
+    assert "the lock would not have extra 1.0" in bump(stack, "extra==1.0")["problems"][0]
+    stack.write_text('exclude = ["helper"]\n' + STACK)
+    assert "helper is in exclude" in refused("bump", "helper==2.0", "--stack", stack)
+
+
+@pytest.mark.slow
+def test_a_build_that_no_index_has_is_pointed_to_archive(stack):
+    bumped = sparkfleet("bump", "vllm==1.0+cu130", "--stack", stack)
+    stack.write_text(STACK.replace('"1.0"', '"1.0+cu130"'))
+    for result in (bumped, sparkfleet("stack", "lock", stack)):
+        assert result.exit_code == 1
+        assert 'give [sources.vllm] archive = "' in result.stderr
+
+
+@pytest.mark.slow
+def test_patches_meet_the_wheel_that_is_locked_and_not_one_cached_from_elsewhere(stack, tmp_path):
+    assert bump(stack, "vllm==1.1")["ok"]
+    publish(tmp_path / "wheels", "vllm", "1.1", RELEASES["2.0"])
+    assert [entry["verdict"] for entry in bump(stack, "vllm==1.1")["patches"]] == ["conflict"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [("bump", "extra==1.0", "--write", "--stack"), ("stack", "lock")])
+def test_what_is_saved_while_a_command_runs_is_kept(stack, monkeypatch, command):
+    other_bump = [sys.executable, "-m", "sparkfleet", "bump", "helper==2.0", "--write", "--stack", stack]
+    # Without vLLM, so that the other process has no plugin to check.
+    stack.write_text(STACK.replace("vllm", "extra").partition("[[")[0])
+    saved = []
+
+    def slow_resolve(*args, **options):
+        text = resolve(*args, **options)
+        subprocess.run(other_bump, check=True, capture_output=True)
+        saved.append(snapshot(stack.parent))
+        return text
+
+    monkeypatch.setattr(bumps, "resolve", slow_resolve)
+    monkeypatch.setattr(locking, "resolve", slow_resolve)
+    result = sparkfleet(*command, stack)
+    assert result.exit_code == 1
+    assert "changed while this ran" in result.stderr
+    assert [snapshot(stack.parent)] == saved
+    assert load_lock(load_stack(stack))["helper"].version == "2.0"
+
+
+@pytest.mark.slow
+def test_a_lock_that_is_a_link_stays_one_and_keeps_its_mode(stack, tmp_path):
+    lock = stack.with_suffix(".lock")
+    real = lock.rename(tmp_path / "shared.lock")
+    real.write_text("")
+    real.chmod(0o660)
+    lock.symlink_to(real)
+    assert sparkfleet("stack", "lock", stack).exit_code == 0
+    assert "vllm==1.0" in real.read_text()
+    assert real.stat().st_mode & 0o777 == 0o660
+
+
+FORK = {"pyproject.toml": '[build-system]\nrequires = []\n[project]\nname = "vllm"\nversion = "1"\n'}
+
+
+def pin_fork(stack, pin):
+    stack.write_text(STACK.replace('version = "1.0"', f'git = "../fork"\ncommit = "{pin}"'))
+
+
+@pytest.mark.slow
+def test_a_git_source_moves_by_commit(stack, tmp_path):
+    first, good, bad = (commit(tmp_path / "fork", FORK | RELEASES[name]) for name in ("1.0", "1.1", "2.0"))
+    pin_fork(stack, first)
     assert not bump(stack, f"vllm=={bad}", "--write")["ok"]
     assert "40 hex digits" in refused("bump", "vllm==main", "--stack", stack)
     assert bump(stack, f"vllm=={good}", "--write")["moves"] == [{"name": "vllm", "from": first, "to": good}]
     assert f'commit = "{good}"  # tried in June' in stack.read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("csrc/gemm.cu", "csrc/moe/gemm.cu"), ("csrc", "kernels"), ("vllm/api.py", "vllm/base.py")],
+)
+def test_a_fork_in_which_one_of_a_patchs_files_moved_is_not_written(stack, tmp_path, old, new):
+    fork = tmp_path / "fork"
+    files = FORK | RELEASES["1.0"] | {"csrc/gemm.cu": "int tile = 1;\n"}
+    pin_fork(stack, commit(fork, files))
+    second = "vllm/api.py" if old.startswith("vllm") else "csrc/gemm.cu"
+    changes = diff("vllm/core.py", CORE, RAISED) + diff(second, files[second], "tile = 2\n")
+    make_tree(stack.parent, {"fix.diff": changes})
+    (fork / new).parent.mkdir(exist_ok=True)
+    git(fork, "mv", old, new)
+    before = snapshot(stack.parent)
+    report = bump(stack, f"vllm=={commit(fork, {})}", "--write")
+    assert "fix.diff conflicts" in report["problems"][0]
+    assert snapshot(stack.parent) == before
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,31 @@
 
 import codecs
 import os
-import subprocess
+import quopri
+import shutil
+import tempfile
 
 import pytest
 
-from tests.patches.support import CORE, RAISE, RAISED, diff, make_tree, patches, refused, snapshot, verdicts
+from tests.patches.repositories import Repository, files_of
+from tests.patches.support import (
+    CORE,
+    RAISE,
+    RAISED,
+    diff,
+    make_tree,
+    make_wheel,
+    patches,
+    refused,
+    snapshot,
+    sparkfleet,
+    verdicts,
+)
 
 GIT_HEADER = "diff --git a/pkg/core.py b/pkg/core.py\nindex 1111111..2222222 100644\n"
+RECURSIVE = "diff -ru a/pkg/core.py b/pkg/core.py\n" + RAISE
+LINK = "diff --git a/pkg/link b/pkg/link\nnew file mode 120000\n" + diff("pkg/link", None, "core.py\n")
+SUBMODULE = "diff --git a/pkg/cub b/pkg/cub\nindex 1111111..2222222 160000\n" + diff("pkg/cub", "1\n", "2\n")
 
 
 def mail(body):
@@ -30,6 +48,10 @@ SAVED = {
     "dot": diff("pkg/core.py", CORE, RAISED, ("./", "./")),
     "two-folders": diff("pkg/core.py", CORE, RAISED, ("old/", "new/")),
     "absolute": diff("pkg/core.py", CORE, RAISED, ["/usr/lib/python3/dist-packages/"] * 2),
+    "quoted-printable": mail(quopri.encodestring(RAISE.encode()).decode()).replace(
+        "Subject:", "Content-Transfer-Encoding: quoted-printable\nSubject:"
+    ),
+    "date-after-spaces": RAISE.replace("core.py\n", "core.py    2026-01-01 10:00:00.000000000 +0100\n"),
     "two-commits": mail(diff("pkg/core.py", CORE, CORE.replace("1", "5")))
     + mail(diff("pkg/core.py", CORE.replace("1", "5"), RAISED)),
 }
@@ -52,18 +74,42 @@ def test_a_target_keeps_its_line_endings(root, save, patch_ending, crlf_lines):
     assert (root / "pkg/core.py").read_bytes() == lines.encode()
 
 
-def test_paths_that_a_wheel_lacks_are_left_out_and_named(root, save):
-    text = RAISE + diff("tests/test_old.py", "a\n", "b\n") + diff("tests/test_[new].py", None, "x = 1\n")
-    [entry] = patches("apply", root, save("pr.diff", text + diff("csrc/moe.cu", "a\n", "b\n")))
-    assert (entry["verdict"], entry["files"]) == ("applies", ["pkg/core.py"])
-    assert "tests/test_old.py, tests/test_[new].py, csrc/moe.cu" in entry["reason"]
-    assert "compiled code stays" in entry["reason"]
-    assert not (root / "tests").exists()
+def test_a_diff_that_converts_line_endings_does_so(root, save):
+    make_tree(root, {"pkg/core.py": CORE.replace("\n", "\r\n")})
+    patch = save("fix.diff", diff("pkg/core.py", CORE.replace("\n", "\r\n"), RAISED))
+    assert verdicts("apply", root, patch) == ["applies"]
+    assert (root / "pkg/core.py").read_bytes() == RAISED.encode()
 
 
-def test_a_file_that_diff_only_names_is_pointed_out(root, save):
-    [entry] = patches("check", root, save("fix.diff", "Only in b/pkg: new.py\n" + RAISE))
-    assert "lacks the content of b/pkg/new.py" in entry["reason"]
+def test_a_renamed_file_keeps_its_line_endings_and_its_mode(root, save):
+    make_tree(root, {"pkg/core.py": CORE.replace("\n", "\r\n")}).joinpath("pkg/core.py").chmod(0o640)
+    header = "diff --git a/pkg/core.py b/pkg/new.py\nrename from pkg/core.py\nrename to pkg/new.py\n"
+    assert verdicts("apply", root, save("fix.diff", header + RAISE.replace("b/pkg/core", "b/pkg/new"))) == [
+        "applies"
+    ]
+    assert snapshot(root)["pkg/new.py"] == (RAISED.replace("\n", "\r\n").encode(), 0o640)
+
+
+@pytest.mark.parametrize(
+    "remark",
+    [
+        "Only in b/pkg: new.py",
+        "Nur in b/pkg: new.py",
+        "Binary files a/pkg/new.py and b/pkg/new.py differ",
+        "Binärdateien a/pkg/new.py und b/pkg/new.py sind verschieden.",
+        "diff --git a/pkg/new.py b/pkg/new.py\nnew file mode 100644\n"
+        "Binary files /dev/null and b/pkg/new.py differ",
+    ],
+)
+def test_a_file_that_the_diff_only_names_is_a_conflict(root, save, remark):
+    [entry] = patches("check", root, save("fix.diff", f"{remark}\n{RECURSIVE}"))
+    assert entry["verdict"] == "conflict" and "pkg/new.py: the diff only names it" in entry["reason"]
+
+
+def test_it_may_only_name_litter_and_what_is_left_out(root, save):
+    remarks = "Only in b/pkg: __pycache__\nOnly in b/pkg: core.py.orig\nOnly in b/docs: plot.png\n"
+    [entry] = patches("check", root, save("fix.diff", remarks + RECURSIVE))
+    assert entry["verdict"] == "applies" and entry["reason"].endswith(": docs/plot.png")
 
 
 def test_new_files_may_lie_outside_the_package(root, save):
@@ -91,6 +137,9 @@ def test_new_files_may_lie_outside_the_package(root, save):
         (diff("pkg/core.py", CORE, CORE.replace("import os\n", "")), "conflict", "undefined name os"),
         (diff("../outside.py", None, "x = 1\n"), "conflict", "not a path inside"),
         (diff("pkg/core.py/x.py", None, "x = 1\n"), "conflict", "is a file"),
+        (diff("pkg/" + "x" * 300, None, "x = 1\n"), "conflict", "not a path inside"),
+        (RAISE + LINK, "conflict", "pkg/link: it is a symbolic link"),
+        (RAISE + SUBMODULE, "conflict", "pkg/cub: it is a submodule"),
     ],
 )
 def test_what_does_not_fit_writes_nothing(root, save, tmp_path, text, verdict, reason):
@@ -117,6 +166,13 @@ def test_a_link_out_of_the_tree_is_not_followed(root, save, tmp_path):
         (RAISE[:-20], "not a whole unified diff"),
         (RAISE.encode("utf-16"), "UTF-16"),
         (RAISE + "+forgotten = 1\n", "longer than its @@ line"),
+        (RAISE + "\n+forgotten = 1\n", "longer than its @@ line"),
+        pytest.param(RAISE * 5001, "more than 5,000 changes", id="too-many"),
+        (RAISE + "diff --git a/pkg/a b/pkg/a\nold mode 100644\n", "is not whole"),
+        (GIT_HEADER + diff("pkg/other.py", None, CORE), "names two files"),
+        (diff("pkg/é.py", None, CORE).encode("latin-1"), "is not UTF-8"),
+        (RAISE + GIT_HEADER, "no hunk follows"),
+        (RAISE + "diff --cc pkg/merged.py\n@@@ -1,1 -1,1 +1,1 @@@\n++x = 1\n", "shows a merge"),
         ("--- a/pkg/core.py\n+++ b/pkg/core.py\n@@ -2,0 +3 @@\n+x = 1\n", "no context"),
         (diff("other/core.py", CORE, RAISED), "does not hold other"),
         (diff("other/new.py", None, CORE), "does not hold other"),
@@ -141,20 +197,42 @@ def test_paths_may_start_in_a_subfolder(root, save):
 
 
 def test_a_real_commit_with_a_rename_a_mode_and_a_binary_file(root, save, tmp_path):
-    work = make_tree(tmp_path / "work", {"pkg/__init__.py": "", "pkg/core.py": CORE})
-
-    def git(*args):
-        env = {"PATH": os.environ["PATH"]}
-        identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
-        return subprocess.check_output(["git", *identity, *args], cwd=work, env=env)
-
-    git("init", "-q"), git("add", "."), git("commit", "-qm", "one")
+    repository = Repository(work := tmp_path / "work")
+    repository.commit({"pkg/__init__.py": "", "pkg/core.py": CORE})
     (work / "pkg/core.py").rename(work / "pkg/cœur tôt.py")
     (work / "pkg/__init__.py").chmod(0o755)
-    make_tree(work, {"pkg/table.bin": b"\0\r\n\xff"})
-    git("add", "."), git("commit", "-qm", "two")
-    patch = save("0001-two.patch", git("format-patch", "-1", "--stdout"))
+    repository.commit({"pkg/table.bin": b"\0\r\n\xff"})
+    patch = save("0001-two.patch", repository.git("format-patch", "-1", "--stdout"))
 
     assert verdicts("apply", root, patch) == ["applies"]
     assert snapshot(root / "pkg") == snapshot(work / "pkg")
     assert verdicts("check", work, patch) == ["applied"]
+
+
+def test_the_users_git_and_locale_change_no_result(root, save, tmp_path, monkeypatch):
+    work = Repository(tmp_path / "work")
+    work.commit({"pkg/__init__.py": "", "pkg/core.py": CORE})
+    work.commit({"pkg/core.py": RAISED + "x = 1 \n", "pkg/table.bin": b"\0\r\n\xff", "pkg/é.txt": "a\r\n"})
+    patch = save("fix.patch", work.git("format-patch", "-1", "--stdout"))
+    expected = sparkfleet("patch", "diff", root, patch).stdout_bytes
+
+    # As a git that was built with SHA-256 for its default.
+    program = f'#!/bin/sh\nGIT_DEFAULT_HASH=sha256 exec {shutil.which("git")} "$@"\n'
+    settings = "[core]\nautocrlf = true\n[apply]\nwhitespace = fix\n[diff]\nnoprefix = true\n"
+    home = make_tree(tmp_path / "home", {"git": program, ".gitconfig": settings})
+    (home / "git").chmod(0o755)
+    monkeypatch.setenv("PATH", str(home), prepend=os.pathsep)
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("GIT_DIR", str(work.folder / ".git"))
+    monkeypatch.setenv("LANGUAGE", "de")
+    monkeypatch.setattr(tempfile, "tempdir", str(work.folder))
+
+    assert sparkfleet("patch", "diff", root, patch).stdout_bytes == expected
+    assert verdicts("apply", root, patch) == ["applies"]
+    assert files_of(root) == work.files()
+
+
+def test_a_damaged_member_of_a_wheel_is_an_error(save, tmp_path):
+    wheel = make_wheel(tmp_path / "pkg.whl", {"pkg/core.py": CORE, "pkg-1.dist-info/RECORD": ""})
+    wheel.write_bytes(wheel.read_bytes().replace(b"LIMIT", b"TIMID"))
+    assert "Download it again" in refused("patch", "check", wheel, save("fix.diff", RAISE))

@@ -1,10 +1,17 @@
 """Series on a local tree: check, diff, apply and revert."""
 
+import base64
+import hashlib
 import json
 import os
+import py_compile
+import shutil
 import subprocess
 import sys
 
+import pytest
+
+from sparkfleet.patches.journal import Journal
 from tests.patches.support import (
     CORE,
     RAISE,
@@ -120,3 +127,156 @@ def test_a_newer_or_damaged_record_is_refused(root, save):
 def test_the_command_does_not_import_pyinfra():
     code = "import sys, sparkfleet.patches.cli, sparkfleet.patches.bumps; sys.exit('pyinfra' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+OLD = "LEGACY = 1\n"
+REMOVE = diff("pkg/old.py", OLD, None)
+ADD = diff("pkg/extra.py", None, "EXTRA = 1\n")
+
+
+def install(root, version, files):
+    """As pip does: the files of the last version go, and files that it never knew stay."""
+    for record in root.glob("*.dist-info/RECORD"):
+        for line in record.read_text().splitlines():
+            (root / line.partition(",")[0]).unlink(missing_ok=True)
+        shutil.rmtree(record.parent)
+    files = {"pkg/__init__.py": "", **files}
+    rows = []
+    for path, text in files.items():
+        digest = base64.urlsafe_b64encode(hashlib.sha256(text.encode()).digest()).decode().rstrip("=")
+        rows.append(f"{path},sha256={digest},{len(text)}\n")
+    make_tree(root, {**files, f"pkg-{version}.dist-info/RECORD": "".join(rows)})
+
+
+def write_first_journal(root, patch, digest, edits):
+    """With only the fields that format 1 began with. `edits` has each path's text before and after."""
+    files = {}
+    for path, texts in edits.items():
+        files[path] = []
+        for text in texts:
+            sha256 = text and hashlib.sha256(text.encode()).hexdigest()
+            files[path].append(text and {"sha256": sha256, "mode": "644"})
+            if text:
+                make_tree(root, {f".sparkfleet-patches/{sha256}": text})
+    record = {"name": patch.name, "origin": str(patch), "digest": digest, "files": files, "folders": []}
+    index = {"format": 1, "applied": [record], "unfinished": None}
+    make_tree(root, {".sparkfleet-patches/state.json": json.dumps(index)})
+
+
+@pytest.mark.parametrize(
+    ("text", "upstream"),
+    [(REMOVE, CORE), (RAISE, RAISED), (RAISE, CORE + "NEW = 1\n"), (REMOVE + RAISE + ADD, CORE)],
+    ids=["deleted-too", "merged", "moved-on", "with-a-leftover"],
+)
+def test_revert_after_an_upgrade_leaves_the_new_version_as_it_came(root, save, tmp_path, text, upstream):
+    install(root, "1.0", {"pkg/core.py": CORE, "pkg/old.py": OLD})
+    patch = save("fix.diff", text)
+    assert verdicts("apply", root, patch) == ["applies"]
+    install(root, "2.0", {"pkg/core.py": upstream})
+    install(tmp_path / "fresh", "2.0", {"pkg/core.py": upstream})
+    [entry] = patches("revert", root, patch)
+    assert "applied to pkg-1.0, and the tree now holds pkg-2.0" in entry["reason"]
+    assert snapshot(root) == snapshot(tmp_path / "fresh")
+    # The record has gone, and the diff's own hunks must not bring the old version back either.
+    assert verdicts("revert", root, patch) == ["not-needed"]
+    assert snapshot(root) == snapshot(tmp_path / "fresh")
+
+
+def test_revert_notices_an_upgrade_of_a_checkout(root, save):
+    make_tree(root, {"pkg/old.py": OLD, "pkg/__init__.py": "__version__ = '1.0'\n"})
+    verdicts("apply", root, patch := save("fix.diff", REMOVE))
+    make_tree(root, {"pkg/__init__.py": "__version__ = '2.0'\n"})
+    assert verdicts("revert", root, patch) == ["not-needed"]
+    assert not (root / "pkg/old.py").exists()
+
+
+def test_revert_notices_an_upgrade_that_states_no_version(root, save):
+    make_tree(root, {"pkg/old.py": OLD})
+    verdicts("apply", root, patch := save("fix.diff", REMOVE + RAISE))
+    make_tree(root, {"pkg/core.py": CORE})
+    assert verdicts("revert", root, patch) == ["conflict"]
+    assert not (root / "pkg/old.py").exists()
+
+
+def test_a_patch_that_sets_the_version_is_no_upgrade(root, save):
+    old, new = "__version__ = '1.0'\n", "__version__ = '1.0+mine'\n"
+    before = snapshot(make_tree(root, {"pkg/old.py": OLD, "pkg/__init__.py": old}))
+    first, second = save("1.diff", REMOVE), save("2.diff", diff("pkg/__init__.py", old, new))
+    assert verdicts("apply", root, first) + verdicts("apply", root, second) == ["applies", "applies"]
+    assert verdicts("revert", root, first) + verdicts("revert", root, second) == ["applied", "applied"]
+    assert snapshot(root) == before
+
+
+def test_a_script_runs_again_on_a_new_version(root, save):
+    install(root, "1.0", {"pkg/core.py": CORE, "pkg/x86_a.py": OLD})
+    script = save("fix.py", "import glob, os\nfor path in glob.glob('pkg/x86_*'):\n    os.remove(path)\n")
+    verdicts("apply", root, script)
+    install(root, "2.0", {"pkg/core.py": CORE, "pkg/x86_b.py": OLD})
+    [entry] = patches("apply", root, script)
+    assert (entry["verdict"], entry["files"]) == ("applies", ["pkg/x86_b.py"])
+
+
+@pytest.mark.parametrize("upgraded", [False, True])
+def test_a_first_journal_opens(root, save, upgraded):
+    text = "import os\nos.remove('pkg/old.py')\n"
+    script = save("fix.py", text)
+    install(root, "1.0", {"pkg/core.py": CORE, "pkg/old.py": OLD})
+    (root / "pkg/old.py").unlink()
+    digest = hashlib.sha256(b"\0" + text.encode()).hexdigest()
+    write_first_journal(root, script, digest, {"pkg/old.py": (OLD, None)})
+    assert verdicts("check", root, script) == ["applied"]
+    if upgraded:
+        install(root, "2.0", {"pkg/core.py": CORE})
+    assert verdicts("revert", root, script) == ["conflict" if upgraded else "applied"]
+    assert (root / "pkg/old.py").exists() != upgraded
+
+
+def test_the_new_code_runs_after_apply_and_the_old_after_revert(root, save):
+    def limit():
+        code = "import pkg.core; print(pkg.core.LIMIT)"
+        found = int(subprocess.check_output([sys.executable, "-S", "-B", "-c", code], cwd=root))
+        unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
+        py_compile.compile(str(root / "pkg/core.py"), invalidation_mode=unchecked)
+        return found
+
+    patch = save("fix.diff", RAISE)
+    assert limit() == 1
+    verdicts("apply", root, patch)
+    assert limit() == 2
+    verdicts("revert", root, patch)
+    assert limit() == 1
+
+
+def test_a_package_whose_files_are_deleted_is_gone(root, save):
+    before = snapshot(make_tree(root, {"pkg/sub/__init__.py": OLD}))
+    py_compile.compile(str(root / "pkg/sub/__init__.py"))
+    verdicts("apply", root, patch := save("fix.diff", diff("pkg/sub/__init__.py", OLD, None)))
+    assert not (root / "pkg/sub").exists()
+    verdicts("revert", root, patch)
+    assert snapshot(root) == before
+
+
+def test_a_new_folder_is_like_its_parent_whatever_the_umask(root, save):
+    patch = save("fix.diff", diff("pkg/sub/new.py", None, OLD))
+    if os.geteuid() == 0:
+        os.chown(root / "pkg", 1234, 1234)
+    umask = os.umask(0o077)
+    try:
+        verdicts("apply", root, patch)
+    finally:
+        os.umask(umask)
+    parent, made = (root / "pkg").stat(), (root / "pkg/sub").stat()
+    assert (made.st_mode, made.st_uid) == (parent.st_mode, parent.st_uid)
+
+
+def test_an_edit_made_while_the_series_was_planned_is_kept(root, save, monkeypatch):
+    commit = Journal.commit
+
+    def edit_first(*args):
+        make_tree(root, {"pkg/core.py": CORE + "mine = 1\n"})
+        commit(*args)
+
+    monkeypatch.setattr(Journal, "commit", edit_first)
+    result = sparkfleet("patch", "apply", root, save("fix.diff", RAISE))
+    assert result.exit_code == 1 and "was edited while" in result.stderr
+    assert (root / "pkg/core.py").read_text() == CORE + "mine = 1\n"

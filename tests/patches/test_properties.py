@@ -16,13 +16,9 @@ from sparkfleet.patches.catalog import load_file
 from sparkfleet.patches.files import File
 from sparkfleet.patches.verdicts import Proposal, Verdict
 from sparkfleet_runtime.errors import SparkfleetError
-from tests.patches.support import diff, make_tree, snapshot
+from tests.patches.support import diff, make_tree, seeds, snapshot
 
 WRITES = ("replace", "unlink", "mkdir", "rmdir", "fsync")
-
-
-def seeds(fast, total):
-    return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= fast)) for seed in range(total)]
 
 
 def history(rng, steps):

@@ -1,11 +1,11 @@
 """Operators' scripts, with the habits that they really have."""
 
-import os
-import time
 from pathlib import Path
 
 import pytest
 
+from sparkfleet.patches.catalog import load_file
+from sparkfleet.patches.planner import plan_series
 from sparkfleet.patches.trees import Folder
 from tests.patches.support import CORE, RAISE, RAISED, make_tree, patches, refused, snapshot, verdicts
 
@@ -96,20 +96,94 @@ def test_a_check_leaves_the_tree_alone_when_the_script_lies_in_it_or_follows_a_l
     assert (root / "pkg/core.py").read_text() == CORE
 
 
-def test_the_time_limit_ends_the_script_and_its_children(root, save, tmp_path):
-    body = "child = subprocess.Popen(['sleep', '60'])\n"
-    body += f"open({str(tmp_path / 'pid')!r}, 'w').write(str(child.pid))\n"
-    [entry] = patches("check", root, save("slow.py", HEAD + body + "child.wait()\n"), "--timeout", "1")
-    assert (entry["verdict"], entry["reason"]) == (
-        "conflict",
-        "the script was stopped at its time limit of 1 s",
-    )
-    command = Path("/proc", (tmp_path / "pid").read_text(), "cmdline")
-    deadline = time.monotonic() + 10
-    while os.path.exists(command) and command.read_bytes():
-        assert time.monotonic() < deadline
+def test_the_time_limit_ends_the_script_and_its_children(root, save):
+    body = "child = subprocess.Popen(['sleep', '600'], start_new_session=True)\nprint(child.pid)\n"
+    [entry] = patches("check", root, save("slow.py", HEAD + body + "child.wait()\n"), "--timeout", "3")
+    reason, _, pid = entry["reason"].partition(": ")
+    assert (entry["verdict"], reason) == ("conflict", "the script was stopped at its time limit of 3 s")
+    assert not Path("/proc", str(int(pid))).exists()
 
 
 def test_an_empty_root_is_an_error(tmp_path, save):
     (tmp_path / "empty").mkdir()
     assert "holds no Python package" in refused("patch", "check", tmp_path / "empty", save("fix.py", ""))
+
+
+SET_LIMIT = HEAD + "core.write_text(core.read_text().replace('LIMIT = 1', f'LIMIT = {value!r}'))\n"
+
+
+def limit_from(expression):
+    return SET_LIMIT.replace("core.write_text", f"value = {expression}\ncore.write_text")
+
+
+def test_another_switch_is_not_called_applied(root, save, monkeypatch):
+    script = save("fix.py", limit_from("os.environ['SIZE']"))
+    monkeypatch.setenv("SIZE", "small")
+    assert verdicts("apply", root, script) == ["applies"]
+    monkeypatch.setenv("SIZE", "large")
+    for command in ("check", "apply"):
+        [entry] = patches(command, root, script)
+        assert entry["verdict"] == "conflict" and "other switches" in entry["reason"]
+    assert verdicts("revert", root, script) + verdicts("apply", root, script) == ["applied", "applies"]
+    assert "LIMIT = 'large'" in (root / "pkg/core.py").read_text()
+
+
+def test_another_machine_counts_only_if_it_changes_the_result(root, save):
+    picky = save("picky.py", limit_from("platform.machine()"))
+    plain = save("plain.py", APPEND)
+    verdicts("apply", root, picky, plain, "--machine", "aarch64")
+    assert verdicts("check", root, picky, plain, "--machine", "arm64") == ["applied", "applied"]
+    assert verdicts("check", root, picky, plain, "--machine", "x86_64") == ["conflict", "applied"]
+
+
+def test_an_edited_helper_is_not_called_applied(root, save):
+    save("sizes.py", "SIZE = 2\n")
+    script = save("fix.py", "import sizes\n" + limit_from("sizes.SIZE"))
+    assert verdicts("apply", root, script) == ["applies"]
+    save("sizes.py", "SIZE = 3\n")
+    assert verdicts("apply", root, script) == ["conflict"]
+
+
+def test_a_script_on_record_does_not_run_again_with_the_same_inputs(root, save):
+    script = save("fix.py", limit_from("os.urandom(8).hex()"))
+    assert verdicts("apply", root, script) + verdicts("apply", root, script) == ["applies", "applied"]
+
+
+def test_a_series_may_hold_one_script_with_two_environments(root, save):
+    script = save("add.py", HEAD + "open(core, 'a').write(os.environ['LINE'] + '\\n')\n")
+    series = [load_file(script, "add.py", env={"LINE": line}) for line in ("A = 1", "B = 1", "A = 1")]
+    planned = plan_series(Folder(root), series, "aarch64")
+    assert [outcome.verdict for outcome in planned.outcomes] == ["applies", "applies", "applied"]
+    assert planned.changes["pkg/core.py"].after.content.decode() == CORE + "A = 1\nB = 1\n"
+
+
+def test_a_script_does_not_run_twice_on_its_own_edited_result(root, save):
+    make_tree(root, {"pkg/version.py": "__version__ = '1.0'\n"})
+    verdicts("apply", root, script := save("append.py", APPEND))
+    make_tree(root, {"pkg/core.py": CORE + "EXTRA = 1  # mine\n"})
+    assert verdicts("apply", root, script) == ["conflict"]
+
+
+def test_a_script_inherits_switches_and_no_secret(root, save, monkeypatch):
+    shell = {"MODE": "fp8", "FIX_7": "1", "HF_TOKEN": "hf_abc", "GITHUB_PAT": "ghp_x", "OTHER": "hunter2"}
+    for name, value in (shell | {"SSH_AUTH_SOCK": str(root)}).items():
+        monkeypatch.setenv(name, value)
+    body = "names = 'MODE', 'HF_TOKEN', 'GITHUB_PAT', 'SSH_AUTH_SOCK'\nassert not os.listdir(Path.home())\n"
+    verdicts("apply", root, save("fix.py", HEAD + body + "Path('seen').write_text(' '.join(os.environ))\n"))
+    assert set((root / "seen").read_text().split()) & {*shell, "SSH_AUTH_SOCK"} == {"MODE", "FIX_7"}
+
+
+def test_a_value_that_could_be_a_secret_must_be_passed_on_by_name(root, save, monkeypatch):
+    script = save("fix.py", limit_from("os.getenv('BANNER', 'default')"))
+    monkeypatch.setenv("BANNER", "two long words")
+    message = refused("patch", "apply", root, script)
+    assert "--env BANNER" in message and "two long words" not in message
+    assert "is not set" in refused("patch", "apply", root, script, "--env", "BANER")
+    assert verdicts("apply", root, script, "--env", "BANNER") == ["applies"]
+    assert verdicts("check", root, script, "--env", "BANNER=two long words") == ["applied"]
+    assert verdicts("revert", root, script) == ["applied"]
+
+
+def test_a_scripts_words_cannot_redraw_the_terminal(root, save):
+    [entry] = patches("check", root, save("fix.py", r"print('\x1b[32mskipping\x1b[0m\x1b[2J')"))
+    assert entry["reason"] == "the script changed nothing: skipping [2J"

@@ -20,6 +20,19 @@ def flags():
     return list(_parsers()[1]._option_string_actions)
 
 
+def flag_rows():
+    """The lines of site/vllm_flags.txt. What turns a switch off has a line of its own."""
+    names = {}
+    for name, action in _parsers()[1]._option_string_actions.items():
+        negative = name in getattr(action, "negative_option_strings", ())
+        names.setdefault((action, negative), []).append(name)
+    rows = []
+    for (action, _), spellings in names.items():
+        spellings.sort(key=lambda name: not name.startswith("--"))
+        rows.append([str(1 if action.nargs is None else action.nargs), *spellings])
+    return [" ".join(row) for row in sorted(rows, key=lambda row: row[1])]
+
+
 def parse(arguments):
     """What `vllm serve ARGUMENTS...` makes of its command line. A refusal raises, or exits with status 2."""
     options = _parsers()[0].parse_args(["serve", *arguments])

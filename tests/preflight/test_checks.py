@@ -55,7 +55,7 @@ def test_the_disk_must_hold_all_that_is_staged():
 
 
 def test_another_architecture_is_one_problem_and_its_gpu_is_not_asked():
-    plan = Plan(lambda node, function, *_: {"taken": []}[function.__name__])
+    plan = Plan(lambda node, function, *_: {"taken": [], "obstacles": [None, None]}[function.__name__])
     for node in plan.cluster.nodes:
         node.facts["machine"] = "x86_64"
     assert "is x86_64, and the stack gb10 is for aarch64" in plan.of(preflight.hosts).of(cuda.driver).problems

@@ -22,7 +22,7 @@ def smi(tmp_path, monkeypatch):
 
 def test_a_gb10_is_read_whatever_the_locale(smi, monkeypatch):
     monkeypatch.setenv("LC_ALL", "ko_KR.UTF-8")
-    smi('[ "$LC_ALL" = C ] && echo "NVIDIA GB10, 12.1, 580.142"')
+    smi('[ "$LC_ALL" = C.UTF-8 ] && echo "NVIDIA GB10, 12.1, 580.142"')
     assert gpu.identify() == {
         "state": "ok",
         "error": "",

@@ -12,6 +12,7 @@ lab.deploy("deploys/serve.py", "-y", variables={"sparkfleet_api_port": 8001})
 
 import itertools
 import os
+import re
 import shlex
 import socket
 import subprocess
@@ -19,7 +20,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from sparkfleet.sandbox import machine
+from sparkfleet.sandbox import capacity, machine
 from sparkfleet.sandbox.image import Image
 from sparkfleet.sandbox.instance import Sandbox
 
@@ -28,8 +29,8 @@ _numbers = itertools.count(1)
 
 
 class Lab(Sandbox):
-    def __init__(self, name=None):
-        super().__init__(name or f"test-{os.getpid()}-{next(_numbers)}")
+    def __init__(self, name=None, memory=None):
+        super().__init__(name or f"test-{os.getpid()}-{next(_numbers)}", memory)
         self.variables = {}  # In every inventory that `deploy` writes.
 
     def host(self, name):
@@ -60,10 +61,8 @@ class Lab(Sandbox):
     def on(self, host, *argv, check=True, input="", timeout=600):
         """Runs a command as root on a host, from its console. One string is a shell line."""
         argv = ("sh", "-c", argv[0]) if len(argv) == 1 else argv
-        init = self.host(host).init_process()
-        assert init, f"{host} is not running"
         env = ("env", "-i", f"PATH={machine.SYSTEM_PATH}", "HOME=/root", "DEBIAN_FRONTEND=noninteractive")
-        command = machine.as_root("nsenter", "--all", f"--target={init}", *env, *argv)
+        command = self.host(host).console(*env, *argv)
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         return _finish(subprocess.Popen(command, text=True, **pipes), input, check, timeout)
 
@@ -127,10 +126,13 @@ class Lab(Sandbox):
 
 
 @contextmanager
-def started(hosts=4, *, wheels=False, model=False, packages=(), variables=None, **options):
+def started(hosts=4, *, wheels=False, model=False, packages=(), variables=None, memory=None, **options):
     """A fresh lab, taken down afterwards. `wheels` fetches what the sandbox stack's release is built from."""
     remove_abandoned_labs()
-    lab = Lab()
+    if not (memory or wheels):
+        # Without real vLLM a host needs little, and so several labs fit on one machine.
+        memory = capacity.Memory(least=hosts * capacity.GIB // 2, most=hosts * capacity.GIB)
+    lab = Lab(memory=memory)
     lab.variables = dict(variables or {})
     if wheels or model:
         # Imported late, so that collecting any test does not load these libraries.
@@ -149,8 +151,8 @@ def started(hosts=4, *, wheels=False, model=False, packages=(), variables=None, 
 def remove_abandoned_labs():
     """A test run that was killed could not take its labs down."""
     for folder in Lab().folder.parent.glob("test-*-*"):
-        owner = folder.name.split("-")[1]
-        if owner.isdigit() and not Path("/proc", owner).exists():
+        owner = re.fullmatch(r"test-(\d+)-(\d+|cli)", folder.name)
+        if owner and not Path("/proc", owner[1]).exists():
             Lab(folder.name).down()
 
 

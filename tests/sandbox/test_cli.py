@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ COMMAND = [sys.executable, "-m", "sparkfleet", "sandbox"]
 @pytest.fixture
 def sandbox(monkeypatch):
     monkeypatch.setenv("SPARKFLEET_SANDBOX", f"test-{os.getpid()}-cli")
+    monkeypatch.setenv("SPARKFLEET_SANDBOX_MEMORY", "2")
     monkeypatch.delenv("ANSIBLE_INVENTORY", raising=False)
     yield Sandbox()
     Sandbox().down()
@@ -41,6 +43,15 @@ def alive(process):
         return Path(f"/proc/{process}/stat").read_text().rpartition(") ")[2][0] != "Z"
     except OSError:
         return False
+
+
+def process_groups(processes, name):
+    groups = set()
+    for process in processes:
+        with suppress(OSError):
+            if Path(f"/proc/{process}/comm").read_text().strip() == name:
+                groups.add(os.getpgid(process))
+    return groups
 
 
 @pytest.mark.sandbox
@@ -85,11 +96,16 @@ def test_down_clears_up_after_a_killed_up(sandbox, stage):
 @pytest.mark.sandbox
 def test_down_clears_up_after_a_killed_image_build(monkeypatch, tmp_path):
     monkeypatch.setenv("SPARKFLEET_CACHE", str(tmp_path))
+    monkeypatch.setenv("SPARKFLEET_SANDBOX_MEMORY", "2")
     with subprocess.Popen([*COMMAND, "up", "--bare"]) as up:
         wait_until(lambda: list(Image().folder.glob("partial-*/root/etc")), timeout=300)
         builders = cgroups.processes(Image().cgroup)
+        cap = cgroups.cap_of(Image().cgroup)
+        groups = process_groups(builders, "mmdebstrap")
         up.kill()
-    assert builders
+    assert cap
+    assert groups
+    assert os.getpgrp() not in groups
     assert call("down").returncode == 0
     assert list(Image().folder.iterdir()) == []
     assert not any(map(alive, builders))

@@ -1,14 +1,22 @@
 """The hosts behave like machines: these are the properties that other tests and the manual rely on."""
 
+import os
 import signal
+import subprocess
 import urllib.request
+from pathlib import Path
 
 import pytest
 
-from sparkfleet.sandbox import wiring
-from tests.sandbox.lab import wait_until
+from sparkfleet.sandbox import capacity, cgroups, wiring
+from sparkfleet.sandbox.host import Host
+from sparkfleet_runtime.errors import SparkfleetError
+from tests.sandbox.lab import Lab, wait_until
 
 CONNECT = "import socket, sys; socket.create_connection((sys.argv[1], 22), 1)"
+# By their numbers in capabilities(7).
+FORBIDDEN = {"dac_read_search": 2, "linux_immutable": 9, "sys_module": 16, "sys_rawio": 17, "sys_nice": 23}
+FORBIDDEN |= {"sys_resource": 24, "sys_time": 25, "mknod": 27, "audit_control": 30, "syslog": 34, "bpf": 39}
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +35,66 @@ def test_hosts_boot_cleanly_each_with_its_own_name_key_and_disk(lab):
         assert answer.split()[:2] == [host.name, "running"]
         assert ("only-here" in answer) == (host.name == "spark-1")
     assert len({host.public_key for host in lab.hosts}) == 4
+
+
+def test_hosts_and_their_consoles_run_within_one_cap(lab):
+    cap = cgroups.running()[lab.hub]
+    assert 2 * capacity.GIB <= cap.memory <= 4 * capacity.GIB
+    assert cap.tasks == capacity.TASKS
+    assert cgroups.memory_held(lab.hub) > 0
+    command = lab.host("spark-1").console("sh", "-c", "echo ready; cat")
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as console:
+        assert console.stdout.readline() == b"ready\n"
+        members = [*cgroups.processes(f"{lab.hub}/console"), *(host.init_process() for host in lab.hosts)]
+        assert len(members) > 4
+        for member in members:
+            listed = Path(f"/proc/{member}/cgroup").read_text()
+            assert listed.count(f":/{lab.hub}/") == len(cgroups.folders(lab.hub))
+
+
+def test_a_second_sandbox_that_does_not_fit_is_refused_and_leaves_nothing(lab):
+    alone = capacity.fit(capacity.Memory(0, 1 << 60), {}).memory
+    second = Lab(memory=capacity.Memory(alone, alone))
+    with pytest.raises(SparkfleetError, match=f"SPARKFLEET_SANDBOX={lab.name} sparkfleet sandbox down"):
+        second.check_room()
+    assert not any(path.exists() for path in (second.folder, *cgroups.folders(second.hub)))
+
+
+@pytest.mark.parametrize("process", ["1", "self"])
+def test_root_on_a_host_lacks_the_capabilities_that_reach_the_machine(lab, process):
+    bounding = int(lab.on("spark-1", f"grep CapBnd /proc/{process}/status").stdout.split()[1], 16)
+    assert bounding
+    assert [name for name, number in FORBIDDEN.items() if bounding >> number & 1] == []
+
+
+def test_a_host_is_given_none_of_the_machines_devices_or_settings(lab):
+    lab.on("spark-1", "systemctl is-system-running --wait")
+    devices = lab.on("spark-1", "find /dev -xdev -type b,c -printf '%f '")
+    harmless = {"null", "zero", "full", "random", "urandom", "tty", "tun", "console", "ptmx"}
+    assert "null" in devices.stdout
+    assert set(devices.stdout.split()) <= harmless
+
+    kinds = set(lab.on("spark-1", "findmnt --noheadings --output FSTYPE").stdout.split())
+    assert not kinds & {"binfmt_misc", "autofs", "debugfs", "devtmpfs", "fusectl", "hugetlbfs", "tracefs"}
+
+    # `-writable` asks access(2), and writes nothing. /proc/kmsg is a pipe of nspawn's.
+    paths = ("/proc/[0-9]*", "/proc/kmsg", "/proc/pressure", "/proc/sys/net", "/sys/fs/cgroup")
+    own = " -o ".join(f"-path '{path}'" for path in paths)
+    search = f"find /proc /sys \\( {own} \\) -prune -o -type f -perm /222 -writable -print"
+    assert lab.on("spark-1", search, check=False).stdout == ""
+
+
+def test_a_hosts_mounts_and_process_groups_stay_its_own(lab):
+    assert str(lab.folder) not in Path("/proc/self/mountinfo").read_text()
+    # The leader of a group outside the PID namespace would show as 0.
+    assert int(lab.on("spark-1", "ps -o pgid= -p $$").stdout) > 1
+
+
+def test_the_console_enters_no_process_that_has_taken_over_a_hosts_id(lab, monkeypatch):
+    monkeypatch.setattr(Host, "init_process", lambda host: os.getpid())
+    done = lab.on("spark-1", "echo entered", check=False)
+    assert done.stdout == ""
+    assert "is not running" in done.stderr
 
 
 def test_another_hosts_key_is_refused(lab):
@@ -66,11 +134,13 @@ def test_a_reboot_keeps_the_disk_and_forgets_the_rest(lab):
 
 
 def test_a_power_cut_keeps_the_disk(lab):
-    lab.on("spark-3", "touch /opt/kept")
+    lab.on("spark-3", "touch /opt/kept; echo '# kept' >> /etc/hosts")
+    # A later boot must not write through a link on the disk, which from outside leads to this machine.
+    lab.on("spark-3", "mv ~spark/.ssh /srv/sandbox-keys && ln -s /srv/sandbox-keys ~spark/.ssh")
     lab.host("spark-3").power_off()
     assert not reaches(lab, "spark-1", "10.77.0.13")
     lab.start([lab.host("spark-3")])
-    assert lab.run("ssh", "spark-3", "ls /opt").stdout == "kept\n"
+    assert lab.run("ssh", "spark-3", "ls /opt; tail -n1 /etc/hosts").stdout == "kept\n# kept\n"
 
 
 def test_one_cable_can_be_pulled_and_put_back(lab):

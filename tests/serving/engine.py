@@ -18,12 +18,13 @@ from pathlib import Path
 FAULT = os.environ.get("STANDIN_FAULT")
 FLAWS = os.environ.get("STANDIN_FLAWS", "").split()
 STEP_SECONDS = 0.01
+FLAGS = []  # fleet.py puts the real vLLM's here
 
 
 class Engine:
     def __init__(self, options):
         self.options, self.workers, self.steps = options, [], 0
-        self.identity = f"{version('vllm')} {Path(options.model).name} {FAULT}"
+        self.identity = f"{version('vllm')} {Path(options.model_tag).name} {FAULT}"
         self.drafts = 2 if options.speculative_config and "idle-drafter" not in FLAWS else 0
         self.stepping = asyncio.Lock()
 
@@ -133,22 +134,23 @@ class Engine:
 BATCH = asyncio.Lock()
 
 
-def main():
-    parser = argparse.ArgumentParser(allow_abbrev=False)
-    for name in (
-        "command",
-        "model",
-        "--master-addr",
-        "--host",
-        "--middleware",
-        "--quantization",
-        "--speculative-config",
-    ):
-        parser.add_argument(name)
-    for name in ("--nnodes", "--node-rank", "--master-port", "--port"):
-        parser.add_argument(name, type=int)
-    options, _ = parser.parse_known_args()
+def serve(options):
     if FAULT == "crash" and options.node_rank == 2:
         sys.exit("RuntimeError: the stand-in was told to crash")
     engine = Engine(options)
     asyncio.run(engine.follow() if options.node_rank else engine.lead())
+
+
+def main():
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("command")
+    parser.add_argument("model_tag")
+    for count, *names in FLAGS:
+        if count == "0":
+            parser.add_argument(*names, action="store_true")
+        else:
+            kind = int if names[0] in ("--nnodes", "--node-rank", "--master-port", "--port") else str
+            parser.add_argument(*names, nargs=None if count == "1" else count, type=kind)
+    parser.set_defaults(dispatch_function=serve)
+    options = parser.parse_args()
+    options.dispatch_function(options)

@@ -8,14 +8,24 @@ import zipfile
 from pathlib import Path
 
 from sparkfleet.release.archives import fetch
+from sparkfleet.site import engine_flags
 from sparkfleet.site.stack import load_stack
 from tests.sandbox.lab import PROJECT, wait_until
 from tests.sources.tiny import diff_patch, write_stack, write_wheel
 
 HOSTS = ("spark-1", "spark-2", "spark-3", "spark-4")
-ENGINE = Path(__file__).with_name("engine.py").read_text()
 # The stand-in has neither torch nor a model to try.
 VARIABLES = {"sparkfleet_skip_checks": ["backend", "all-reduce", "engine"], "sparkfleet_hang_timeout": 10}
+
+
+def engine_text(fork_flags=()):
+    """The stand-in, with the real vLLM's flags and with those of a fork, which take one value each."""
+    _, *rows = (line.split() for line in engine_flags.TABLE.read_text().splitlines() if line[0] != "#")
+    rows += [["1", name] for name in fork_flags]
+    return Path(__file__).with_name("engine.py").read_text().replace("FLAGS = []", f"FLAGS = {rows}")
+
+
+ENGINE = engine_text()
 
 
 def standin_stack(folder, wheelhouse, version="1.0", **options):

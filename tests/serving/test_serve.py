@@ -31,7 +31,7 @@ def test_a_dry_run_and_a_declined_one_write_nothing(fleet):
 
 @pytest.mark.parametrize("options", [{"ask": "y\n"}, {}])
 def test_one_failing_node_keeps_all_from_starting(fleet, options):
-    fleet.lab.on("spark-3", "sh", "-c", 'mkdir -p "$0" && touch "$0/releases"', ROOT)
+    fleet.lab.on("spark-3", "sh", "-c", 'mkdir -p "$0" && touch "$0/.sparkfleet-root" "$0/releases"', ROOT)
     failed = fleet.deploy("serve", *([] if options else ["--no-wait"]), check=False, **options)
     fleet.lab.on("spark-3", "rm", f"{ROOT}/releases")
     assert failed.returncode == 1

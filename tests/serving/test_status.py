@@ -1,4 +1,4 @@
-"""status.py, on two clusters. The tests run in order, and each leaves both serving."""
+"""status.py, on two clusters. The tests run in order, and all but the last leave both serving."""
 
 import json
 import subprocess
@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from tests.serving.fleet import HOSTS, standin_fleet, standin_stack
+from tests.site.project import SECRET, Project
 from tests.sources.tiny import diff_patch
 
 SECOND = [f"spark-{number}" for number in range(5, 9)]
@@ -85,3 +86,35 @@ def test_it_reports_with_a_node_unreachable_and_serve_refuses(fleet):
     assert found["clusters"][0]["endpoint"]["healthy"]
     assert (refused.returncode, "Nothing was changed" in refused.stdout) == (1, True)
     assert fleet.state()["current"]["served_name"] == "glm-5.3-flash"
+
+
+def test_a_plain_inventory_keeps_the_ranks_that_the_cluster_was_deployed_with(fleet, tmp_path):
+    data = {"ssh_config_file": str(fleet.lab.folder / "ssh_config")}
+    (tmp_path / "hosts.py").write_text(f"first = {list(HOSTS)}\nsparks = (first[::-1], {data})\n")
+    planned = fleet.lab.run("pyinfra", tmp_path / "hosts.py", "deploys/stop.py", "--dry").stdout
+    assert f"keeps the ranks that it was deployed with: {', '.join(HOSTS)}" in planned
+
+
+def test_status_and_stop_need_neither_the_key_nor_the_vault(fleet, tmp_path):
+    fleet.deploy("serve", api_key=SECRET)
+    without_key = status(fleet)
+    assert (without_key["ok"], without_key["clusters"][0]["drift_checked"]) == (True, True)
+
+    vault = fleet.lab.folder / "group_vars/sparks.yml"
+    vault.parent.mkdir()
+    vault.write_text(Project(tmp_path).encrypted(f"vault_key: {SECRET}\nvault_root: {fleet.root}\n"))
+    fleet.use(api_host="0.0.0.0", api_key="{{ vault_key }}", root="{{ vault_root }}")
+    without_vault = status(fleet)
+    assert (without_vault["ok"], without_vault["clusters"][0]["drift_checked"]) == (True, False)
+
+    fleet.deploy("stop", "--limit", "lab2", stack="gone", engine_args="--api-key x", model="hf://x")
+    assert fleet.pids(SECOND) == [0] * 4
+    assert 0 not in fleet.pids()
+
+
+def test_a_stop_that_cannot_reach_one_cluster_stops_the_other_and_fails(fleet):
+    for host in SECOND:
+        fleet.lab.on(host, "systemctl stop ssh")
+    failed = fleet.deploy("stop", check=False)
+    assert (failed.returncode, "No host of lab2 answers" in failed.stdout) == (1, True)
+    assert fleet.pids() == [0] * 4

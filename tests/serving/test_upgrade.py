@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from sparkfleet.release.index import UV
 from tests.sandbox.lab import wait_until
 from tests.serving.fleet import HOSTS, standin_fleet, standin_stack
 
@@ -80,9 +81,42 @@ def test_rollback_needs_no_source_and_old_releases_are_pruned(fleet):
     state = fleet.state()
     kept = sorted(state[which]["release"] for which in ("current", "previous"))
     assert fleet.lab.on("spark-4", "ls /opt/sparkfleet/releases").stdout.split() == kept
-    fleet.deploy("rollback", model="/no/such/model", wheelhouse="/no/such/wheels")
+    engine = f"/opt/sparkfleet/releases/{state['previous']['release']}/venv/lib/*/*/vllm/__init__.py"
+    fleet.lab.on("spark-1", f"echo 'raise SystemExit(3)' | tee -a {engine}")
+    said = fleet.deploy("rollback", model="/no/such/model", wheelhouse="/no/such/wheels").stdout
+    assert "spark-1: restore what was edited" in said
     assert (fleet.version(), fleet.state()["current"]["served_name"]) == ("2.0", "glm-5.3-flash")
     fleet.use(stack=fleet.stack("2.0"), served_name="glm-5.3-flash")
+
+
+def test_nothing_returns_to_what_a_rollback_left_without_being_told_to(fleet):
+    pids, left = fleet.pids(), fleet.state()["previous"]["release"]
+    for name in ("rollback", "serve"):
+        refused = fleet.deploy(name, stack=fleet.stack("3.0"), check=False)
+        assert refused.returncode == 1
+        assert f"from release {left}" in refused.stdout
+        assert "--data sparkfleet_release_retry=true" in refused.stdout
+    assert fleet.pids() == pids
+    fleet.deploy("serve", "--data", "sparkfleet_release_retry=true", stack=fleet.stack("3.0"))
+    assert (fleet.version(), fleet.state()["abandoned"]) == ("3.0", [])
+    fleet.deploy("rollback")
+    fleet.deploy("stop")
+    fleet.deploy("rollback")
+    assert fleet.version() == "2.0"
+
+
+def test_a_release_that_serves_is_built_again_beside_itself(fleet):
+    release = f"/opt/sparkfleet/releases/{fleet.state()['current']['release']}"
+    fleet.lab.on("spark-2", f"rm {release}/release.json")
+    pids = fleet.pids()
+    fleet.lab.on("spark-2", "mv /opt/sparkfleet/builds/uv-0* /opt/sparkfleet/builds/away")
+    fleet.lab.on("spark-2", f"cp /bin/false /opt/sparkfleet/builds/uv-{UV.version}")
+    assert fleet.deploy("serve", check=False).returncode == 1
+    assert (fleet.pids(), fleet.lab.on("spark-2", f"ls {release}/venv/bin/vllm").returncode) == (pids, 0)
+    fleet.lab.on("spark-2", f"mv /opt/sparkfleet/builds/away /opt/sparkfleet/builds/uv-{UV.version}")
+    fleet.deploy("serve")
+    assert fleet.version() == "2.0"
+    assert not set(fleet.pids()) & set(pids)
 
 
 @pytest.mark.parametrize(("signal", "reason"), [("KILL", "rank 2 was ended by signal 9"), ("STOP", "hung")])
@@ -123,7 +157,7 @@ def test_after_repeated_failures_it_stays_down_and_says_why(fleet):
     time.sleep(2)
     status = fleet.deploy("status", max_restarts=1, check=False)
     assert status.returncode == 1
-    for message in ("gave up", "rank 1 exited with status 1", "spark-2's log:", "No such file"):
+    for message in ("gave up", "rank 1 exited with status 1", "spark-2's log:", "bin/vllm is not as it was"):
         assert message in status.stdout
     fleet.deploy("serve")
     assert fleet.version() == "2.0"

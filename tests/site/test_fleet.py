@@ -1,8 +1,10 @@
 import pytest
 from pydantic import SecretStr, ValidationError
 
+from sparkfleet.site import secrets
 from sparkfleet.site.fleet import load_fleet
 from sparkfleet.site.project import template_dir
+from sparkfleet.site.purpose import Purpose
 from sparkfleet.site.settings import Settings
 from sparkfleet_runtime.errors import InputError
 from tests.site import settings_page
@@ -13,6 +15,7 @@ SECRET = "hunter2-0451"
 @pytest.fixture(autouse=True)
 def plain_surroundings(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(secrets, "_known", set())
     monkeypatch.delenv("SPARKFLEET_API_KEY", raising=False)
     monkeypatch.delenv("HF_TOKEN", raising=False)
 
@@ -62,7 +65,11 @@ def test_clusters_keep_their_order_and_their_own_settings():
         ("api_key", f"{SECRET}\n", SecretStr(SECRET)),
         ("api_key", SecretStr(SECRET), SecretStr(SECRET)),
         ("backend", " Fused", "fused"),
-        ("engine_args", """--a 'b c' --d '{"e": "$f %g"}'""", ("--a", "b c", "--d", '{"e": "$f %g"}')),
+        ("engine_args", """--hf-overrides '{"e": "$f %g"}'""", ("--hf-overrides", '{"e": "$f %g"}')),
+        ("api_key", f"\ufeff{SECRET}\r\n", SecretStr(SECRET)),
+        ("api_key", "\ufeff\r\n", None),
+        ("served_name", "\ufeffglm\r\n", "glm"),
+        ("engine_env", {"GITHUB_PAT": f"\ufeff{SECRET}\r\n"}, {"GITHUB_PAT": SECRET}),
         ("engine_args", ["--max-model-len", 4096], ("--max-model-len", "4096")),
         ("engine_env", {"A": 1, "B": SecretStr("x y")}, {"A": "1", "B": "x y"}),
         ("skip_checks", "Driver, disk", ("driver", "disk")),
@@ -90,10 +97,14 @@ def test_a_value_as_people_write_it(name, written, read):
         ("model_revision", 1234e56, "read as a number"),
         ("model_revision", 1234567, "Put it in quotes"),
         ("engine_args", "--a 'b", "quote that is not closed"),
-        ("engine_args", ["--tensor_parallel_size=2"], "sets --tensor-parallel-size itself"),
-        ("engine_args", "--port 9000", "Use sparkfleet_api_port"),
+        ("engine_args", ["--tensor_parallel_size=2"], "--tensor-parallel-size can only be 4"),
+        ("api_key", f"{SECRET}\u200b", "not ASCII"),
+        ("skip_checks", "disk, al-reduce", "there is no check 'al-reduce'. Did you mean all-reduce?"),
+        ("skip_checks", ["everything"], "The checks are "),
         ("engine_env", {"A B": "1"}, "the name of a variable"),
         ("engine_env", {"A": True}, "read as true or false"),
+        ("fusions_triton_wheel", "https://me:a/b@example.org/triton.whl", "holds credentials"),
+        ("fusions_triton_wheel", "https://host:port/triton.whl", "Check its host and its port"),
         ("stack", "gb11", "Did you mean gb10.toml?"),
         ("modle", "x", "Did you mean sparkfleet_model?"),
         ("zzz", "x", "sparkfleet_zzz is not a setting"),
@@ -161,10 +172,52 @@ def test_secrets_come_from_the_environment_unless_the_inventory_has_them(monkeyp
         hosts(engine_env={"VLLM_API_KEY": SECRET}),
         hosts(engine_env=f"TOKEN={SECRET}"),
         hosts(engine_env=[f"TOKEN={SECRET}"]),
+        hosts(engine_env={f"TOKEN={SECRET}": None}),
+        hosts(**{f"api_key:{SECRET}": None}),
+        hosts(hub_endpoint=f"https://me:{SECRET}@mirror.example"),
+        hosts(hub_endpoint=f"me:{SECRET}@mirror.example"),
+        hosts(cuda_repository=f"https://{'me' * 20}:{SECRET}/x@mirror.example"),
+        hosts(hub_token=SECRET, engine_args=["--chat-template", SECRET]),
+        hosts(backend=SecretStr(SECRET)),
     ],
 )
 def test_no_message_repeats_a_secret(data):
-    assert SECRET not in refusal(data)
+    assert SECRET[:7] not in refusal(data)
+
+
+def test_a_flag_can_stand_in_for_a_setting():
+    assert head(engine_args="--port 9000").api_port == 9000
+
+
+def test_a_report_needs_no_key_and_knows_that_it_has_none():
+    (cluster,) = load_fleet(hosts(api_host="0.0.0.0"), Purpose.REPORT)
+    assert (cluster.members["a"].api_key, cluster.unknown, cluster.stack.name) == (None, {"api_key"}, "gb10")
+    (cluster,) = load_fleet(hosts(api_host="0.0.0.0", api_key=SECRET), Purpose.REPORT)
+    assert (cluster.members["a"].api_key, cluster.unknown) == (SecretStr(SECRET), set())
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        hosts(engine_args="--api-key x --nonsense"),
+        hosts(stack="gone"),
+        hosts(model="hf://org/name"),
+        hosts(modle="x", keep=-1, skip_checks="dsik"),
+        hosts(rank=0),
+        hosts() | hosts("a", api_port=9000),
+    ],
+)
+def test_only_stopping_goes_on_despite_a_mistake(data):
+    data = {name: settings | {"sparkfleet_drain_timeout": 7} for name, settings in data.items()}
+    (cluster,) = load_fleet(data, Purpose.STOP)
+    assert [(name, s.drain_timeout) for name, s in cluster.members.items()] == [(name, 7) for name in "abcd"]
+    with pytest.raises(InputError):
+        load_fleet(data, Purpose.REPORT)
+
+
+def test_stopping_does_not_take_two_clusters_for_one():
+    with pytest.raises(InputError, match="this has 8"):
+        load_fleet(hosts("abcdefgh", stack="gone"), Purpose.STOP)
 
 
 def test_the_projects_own_stack_wins_over_the_bundled_one(tmp_path):

@@ -1,55 +1,15 @@
 """inventories/lab.py under the real pyinfra and ansible-core. `debug-inventory` connects to nothing."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from sparkfleet.sandbox.host import generate_key
 from sparkfleet.site.project import template_dir
+from tests.site.project import SECRET
 
 pytestmark = pytest.mark.slow
 
-BIN = Path(sys.executable).parent
-SECRET = "hunter2-0451"
 FOUR = "[sparks]\nspark-[1:4]\n"
-
-
-@pytest.fixture
-def project(tmp_path):
-    return Project(tmp_path)
-
-
-class Project:
-    def __init__(self, root):
-        self.root = root
-        outside = ("ANSIBLE_", "SPARKFLEET_", "HF_", "SSH_")
-        self.env = {k: v for k, v in os.environ.items() if not k.startswith(outside)} | {"HOME": str(root)}
-        self.write({"lab.py": (template_dir() / "inventories/lab.py").read_text(), ".ssh/config": ""})
-
-    def write(self, files):
-        for name, content in files.items():
-            (self.root / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-
-    def run(self, tool, *args, input="", **env):
-        options = {"cwd": self.root, "env": self.env | env, "capture_output": True, "text": True}
-        return subprocess.run([BIN / tool, *args], input=input, **options)
-
-    def hosts(self, *args, **env):
-        done = self.run("pyinfra", "lab.py", "debug-inventory", "--json", *args, **env)
-        assert done.returncode == 0, done.stderr
-        assert SECRET not in done.stdout + done.stderr
-        return {host["name"]: host for host in json.loads(done.stdout)}
-
-    def refusal(self, *args, **env):
-        done = self.run("pyinfra", "lab.py", "debug-inventory", *args, **env)
-        assert done.returncode == 2, done.stderr
-        assert "Traceback" not in done.stderr and SECRET not in done.stdout + done.stderr
-        return done.stderr
+OTHER_GROUP = "[spark0]\na\n[spark1]\nb\n[rest]\nc\nd\n[lab:children]\nspark0\nspark1\nrest\n"
 
 
 def column(hosts, key):
@@ -57,7 +17,8 @@ def column(hosts, key):
 
 
 def test_the_shipped_example_is_valid(project):
-    hosts = project.hosts(ANSIBLE_INVENTORY=str(template_dir() / "inventories/lab"))
+    forwarded = {"LC_ALL": "", "LANG": "C.UTF-8", "LC_TIME": "xx_XX.UTF-8"}  # which this machine lacks
+    hosts = project.hosts(ANSIBLE_INVENTORY=str(template_dir() / "inventories/lab"), **forwarded)
     assert column(hosts, "ssh_hostname") == [f"192.0.2.1{n}" for n in (1, 2, 3, 4)]
     assert column(hosts, "ssh_strict_host_key_checking") == ["yes"] * 4
 
@@ -75,6 +36,8 @@ left
 right
 [sparks:vars]
 ansible_user=ops
+sparkfleet_keep=3  # Ansible drops a comment after a number or a quote.
+sparkfleet_cuda_home='/opt/cuda # 13'
 """
 YAML = """\
 web: {hosts: {www: {ansible_connection: local, sparkfleet_nonsense: 1}}}
@@ -95,6 +58,7 @@ VARIABLES = {
 sparkfleet_model: "{{ models }}/glm"
 sparkfleet_api_port: "{{ hostvars[groups.left[0]].ansible_port + 1 }}"
 sparkfleet_served_name: "{{ lookup('env', 'NAME') }}"
+sparkfleet_engine_env: {KEPT: 1, DROPPED: "{{ unset | default(omit) }}"}
 """,
     "lab/host_vars/spark-03.yml": "sparkfleet_rank: 0\nansible_ssh_private_key_file: ~/my key\n",
 }
@@ -102,7 +66,7 @@ sparkfleet_served_name: "{{ lookup('env', 'NAME') }}"
 
 @pytest.mark.parametrize(
     ("name", "text"),
-    [("hosts.ini", INI.replace("\n", "\r\n")), ("hosts.yml", f"\ufeff{YAML}")],
+    [("hosts.ini", f"\ufeff{INI}".replace("\n", "\r\n")), ("hosts.yml", f"\ufeff{YAML}")],
     ids=["ini", "yaml"],
 )
 def test_an_inventory_as_ansible_users_write_it(project, name, text):
@@ -121,6 +85,7 @@ def test_an_inventory_as_ansible_users_write_it(project, name, text):
     ]
     assert sorted(hosts["spark-04"]["groups"]) == ["lab", "right", "sparks"]
     assert "unrelated" not in data
+    assert list(data["sparkfleet_engine_env"]) == ["KEPT"]
 
 
 def test_vaulted_files_and_values_are_opened_and_never_shown(project):
@@ -210,7 +175,15 @@ a0: &a0 x
     [
         ({}, "lab: no such inventory"),
         ({"lab/hosts": "[spark]\na\n"}, "Did you mean sparks where it says spark?"),
-        ({"lab/hosts": f"\ufeff{FOUR}"}, "byte order mark"),
+        ({"lab/hosts": f"{FOUR}a ansible_ssh_private_key_file='PRIVATE KEY {SECRET}'\n"}, "Name the file"),
+        (
+            {"lab/hosts": f"{FOUR}[sparks:vars]\nsparkfleet_api_key={SECRET}  # ours\n"},
+            "hosts:4: Ansible takes the comment for a part of sparkfleet_api_key",
+        ),
+        ({"lab/hosts": OTHER_GROUP}, "add the lines `[sparks:children]` and `lab`"),
+        ({"lab/hosts": "[sparks]\na ansible_connection=local\nspark-[2:4]\n"}, "let it log in to itself"),
+        ({"lab/hosts": "[sparks]\nspark-[1:999999999]\n"}, "names over 50000 hosts"),
+        ({"lab/hosts.yml": "sparks:\n  hosts:\n    a[1:999]b[1:999][a:z]:\n"}, "names over 50000 hosts"),
         ({"lab/hosts": FOUR.encode("utf-16")}, "not UTF-8"),
         ({"lab/hosts": f"{FOUR}a ansible_become_pass=my {SECRET}\n"}, "hosts:3: Expected key=value"),
         ({"lab/hosts": f"{FOUR}a ansible_become_pass='{SECRET}\n"}, "hosts:3: a host's line: No closing"),
@@ -238,3 +211,43 @@ def test_a_file_that_cannot_be_read(project, files, message):
 def test_the_command_line_is_checked_too(project, arguments, message):
     project.write({"lab/hosts": FOUR})
     assert message in project.refusal(*arguments)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "ansible_become_password: !Sup3r",
+        "ansible_become_password: !Sup3r!x",
+        "ansible_become_password: *Sup3r",
+        "ansible_become_password: !!int Sup3r",
+        "ansible_become_password: 'a{{Sup3r}}b'",
+        "sparkfleet_api_key: '{{ 1 | Sup3r }}'",
+        "sparkfleet_engine_env: {MY_TOKEN2: '{{ Sup3r.x }}'}",
+        "sparkfleet_index_url: https://me:a{{Sup3r}}@index.example/",
+        "sparkfleet_api_key Sup3r",
+    ],
+)
+def test_no_error_quotes_a_password_that_was_read_as_yaml_or_jinja(project, line):
+    project.write({"lab/hosts": FOUR, "lab/group_vars/all.yml": f"{line}\n"})
+    message = project.refusal()
+    assert "all.yml" in message
+    assert "Sup3r" not in message
+
+
+def test_a_copy_of_the_inventory_file_never_gets_another_inventorys_hosts(project):
+    copy = (project.root / "lab.py").read_text()
+    project.write(
+        {
+            "staging.py": copy,
+            "staging/hosts": "[sparks]\nstage-[1:4]\n",
+            "prod.py": copy,
+            "prod/hosts": "[sparks]\nprod-[1:4]\n",
+            "ansible.cfg": "[defaults]\ninventory = prod\n",
+            "test.py": copy,
+            "elsewhere/test.ini": "[sparks]\ntest-[1:4]\n",
+        }
+    )
+    assert "stage-1" in project.hosts("--limit", "staging", file="staging.py", ANSIBLE_INVENTORY="prod")
+    assert "test-1" in project.hosts(file="test.py", ANSIBLE_INVENTORY="elsewhere/test.ini")
+    assert "test: no such inventory" in project.refusal(file="test.py", ANSIBLE_INVENTORY="prod")
+    assert "the inventory of prod.py" in project.refusal(ANSIBLE_INVENTORY="prod/hosts")

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from sparkfleet.site.lock import format_lock, load_lock, parse_lock
+from sparkfleet.site.lock import Pin, format_lock, load_lock, lock_header, parse_lock
 from sparkfleet.site.stack import load_stack
 from sparkfleet_runtime.errors import InputError
 
@@ -27,6 +27,7 @@ def write(tmp_path):
 def test_shipped_stacks_suit_their_locks_which_name_no_url(path):
     stack = load_stack(path)
     assert load_lock(stack)
+    assert stack.lock_path.read_text().startswith(lock_header(stack))
     assert "://" not in stack.lock_path.read_text()
 
 
@@ -76,6 +77,7 @@ def test_a_stack_and_lock_saved_on_windows_read_the_same(write):
         (HEAD + "[engine", "not valid TOML"),
         (HEAD.encode("utf-16"), "Save it as UTF-8"),
         pytest.param(HEAD + "a = " + "[" * 100_000, "nested far deeper", id="deep"),
+        pytest.param(HEAD + "a = " + "1" * 5000, "not valid TOML", id="long"),
         pytest.param("#" * 2_000_000, "over 1 MiB", id="large"),
     ],
 )
@@ -86,9 +88,31 @@ def test_a_mistake_is_named(write, text, message):
     assert "lab.toml" in str(caught.value)
 
 
-def test_credentials_in_a_source_are_refused_and_not_repeated(write):
-    with pytest.raises(InputError, match="holds credentials") as caught:
-        load_stack(write(HEAD + f'[sources.a]\ngit = "https://hunter2@example.org/a"\ncommit = "{COMMIT}"'))
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(
+            f'[sources.a]\ngit = "{url}"\ncommit = "{COMMIT}"'
+            for url in (
+                "https://hunter2@example.org/a",
+                "git+https://hunter2@example.org/a",
+                "https://me:hunter2/more@example.org/a",
+                "https://me:hunter2[@example.org/a",
+                "https://me:hunter2@example.org/a\\n",
+                "https://example.org/a?private_token=hunter2",
+            )
+        ),
+        '[sources.a]\nversion = "https://me:hunter2@example.org/a.whl"',
+        '[sources]\na = "https://me:hunter2' + "0" * 200 + '@example.org/a.whl"',
+        'requires = ["--extra-index-url https://me:hunter2@example.org/simple"]',
+        '[engine]\nargs = "--api-key hunter2"',
+        '[engine]\nenv = ["HF_TOKEN=hunter2"]',
+        '[[engine]]\nenv = { HF_TOKEN = "hunter2" }',
+    ],
+)
+def test_credentials_in_the_wrong_place_are_refused_and_not_repeated(write, text):
+    with pytest.raises(InputError, match=r"lab\.toml: (sources|requires|engine)") as caught:
+        load_stack(write(HEAD + text))
     assert "hunter2" not in str(caught.value)
 
 
@@ -104,6 +128,7 @@ def test_a_mistyped_name_gets_the_stack_beside_it(write):
         ("", "wants vllm==0.35.0, which the lock lacks"),
         (f"vllm==0.34.0 --hash=sha256:{HASH}", "the lock has 0.34.0"),
         ("vllm==0.35.0", "is not NAME==VERSION with its hashes"),
+        ("<<<<<<< HEAD", "starts with '<'"),
         ("--index-url=https://me:hunter2@example.org", "is not NAME==VERSION"),
         (f"vllm==0.35.0 --hash=sha256:{HASH}\n" * 2, "there twice"),
     ],
@@ -113,6 +138,33 @@ def test_a_lock_that_does_not_suit_is_refused(write, lock, message):
         load_lock(load_stack(write(HEAD + VLLM, lock)))
     assert message in str(caught.value)
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("aarch64", "x86_64", "the lock is for aarch64 and Python 3.12, the stack for x86_64"),
+        ('"3.12"', '"3.13"', "the stack for aarch64 and Python 3.13"),
+        ('["Big_One"]', "[]", "made with big-one in exclude"),
+        ('["a<3"]', "[]", "made with a<3 in overrides"),
+        ('["a<3"]', '["a<3", "c>=2"]', "overrides has c>=2, the lock has 1.0"),
+        ('["a==1.0"]', '["a==2.0"]', "wants a==2.0, the lock has 1.0"),
+        ('["a==1.0"]', "[\"b; platform_machine == 'aarch64'\"]", "which the lock lacks"),
+        ('"0.34.0"', '"0.35.0"', "made with 0.34.0 in sources.vllm.based_on"),
+        ('["a==1.0"]', "[\"b; platform_machine == 'x86_64'\"]", None),
+        ("Big_One", "big-one", None),
+    ],
+)
+def test_a_lock_is_stale_after_an_edit_that_would_change_it(write, old, new, message):
+    text = HEAD + 'requires = ["a==1.0"]\noverrides = ["a<3"]\nexclude = ["Big_One"]\n'
+    text += f'[sources.vllm]\ngit = "x"\ncommit = "{COMMIT}"\nbased_on = "0.34.0"\n'
+    lock = lock_header(load_stack(write(text))) + format_lock(Pin(name, "1.0", (HASH,)) for name in "ac")
+    edited = load_stack(write(text.replace(old, new), lock.replace("\n", "\r\n")))
+    if message is None:
+        assert list(load_lock(edited)) == ["a", "c"]
+    else:
+        with pytest.raises(InputError, match=message):
+            load_lock(edited)
 
 
 def test_with_source_moves_a_version_or_a_commit(write):

@@ -100,7 +100,7 @@ def test_a_release_is_planned_built_kept_and_repaired(fleet):
     package = f"{first}/venv/lib/python3.11/site-packages/engine"
     fleet.sh("spark-1", f"echo 'SPEED = 9' > {package}/__init__.py && touch {package}/old.py")
     fleet.sh("spark-2", f"rm {first}/.sparkfleet-complete {package}/same.py")
-    assert "engine/__init__.py" in fleet.deploy(stack).stdout
+    assert "restore what was edited in release" in fleet.deploy(stack).stdout
     for host in HOSTS:
         assert fleet.python(host, first, "import engine.same; print(engine.SPEED)") == "2"
         assert "old" not in fleet.sh(host, f"ls {package}")
@@ -116,6 +116,38 @@ def test_a_release_is_planned_built_kept_and_repaired(fleet):
     assert [fleet.python("spark-1", r, "import engine; print(engine.SPEED)") for r in both] == ["2", "3"]
     links = fleet.sh("spark-1", "stat -c %h releases/*/venv/lib/*/*/engine/__pycache__/same.*")
     assert links.split() == ["2", "2"]
+
+
+def test_an_edit_that_reached_the_cache_comes_back_in_no_release(fleet):
+    stack = fleet.stack()
+    fleet.deploy(stack, hosts=["spark-1"])
+    (first,) = fleet.releases("spark-1")
+    package = f"{first}/venv/lib/python3.11/site-packages/engine"
+    # In place, with the size and the time kept, and so through the link into uv's cache.
+    edit = f"cp -p {package}/same.py was && echo 'SAME = 7' 1<> {package}/same.py"
+    fleet.sh("spark-1", f"{edit} && touch -r was {package}/same.py && echo 'X = 1' > {package}/mine.py")
+    fleet.sh("spark-1", "cd builds/uv-cache/archive-*/*/engine && echo 'Y = 1' > stray.py")
+    assert fleet.sh("spark-1", "cat builds/uv-cache/archive-*/*/engine/same.py") == "SAME = 7"
+
+    said = fleet.deploy(stack, hosts=["spark-1"]).stdout
+    assert "No node has a good copy of engine/mine.py, engine/same.py" in said
+    assert fleet.releases("spark-1") == [first]
+    assert fleet.python("spark-1", first, "import engine.same as s; print(s.SAME)") == "1"
+    assert fleet.sh("spark-1", f"cd {package} && ls *.py").split() == ["__init__.py", "old.py", "same.py"]
+    kept = fleet.sh("spark-1", "cat builds/edited/*/venv/lib/*/*/engine/*.py")
+    assert kept.splitlines() == ["X = 1", "SAME = 7"]
+    assert "No changes." in fleet.deploy(stack, hosts=["spark-1"]).stdout
+
+
+def test_a_root_that_is_someone_elses_is_refused_and_left_alone(fleet):
+    stack = fleet.stack()
+    fleet.lab.on("spark-1", f"install -d -o spark {fleet.root}/cache && touch {fleet.root}/cache/mine")
+    fleet.lab.on("spark-2", f"install -d -m 777 {fleet.root}")
+    refused = fleet.deploy(stack, check=False)
+    assert refused.returncode == 1
+    assert f"spark-1: {fleet.root} holds cache, which sparkfleet did not make" in refused.stdout
+    assert f"spark-2: Every user can write {fleet.root}" in refused.stdout
+    assert fleet.sh("spark-1", "find . -mindepth 1 -printf '%p %u,'") == "./cache spark,./cache/mine root,"
 
 
 def fork_stack(fleet, pin, tables="", name="tiny"):
@@ -151,7 +183,12 @@ def test_a_fork_compiles_once_for_the_fleet_and_again_only_when_it_changes(fleet
     assert [answer(fleet, host) for host in PAIR] == ["320", "320"]
     assert compilations(fleet) == 1
 
-    broken = commit(repository, {"native.c": native + "#error the kernel is not ready\n"})
+    whoami = "import os, pwd; print('built by', pwd.getpwuid(os.getuid()).pw_name)\n"
+    faults = {
+        "native.c": native + "#error the kernel is not ready\n",
+        "setup.py": whoami + PROJECT["setup.py"],
+    }
+    broken = commit(repository, faults)
     git(repository, "tag", "--force", "v1")
     fleet.deploy(other, hosts=PAIR)
     assert [answer(fleet, host) for host in PAIR] == ["320", "320"]
@@ -161,12 +198,16 @@ def test_a_fork_compiles_once_for_the_fleet_and_again_only_when_it_changes(fleet
     assert failed.returncode == 1
     assert "#error the kernel is not ready" in failed.stdout
     assert f"{fleet.root}/logs/build-" in failed.stdout
+    builders = re.findall(r"built by (\S+)", "".join(fleet.sh(host, "cat logs/build-*") for host in PAIR))
+    assert set(builders) == {"sparkfleet-build"}
     assert "Traceback (most recent call last):\n  File" not in failed.stdout
     assert [len(fleet.releases(host)) for host in PAIR] == [2, 1]
 
     newest = fleet.releases("spark-1")[-1]
+    theirs = ["releases/0123456789ab", "releases/notes"]
+    fleet.sh("spark-1", f"mkdir {' '.join(theirs)} && echo '[]' > releases/notes/release.json")
     fleet.prune("spark-1", newest)
-    assert fleet.sh("spark-1", "ls -d releases/*") == newest
+    assert set(fleet.sh("spark-1", "ls -d releases/*").split()) == {newest, *theirs}
     product = json.loads(fleet.sh("spark-1", f"cat {newest}/release.json"))["products"]
     assert set(fleet.sh("spark-1", "ls builds/store").split()) == {pin, *product}
     assert answer(fleet, "spark-1") == "320"

@@ -17,6 +17,7 @@ from sparkfleet.release import index, wheelhouse
 from sparkfleet.release.build_runtime import metadata, pack_wheel
 from sparkfleet.site.lock import Pin, format_lock
 from sparkfleet.site.stack import load_stack
+from sparkfleet_runtime.node.transfer.manifest import sha256
 
 NODE_PYTHON = "3.11"  # the sandbox hosts'
 
@@ -35,7 +36,7 @@ def write_wheel(folder, name, version, files, *, scripts=None, requires=()):
 
 def pin_of(wheel):
     name, version, _, _ = parse_wheel_filename(wheel.name)
-    return Pin(name, str(version), (index.sha256(wheel),))
+    return Pin(name, str(version), (sha256(wheel),))
 
 
 def write_stack(

@@ -19,7 +19,7 @@ FIRMWARE = "/usr/local/lib/firmware.py"
 HARDWARE = Path(__file__).with_name("hardware.py")
 _UNITS = {
     "spark-boot": (
-        "Before=sysinit.target systemd-sysctl.service",
+        "After=sandbox-setup.service\nBefore=sysinit.target systemd-sysctl.service",
         "Type=oneshot\nRemainAfterExit=yes",
         "boot",
     ),

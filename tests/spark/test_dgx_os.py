@@ -10,15 +10,22 @@ from tests.spark.repositories import DRIVER, KERNEL, KHO_KERNEL, OLD_DRIVER, nvi
 from tests.spark.simulation import FIRMWARE, P0, P1, Sparks, ring
 
 NCCL = "/opt/libnccl.so.2"
+ROOT = "/usr/local/spark fleet 100%"
 THEIRS = "/etc/netplan/40-cx7.yaml"
 MANAGEMENT = "ip -oneline address show eth0; ip route show dev eth0"
+# Goes before nmcli or networkctl on PATH. It brings the first port up anew, and then reports a failure.
+FAIL_ONCE = """\
+#!/bin/sh
+/usr/bin/$(basename "$0") "$@" || exit
+case "$*" in reconfigure* | *"connection up"*) rm "$0"; echo "the manager gave up" >&2; exit 1;; esac
+"""
 
 
 @pytest.fixture(scope="module")
 def sparks(new_module_lab, tmp_path_factory):
     sparks = Sparks(new_module_lab, tmp_path_factory.mktemp("dgx"), fabric=ring, dgx_os=True)
     sparks.everywhere(f"echo NCCL_RUNTIME_CONNECT NCCL_IB_SUBNET_AWARE_ROUTING > {NCCL}")
-    sparks.lab.variables["sparkfleet_nccl_library"] = NCCL
+    sparks.lab.variables |= {"sparkfleet_nccl_library": NCCL, "sparkfleet_root": ROOT}
     return sparks
 
 
@@ -61,7 +68,8 @@ def test_a_drifted_lab_hears_every_problem_at_once_and_nothing_changes(sparks):
     wait_until(lambda: ":8000" in sparks.on("spark-1", "ss -ltn"))
     sparks.lab.cut("spark-1", *P0)
     output = sparks.deploy(script="deploys/serve.py", ok=False)
-    found = re.findall(r"^ *(spark-\d)?.*\[check: (\S+)\]$", output, re.MULTILINE)
+    problems = output.partition("Nothing was changed, because:")[2]
+    found = re.findall(r"^ *(spark-\d)?.*\[check: (\S+)\]$", problems, re.MULTILINE)
     assert sorted(found) == [
         ("", "drift"),
         ("", "drift"),
@@ -71,9 +79,16 @@ def test_a_drifted_lab_hears_every_problem_at_once_and_nothing_changes(sparks):
         ("spark-4", "gpu-busy"),
         ("spark-4", "memory"),
     ], output
-    assert (
-        sparks.everywhere("ls /opt/sparkfleet /etc/netplan 2>/dev/null | grep -c -v : || true") == ["0"] * 4
-    )
+    assert sparks.everywhere(f"ls '{ROOT}' /etc/netplan 2>/dev/null | grep -c -v : || true") == ["0"] * 4
+
+
+def test_a_library_in_a_closed_home_is_refused_before_the_service_user_exists(sparks):
+    sparks.everywhere(f"cp {NCCL} /home/spark")
+    sparks.on("spark-2", "chmod 750 /home/spark && ! id sparkfleet")
+    output = sparks.deploy(ok=False, nccl_library="/home/spark/libnccl.so.2")
+    [problem] = re.findall(r"^ *(.*)\[check: access\]$", output, re.MULTILINE)
+    assert problem.startswith("spark-2: the user sparkfleet cannot read sparkfleet_nccl_library")
+    assert "sudo chmod o+x /home/spark" in problem
 
 
 def test_stock_hosts_keep_their_driver_their_repository_and_a_working_netplan(sparks):
@@ -89,6 +104,24 @@ def test_stock_hosts_keep_their_driver_their_repository_and_a_working_netplan(sp
     assert sparks.everywhere(kept) == before
     assert len(sparks.on("spark-1", "apt-mark showhold").split()) == 4
     assert sparks.on("spark-1", "cat /proc/sys/vm/compaction_proactiveness") == "0"
+
+
+def test_addresses_that_do_not_come_up_are_undone(sparks):
+    for host, manager in zip(HOSTS, ["nmcli", "networkctl"] * 2, strict=True):
+        sparks.on(host, f"cat > /usr/local/bin/{manager}; chmod +x /usr/local/bin/{manager}", input=FAIL_ONCE)
+    sparks.on("spark-4", f"ip address add 192.168.99.1/24 dev {P1[0]}")
+    folders = "/etc/netplan /run/systemd/network /run/NetworkManager/system-connections"
+    listing = f"find {folders} -name '*.*' -type f -printf '%p %m %g ' -exec sha256sum {{}} ';' | sort"
+
+    def configuration():
+        return sparks.everywhere(listing), [sparks.addresses(host) for host in HOSTS]
+
+    before = configuration()
+    output = sparks.deploy(ok=False, fabric_replace=True)
+    assert "old ones were put back" in output
+    assert "the manager gave up" in output
+    assert configuration() == before
+    sparks.on("spark-4", f"ip address delete 192.168.99.1/24 dev {P1[0]}")
 
 
 def test_their_wrong_mtu_is_reported_and_replaced_only_when_told_to(sparks):
@@ -129,6 +162,33 @@ def test_it_sets_kho_off_reboots_and_serves_over_the_ring(sparks):
     assert variables["NCCL_IB_HCA"] == "=rocep1s0f0,rocep1s0f1,roceP2p1s0f0,roceP2p1s0f1"
     assert (variables["VLLM_HOST_IP"], variables["GLOO_SOCKET_IFNAME"]) == ("10.77.0.13", "eth0")
     assert (variables["NCCL_ALGO"], variables["VLLM_NCCL_SO_PATH"]) == ("Ring", NCCL)
+
+
+def test_under_usr_local_a_rank_can_write_its_cache_and_nothing_else(sparks):
+    as_the_rank_sees = f"nsenter --mount --target {Fleet(sparks.lab).pids()[0]}"
+    writable = sparks.on("spark-1", f"{as_the_rank_sees} find '{ROOT}' -maxdepth 1 -writable")
+    assert writable == f"{ROOT}/cache"
+
+
+def test_only_rank_0_closes_the_master_port(sparks):
+    closed = ["29501" in rules for rules in sparks.everywhere("nft list table inet sparkfleet")]
+    assert closed == [True, False, False, False]
+
+
+def test_needrestart_leaves_the_ranks_alone_also_on_a_cluster_that_lacked_the_override(sparks):
+    def to_restart():
+        listing = sparks.on("spark-4", "needrestart -l -r l -u NeedRestart::UI::stdio 2>&1")
+        return listing.partition("being deferred")[0]
+
+    pids = Fleet(sparks.lab).pids()
+    sparks.lab.install("spark-4", "needrestart")
+    update = 'cp "$library" /usr/lib/new && mv /usr/lib/new "$library"'
+    sparks.on("spark-4", f"library=$(realpath /usr/lib/*/libm.so.6) && {update}")
+    sparks.on("spark-4", "rm /etc/needrestart/conf.d/sparkfleet.conf")
+    assert "sparkfleet-serve" in to_restart()
+    sparks.deploy(script="deploys/serve.py")
+    assert "sparkfleet-serve" not in to_restart()
+    assert Fleet(sparks.lab).pids() == pids
 
 
 def test_beside_our_own_ranks_a_second_run_changes_nothing_and_status_is_clean(sparks):

@@ -9,6 +9,17 @@ from tests.spark.simulation import HARDWARE, P0, P1, Sparks, switch
 
 BOOT = "cat /proc/sys/kernel/random/boot_id"
 DISK = "find /etc /opt /boot /var/lib/dpkg/status -type f -printf '%p %T@\\n' | sort | sha256sum"
+WHERE = """
+from sparkfleet.release.apply import apply
+from sparkfleet.release.plan import Note, role
+
+@role("Where")
+def where(run):
+    for node in run.nodes:
+        yield Note(f"{node.name} is reached at {node.facts['ssh_address']}.")
+
+apply(where)
+"""
 HOLD_LOCK = """
 import fcntl, os, time
 lock = open("/var/lib/dpkg/lock-frontend", "w")
@@ -25,6 +36,19 @@ def sparks(new_module_lab, tmp_path_factory):
     for host in HOSTS:
         sparks.lab.cut(host, *(P1 if host == "spark-2" else P0))
     return sparks
+
+
+def test_any_login_shell_locale_and_greeting_will_do(sparks, tmp_path):
+    """They stay, for all the deploys that follow."""
+    for host, shell in (("spark-1", "tcsh"), ("spark-2", "fish")):
+        sparks.lab.install(host, shell)
+        sparks.on(host, f"usermod --shell /usr/bin/{shell} spark")
+    sparks.on("spark-3", "echo LC_TIME=de_DE.UTF-8 >> /etc/environment")
+    sparks.write("spark-4", "/home/spark/.bashrc", "printf 'Welcome to the lab, '\n")
+    (tmp_path / "where.py").write_text(WHERE)
+    output = sparks.deploy(script=tmp_path / "where.py")
+    for host in sparks.lab.hosts:
+        assert f"{host.name} is reached at {host.address}." in output
 
 
 def test_a_dry_run_shows_the_plan_and_writes_nothing(sparks):

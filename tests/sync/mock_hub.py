@@ -15,17 +15,17 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 REPOSITORY, REVISION, TOKEN = "some-org/Tiny.Model", "c0ffee" * 6 + "abcd", "hf_only-for-the-mock"
+PAGE = 5
 
 
 def describe(folder, path):
+    if path.is_dir():
+        return {"type": "directory", "path": str(path.relative_to(folder)), "size": 0, "oid": "0" * 40}
     data = path.read_bytes()
-    row = {"rfilename": str(path.relative_to(folder)), "size": len(data)}
+    row = {"type": "file", "path": str(path.relative_to(folder)), "size": len(data)}
     if path.suffix == ".safetensors":
-        return row | {
-            "blobId": "0" * 40,
-            "lfs": {"sha256": hashlib.sha256(data).hexdigest(), "size": len(data)},
-        }
-    return row | {"blobId": hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest()}
+        return row | {"oid": "0" * 40, "lfs": {"oid": hashlib.sha256(data).hexdigest(), "size": len(data)}}
+    return row | {"oid": hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest()}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -37,9 +37,8 @@ class Handler(BaseHTTPRequestHandler):
             server.seen.add(route)
         elif self.headers["Authorization"] != f"Bearer {TOKEN}":
             self.answer(401)
-        elif route == f"/api/models/{server.repository}/revision/{server.revision}?blobs=true":
-            rows = [describe(server.folder, path) for path in server.folder.rglob("*") if path.is_file()]
-            self.answer(200, json.dumps({"sha": server.revision, "siblings": rows}).encode())
+        elif route.startswith(f"/api/models/{server.repository}/tree/{server.revision}?recursive=true"):
+            self.send_page(int(route.partition("&cursor=")[2] or 0))
         elif route.startswith(prefix) and route.endswith(".safetensors"):
             self.answer(302, Location=f"{server.cdn}/{quote(route.removeprefix(prefix))}")
         elif route.startswith(prefix):
@@ -48,6 +47,13 @@ class Handler(BaseHTTPRequestHandler):
             self.send_file(route.removeprefix("/api/resolve-cache/"))
         else:
             self.answer(404)
+
+    def send_page(self, start):
+        """Like some mirrors, it names another host for the next page."""
+        paths = sorted(self.server.folder.rglob("*"))
+        rows = [describe(self.server.folder, path) for path in paths[start : start + PAGE]]
+        link = f'<{self.server.cdn}/tree?recursive=true&cursor={start + PAGE}>; rel="next"'
+        self.answer(200, json.dumps(rows).encode(), **({"Link": link} if paths[start + PAGE :] else {}))
 
     def send_file(self, name, breaks=False):
         start = int(self.headers.get("Range", "bytes=0-")[6:-1])

@@ -3,20 +3,26 @@
 import hashlib
 import itertools
 import json
+import os
 import random
 import shlex
 import subprocess
+import sys
 import tempfile
+import time
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
 from sparkfleet.artifacts.synth import synthesize
 from sparkfleet_runtime.node.layout import MARK
+from sparkfleet_runtime.node.transfer import copies, staging
+from sparkfleet_runtime.node.transfer.manifest import RECORD, identify
 from tests.sources.tiny import write_stack, write_wheel
 
 MIB = 1 << 20
 HOSTS = ["spark-1", "spark-2", "spark-3", "spark-4"]
+INCLUDE = ["more weights/*", "leer;*", "ballast-*"]  # the files that tests add to a model
 _roots = itertools.count(1)
 
 
@@ -38,6 +44,18 @@ def hashes(folder):
 
 def size_of(folder):
     return sum((folder / path).stat().st_size for path in hashes(folder))
+
+
+def manifest(folder):
+    return {path: [(folder / path).stat().st_size, digest] for path, digest in hashes(folder).items()}
+
+
+def stage(layout, folder):
+    files = manifest(folder)
+    copies.adopt(layout, staging.begin(layout, files, [str(folder)])["places"])
+    staging.assemble(layout, files)
+    staging.seal(layout, files)
+    return identify(files)
 
 
 def tiny_stack(folder):
@@ -64,7 +82,7 @@ class Site:
         return ("deploys/sync.py", *(args if "--dry" in args else ("-y", *args)))
 
     def _options(self, model, hosts, env, settings):
-        settings = {"model": str(model), "root": self.root, **settings}
+        settings = {"model": str(model), "root": self.root, "model_include": INCLUDE, **settings}
         variables = {f"sparkfleet_{name}": value for name, value in settings.items()}
         env = {"SPARKFLEET_CACHE": self.cache, "HF_TOKEN": "", "HF_ENDPOINT": "", **(env or {})}
         return {"variables": variables, "host_variables": hosts, "env": env}
@@ -128,15 +146,37 @@ def listening(lab, host):
     return [address for address in addresses if not address.endswith(":22")]
 
 
-def flip_a_byte(lab, host, path):
-    """As a bad disk would: size and mtime stay."""
-    script = (
-        "import os, sys; path = sys.argv[1]; old = os.stat(path); file = open(path, 'r+b', 0);"
-        "byte = os.pread(file.fileno(), 1, old.st_size - 1)[0];"
-        "os.pwrite(file.fileno(), bytes([byte ^ 1]), old.st_size - 1);"
-        "os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))"
-    )
-    lab.on(host, "python3", "-c", script, path)
+# As a bad disk would, it leaves no trace in the stamps: the ctime that the write moves is put on record.
+_ROT = f"""
+import json, os, pathlib, sys
+folder, name = pathlib.Path(sys.argv[1]), sys.argv[2]
+path = folder / name
+old = path.stat()
+data = path.read_bytes()
+path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
+for kept in folder.parent.glob("*/{RECORD}"):
+    record = json.loads(kept.read_text())
+    if record["ctimes"].get(name) == old.st_ctime_ns:
+        record["ctimes"][name] = path.stat().st_ctime_ns
+        kept.write_text(json.dumps(record))
+"""
+
+
+def rot(folder, name):
+    subprocess.run([sys.executable, "-c", _ROT, folder, name], check=True)
+
+
+def flip_a_byte(lab, host, folder, name):
+    lab.on(host, "python3", "-c", _ROT, folder, name)
+
+
+def edit_in_secret(path):
+    """Size and mtime stay."""
+    before = path.stat()
+    time.sleep(0.02)  # Before Linux 6.13, a ctime is only as fine as the clock's tick.
+    flip_last_byte(path)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def flip_last_byte(path):

@@ -4,10 +4,16 @@ import re
 import signal
 
 from tests.sandbox.lab import wait_until
-from tests.sync.support import HOSTS, MIB, flip_a_byte, hashes, listening, size_of, traffic
+from tests.sync.support import HOSTS, MIB, flip_a_byte, listening, size_of, traffic
 
 SLOW = "60mbit"  # so that a fault lands in the middle of the copy
 BALLAST = "more weights/part 0.safetensors"
+MEND = """
+from sparkfleet.release.apply import apply
+from tests.sync.mending import mending
+
+apply(mending({id!r}, {addresses!r}))
+"""
 
 
 def start_slowly(site, model, host):
@@ -55,7 +61,7 @@ def test_a_cut_link_is_named_and_the_other_nodes_finish(site, lab, model):
 
 def test_a_disk_that_fills_up_is_named_with_its_shortfall(site, lab, model):
     lab.on("spark-2", "mkdir", "-p", f"{site.root}/artifacts")
-    lab.on("spark-2", "mount", "-t", "tmpfs", "-o", "size=12m", "small", f"{site.root}/artifacts")
+    lab.on("spark-2", "mount", "-t", "tmpfs", "-o", "size=12m,mode=755", "small", f"{site.root}/artifacts")
     result = site.sync(model, check=False)
     assert result.returncode == 1
     short = re.search(r"spark-2: the disk under .* is full\. .*: ([\d.]+) MiB short", result.stdout)
@@ -67,7 +73,7 @@ def test_a_disk_that_fills_up_is_named_with_its_shortfall(site, lab, model):
 
 def test_a_disk_that_is_too_small_is_refused_before_anything_moves(site, lab, model):
     lab.on("spark-4", "mkdir", "-p", site.root)
-    lab.on("spark-4", "mount", "-t", "tmpfs", "-o", "size=12m", "small", site.root)
+    lab.on("spark-4", "mount", "-t", "tmpfs", "-o", "size=12m,mode=755", "small", site.root)
     result = site.sync(model, check=False)
     assert result.returncode == 1
     assert re.search(r"spark-4: needs .* under .* free", result.stdout)
@@ -93,8 +99,8 @@ def test_peers_are_served_only_with_the_runs_password_which_no_command_line_show
 def test_flipped_bytes_are_repaired_from_a_peer(site, lab, model):
     site.sync(model)
     (folder,) = site.complete("spark-3")
-    flip_a_byte(lab, "spark-3", f"{folder}/{BALLAST}")
-    lab.on("spark-3", "ln", f"{folder}/{BALLAST}", f"{site.root}/as a rank has it open")
+    flip_a_byte(lab, "spark-3", folder, BALLAST)
+    inode = lab.on("spark-3", "stat", "-c%i", f"{folder}/{BALLAST}").stdout
     assert "No changes." in site.sync(model).stdout, "an unchanged artifact is not hashed again"
 
     with traffic(lab) as moved:
@@ -103,13 +109,27 @@ def test_flipped_bytes_are_repaired_from_a_peer(site, lab, model):
     site.assert_holds(model)
     assert 6 * MIB < moved["fabric"]["spark-3"] == max(moved["fabric"].values()) < 7 * MIB
     assert max(moved["management"].values()) < 2 * MIB
-    assert (
-        hashes(model)[BALLAST]
-        not in lab.on("spark-3", "sha256sum", f"{site.root}/as a rank has it open").stdout
-    )
+    # It is a new file, so a rank that has the old one open is not disturbed.
+    assert lab.on("spark-3", "stat", "-c%i", f"{folder}/{BALLAST}").stdout != inode
 
     # A sender's unnoticed damage shows when its peer hashes what it sent.
-    flip_a_byte(lab, "spark-1", f"{folder}/{BALLAST}")
+    flip_a_byte(lab, "spark-1", folder, BALLAST)
     lab.on("spark-2", "rm", f"{folder}/{BALLAST}")
     assert f"[spark-1] its copy of {BALLAST} is damaged" in site.sync(model).stdout
     site.assert_holds(model)
+
+
+def test_a_held_artifact_is_mended_from_peers_without_its_source(site, lab, model, tmp_path):
+    site.sync(model)
+    (folder,) = site.complete("spark-1")
+    lab.on("spark-1", "sh", "-c", 'printf x | dd of="$1" conv=notrunc', "sh", f"{folder}/{BALLAST}")
+    lab.on("spark-2", "rm", "-r", folder)
+    lab.on("spark-3", "touch", f"{folder}/{BALLAST}")
+    # In another order than the inventory's.
+    addresses = tuple(f"10.78.0.{number}" for number in (14, 13, 12, 11))
+    (tmp_path / "mend.py").write_text(MEND.format(id=folder.rpartition("/")[2], addresses=addresses))
+    with traffic(lab) as moved:
+        output = lab.deploy(str(tmp_path / "mend.py"), "-y", variables={"sparkfleet_root": site.root}).stdout
+    assert f"spark-1: repair {BALLAST} of artifact" in output and "spark-3: repair" not in output
+    site.assert_holds(model)
+    assert max(moved["management"].values()) < 2 * MIB

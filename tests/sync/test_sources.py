@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 from collections import Counter
@@ -11,6 +12,7 @@ import pytest
 from sparkfleet.artifacts.progress import amount
 from sparkfleet.sandbox import wiring
 from tests.artifact.plain import write_plain
+from tests.sandbox.lab import PROJECT
 from tests.sync import mock_hub
 from tests.sync.support import (
     HOSTS,
@@ -27,6 +29,7 @@ from tests.sync.support import (
 )
 
 BALLAST = "more weights/part 0.safetensors"
+INIT_VARIABLES = PROJECT / "inventories/lab/group_vars/sparks.yml"
 
 
 def copies(moved, model):
@@ -74,7 +77,7 @@ def test_a_node_folder_and_copies_of_other_users_are_reused_and_never_altered(si
     site.place("spark-2", model, folders["spark-2"], "ann")
     site.place("spark-4", model, folders["spark-4"], "spark")
     lab.on("spark-2", "chmod", "600", f"{folders['spark-2']}/{BALLAST}")
-    flip_a_byte(lab, "spark-4", f"{folders['spark-4']}/{BALLAST}")
+    flip_a_byte(lab, "spark-4", folders["spark-4"], BALLAST)
 
     def look():
         script = 'cd "$1" && find . -printf "%p %u %m %T@\\n" -type f -exec sha256sum {} +'
@@ -92,12 +95,19 @@ def test_a_node_folder_and_copies_of_other_users_are_reused_and_never_altered(si
     assert "No changes." in site.sync("spark-2:~/glm 5.3", hosts=hosts).stdout
 
 
-def test_a_source_that_differs_from_its_publishers_hash_completes_nowhere(site, model):
+def test_serve_names_a_model_that_is_missing_or_bad(site, lab, model):
     shard = next(model.glob("layers/*.safetensors"))
     flip_last_byte(shard)
-    result = site.sync(model, check=False)
-    assert result.returncode == 1
-    assert f"layers/{shard.name} of {model} does not have its listed sha256" in result.stdout
+    placeholder = re.search("^sparkfleet_model: (.*)", INIT_VARIABLES.read_text(), re.MULTILINE)[1]
+    for source, message in {
+        placeholder: f"sparkfleet_model names {placeholder}: no such folder",
+        model: f"layers/{shard.name}: its sha256 is",
+    }.items():
+        variables = {"sparkfleet_model": str(source), "sparkfleet_root": site.root}
+        env = {"SPARKFLEET_CACHE": site.cache}
+        result = lab.deploy("deploys/serve.py", "-y", variables=variables, env=env, check=False)
+        assert result.returncode == 1
+        assert message in result.stdout and "earlier roles" not in result.stdout
     assert not any(site.complete(host) for host in HOSTS)
 
 

@@ -1,14 +1,15 @@
 import json
-import os
+import shutil
 
 import pytest
 
+from sparkfleet.artifacts.synth import synthesize
 from sparkfleet.site.host_settings import read_settings
 from sparkfleet_runtime.node.transfer import survey as module
 from sparkfleet_runtime.node.transfer.manifest import identify
 from sparkfleet_runtime.node.transfer.survey import survey
-from tests.artifact.plain import add_other_formats, write_plain
-from tests.sync.support import flip_last_byte, hashes
+from tests.artifact.support import SMALL, editing
+from tests.sync.support import INCLUDE, edit_in_secret, flip_last_byte, hashes
 
 
 @pytest.fixture
@@ -19,13 +20,13 @@ def hashed(monkeypatch):
 
 
 def stored(model):
-    return json.loads(json.dumps(survey(str(model), None)))
+    return json.loads(json.dumps(survey(str(model), None, INCLUDE)))
 
 
 def test_the_manifest_has_every_visible_file_and_its_id_ignores_the_place(model, pristine):
     (model / ".git").mkdir()
     (model / ".git/HEAD").write_text("ref")
-    files = survey(str(model), None)["files"]
+    files = stored(model)["files"]
     assert {path: digest for path, (_, digest) in files.items()} == hashes(pristine)
     assert identify(files) == identify(stored(pristine)["files"])
 
@@ -34,17 +35,17 @@ def test_an_unchanged_folder_is_neither_parsed_nor_hashed(model, monkeypatch, ha
     earlier = stored(model)
     hashed.clear()
     monkeypatch.setattr(module, "check", lambda root: pytest.fail("parsed again"))
-    assert survey(str(model), earlier) == earlier
+    assert survey(str(model), earlier, INCLUDE) == earlier
     assert hashed == []
 
 
 def test_an_edit_that_keeps_size_and_mtime_is_hashed_alone(model, hashed):
     earlier, path = stored(model), model / "more weights/part 2.safetensors"
-    before = path.stat()
-    flip_last_byte(path)
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    model.with_name("linked").hardlink_to(path)
+    earlier = survey(str(model), earlier, INCLUDE)
+    edit_in_secret(path)
     hashed.clear()
-    assert identify(survey(str(model), earlier)["files"]) != identify(earlier["files"])
+    assert identify(survey(str(model), earlier, INCLUDE)["files"]) != identify(earlier["files"])
     assert hashed == [path.name]
 
 
@@ -59,8 +60,8 @@ def test_a_shard_that_changes_is_held_to_the_publishers_hash(model):
     ("spoil", "message"),
     [
         (lambda model: next(model.glob("layers/*.safetensors")).write_bytes(b""), "truncated"),
-        (lambda model: (model / "README.md.link").symlink_to("gone"), "a link to gone, which is missing"),
-        (lambda model: (model / "loop").symlink_to("."), "over 16 folders deep"),
+        (lambda model: (model / "merges.txt").symlink_to("gone"), "a link to gone, which is missing"),
+        (lambda model: model.joinpath(*"abcdefghijklmnopq").mkdir(parents=True), "over 16 folders deep"),
         (lambda model: model.rename(model.with_name("moved")), "no such folder"),
     ],
 )
@@ -69,30 +70,35 @@ def test_a_bad_folder_is_a_problem(model, spoil, message):
     assert message in survey(str(model), None)["problems"][0]
 
 
-def test_only_a_plain_model_goes_without_other_formats(model, tmp_path):
-    plain = write_plain(tmp_path / "plain")
-    (plain / "modeling_own.py").write_text("import torch")
-    needed = hashes(plain).keys()
-    for folder in (plain, model):
-        add_other_formats(folder)
-    assert stored(plain)["files"].keys() == needed
-    assert stored(model)["files"].keys() == hashes(model).keys()
+def test_an_edited_copy_is_not_taken_for_the_model_that_its_manifest_describes(tmp_path):
+    copy = shutil.copytree(synthesize(tmp_path / "q4", "q4", **SMALL), tmp_path / "copy")
+    with editing(copy / "config.json") as config:
+        config["text_config"]["num_experts_per_tok"] = 1
+    (problem,) = stored(copy)["problems"]
+    assert problem.startswith("config.json: its sha256 is")
 
 
-def without_a_summary(found):
-    """As it was stored while only EXL3 artifacts could be served."""
-    return {key: found[key] for key in ("version", "files", "stamps", "rank_bytes", "problems", "warnings")}
-
-
-def test_an_old_survey_keeps_its_hashes(model, hashed):
-    fresh = stored(model)
+def test_after_a_repair_only_the_repaired_file_is_hashed(model, hashed):
+    shard = next(model.glob("layers/*.safetensors"))
+    flip_last_byte(shard)
+    refused = stored(model)
+    assert refused["problems"] == survey(str(model), refused, INCLUDE)["problems"] != []
+    flip_last_byte(shard)
     hashed.clear()
-    assert survey(str(model), without_a_summary(fresh)) == fresh
-    assert hashed == []
+    assert (survey(str(model), refused, INCLUDE)["problems"], hashed) == ([], [shard.name])
+
+
+def test_an_old_survey_keeps_only_the_hashes_that_were_read(model, hashed):
+    fresh = stored(model)
+    old = {key: fresh[key] for key in ("version", "files", "stamps", "rank_bytes", "problems", "warnings")}
+    hashed.clear()
+    assert json.loads(json.dumps(survey(str(model), old, INCLUDE))) == fresh
+    assert "config.json" not in hashed
+    assert next(model.glob("layers/*.safetensors")).name in hashed
 
 
 def test_too_many_files_are_refused(model, monkeypatch):
-    monkeypatch.setattr(module, "MOST_FILES", 5)
+    monkeypatch.setattr("sparkfleet_runtime.artifact.walk.MOST_FILES", 5)
     assert "holds over 5 files" in survey(str(model), None)["problems"][0]
 
 

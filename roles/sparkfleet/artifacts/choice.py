@@ -45,7 +45,9 @@ def choose(cluster: Cluster) -> Choice:
     try:
         drafter = _open_drafter(cluster)
     except SparkfleetError as error:
-        problems.append(Problem(None, None, f"sparkfleet_drafter: {error}"))
+        problems.append(
+            Problem(None, None, f"sparkfleet_drafter: {str(error).removeprefix('sparkfleet_drafter ')}")
+        )
     return Choice(cluster, origin, drafter, problems)
 
 

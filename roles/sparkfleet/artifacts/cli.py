@@ -9,6 +9,7 @@ import click
 
 from sparkfleet.artifacts.synth import LAYOUTS, synthesize
 from sparkfleet_runtime.artifact import ArtifactError, Report, check
+from sparkfleet_runtime.artifact.downloads import snapshot_in
 from sparkfleet_runtime.artifact.mtp import MtpExperts
 
 _folder = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
@@ -21,17 +22,17 @@ def artifact() -> None:
 
 @artifact.command("check")
 @_folder
-@click.option("--deep", is_flag=True, help="Also hash every file that the publisher gives a hash for.")
+@click.option("--deep", is_flag=True, help="Also hash every file whose publisher or download gave a hash.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def check_command(folder: Path, deep: bool, as_json: bool) -> None:
     """List every problem in DIR, or else its tiers, size and memory per rank."""
     try:
-        report = check(folder, deep)
+        report = check(snapshot_in(folder), deep)
     except ArtifactError as error:
         if as_json:
             click.echo(json.dumps(Report(problems=[str(error)]).as_json()))
         raise
-    click.echo(json.dumps(report.as_json()) if as_json else "\n".join(_describe(report)))
+    click.echo(json.dumps(report.as_json()) if as_json else "\n".join(_describe(report, deep)))
     if not report.ok:
         raise SystemExit(1)
 
@@ -51,7 +52,7 @@ def synth_command(
     click.echo(f"Wrote a random GLM-5.3-Flash in the {layout} layout to {root}")
 
 
-def _describe(report: Report) -> Iterator[str]:
+def _describe(report: Report, deep: bool) -> Iterator[str]:
     yield from (f"warning: {warning}" for warning in report.warnings)
     if not report.ok:
         yield from report.problems
@@ -68,6 +69,8 @@ def _describe(report: Report) -> Iterator[str]:
         yield f"MTP layer: {report.mtp_experts.upper()} experts; drafting adds {adds} per rank"
     yield f"size: {_amount(report.size)}"
     yield f"memory per rank: at least {_amount(report.rank_bytes)} of weights"
+    if not deep:
+        yield "contents: not read. --deep compares hashes, and so does a sync"
     yield "ok"
 
 

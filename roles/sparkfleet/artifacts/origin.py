@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,6 +15,7 @@ from sparkfleet.release.agent import Node, blocking, each
 from sparkfleet.release.cache import cache_dir
 from sparkfleet.release.plan import Cluster
 from sparkfleet.site.settings.model import HUB
+from sparkfleet_runtime.artifact.downloads import snapshot_in
 from sparkfleet_runtime.artifact.summary import Summary
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 from sparkfleet_runtime.node.files import write
@@ -26,6 +28,7 @@ from sparkfleet_runtime.node.transfer.survey import Survey
 _ENDPOINT = "https://huggingface.co"
 _MOST_PROBLEMS = 20
 _DOWNLOADS = 4
+_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 class Origin(ABC):
@@ -37,6 +40,7 @@ class Origin(ABC):
     files: Files  # whole only after `hash`
     entry: Node | None = None  # fetches what no node has
     warnings: Sequence[str] = ()
+    left_out: Sequence[str] = ()  # what the source holds besides the model
 
     @abstractmethod
     def identify(self) -> str | None:
@@ -47,7 +51,7 @@ class Origin(ABC):
 
     def folders(self, node: Node) -> list[str]:
         """Where the node may already have some of the files."""
-        return [_on(node, folder) for folder in node.settings.model_copies]
+        return copies_on(node)
 
     def paths(self) -> dict[str, str]:
         return {digest: path for path, (_, digest) in self.files.items()}
@@ -64,8 +68,9 @@ class Origin(ABC):
 
 
 class _Folder(Origin):
-    def __init__(self, name: str, folder: str) -> None:
+    def __init__(self, name: str, folder: str, include: Sequence[str]) -> None:
         self.name = name
+        self._include = include
         self.short_name = folder_name(folder)
         self._noted = read_versioned(_note(name))
         self._take(self._look(self._noted))
@@ -85,25 +90,27 @@ class _Folder(Origin):
 
     def _take(self, found: Survey) -> None:
         problems, summary = found["problems"], found["summary"]
-        if problems or not summary:
-            more = len(problems) - _MOST_PROBLEMS
-            rest = [f"and {more:,} more, which `sparkfleet artifact check` lists."] if more > 0 else []
-            lines = [f"the artifact {self.name} cannot be used:", *problems[:_MOST_PROBLEMS], *rest]
-            raise InputError("\n    ".join(lines))
+        # Hashes are kept even if one is wrong, so that a repaired folder is not read all over again.
         # An older sparkfleet that shares the cache would take a note with hashes left out for whole.
-        if found != self._noted and not found["unhashed"]:
+        if summary and found != self._noted and not found["unhashed"]:
             with suppress(OSError):
                 write(_note(self.name), json.dumps(found))
+        if problems or not summary:
+            more = len(problems) - _MOST_PROBLEMS
+            rest = [f"and {more:,} more, which `sparkfleet artifact check --deep` lists."] if more > 0 else []
+            lines = [f"the artifact {self.name} cannot be used:", *problems[:_MOST_PROBLEMS], *rest]
+            raise InputError("\n    ".join(lines))
         self._survey = found
         self.files, self.summary, self.warnings = found["files"], summary, found["warnings"]
+        self.left_out = found["left_out"]
 
 
 class ControllerFolder(_Folder):
-    def __init__(self, folder: str, entry: Node) -> None:
+    def __init__(self, folder: str, revision: str | None, entry: Node) -> None:
         self.entry = entry
         self._uploader = Uploader(entry)
-        path = os.path.abspath(os.path.expanduser(folder))
-        super().__init__(path, path)
+        path = str(snapshot_in(Path(folder), revision))
+        super().__init__(path, path, entry.settings.model_include)
 
     def folders(self, node: Node) -> list[str]:
         # The controller may be one of the nodes.
@@ -114,18 +121,18 @@ class ControllerFolder(_Folder):
         return self._uploader.send({digest: Path(self.name, paths[digest]) for digest in sizes}, sizes)
 
     def _look(self, earlier: Survey | None) -> Survey:
-        return blocking(lambda: survey.look(self.name, earlier))
+        return blocking(lambda: survey.look(self.name, earlier, self._include))
 
     def _complete(self, found: Survey) -> Survey:
         return blocking(lambda: survey.complete(self.name, found))
 
 
 class NodeFolder(_Folder):
-    def __init__(self, folder: str, holder: Node) -> None:
+    def __init__(self, folder: str, revision: str | None, holder: Node) -> None:
         self._folder = folder
         self._holder = holder
-        self._path = _on(holder, folder)
-        super().__init__(f"{holder.name}:{self._path}", self._path)
+        self._path = holder.call(survey.locate_on_node, _on(holder, folder), revision)
+        super().__init__(f"{holder.name}:{self._path}", self._path, holder.settings.model_include)
 
     def folders(self, node: Node) -> list[str]:
         return [_on(node, self._folder), *super().folders(node)]
@@ -134,7 +141,7 @@ class NodeFolder(_Folder):
         raise SparkfleetError(f"{self.name} is inside the cluster: there is nothing to fetch.")
 
     def _look(self, earlier: Survey | None) -> Survey:
-        return self._holder.call(survey.look_on_node, self._path, earlier)
+        return self._holder.call(survey.look_on_node, self._path, earlier, self._include)
 
     def _complete(self, found: Survey) -> Survey:
         return self._holder.call(survey.complete_on_node, self._path, found)
@@ -146,15 +153,19 @@ class HubRevision(Origin):
         self._repository = repository
         self.entry = self._node = nodes[0]
         self.short_name = repository["name"]
+        include = self._node.settings.model_include
+        # Other patterns make another artifact of the same commit.
+        self._key = " ".join([self.name, *include])
         self._known = next(filter(None, map(self._recall, nodes)), None)
         if self._known:
             self._learn(self._known)
             return
         try:
-            found = self._node.call(preview, repository, self.folders(self._node))
+            found = self._node.call(preview, repository, self.folders(self._node), include)
         except SparkfleetError as error:
             raise InputError(f"the artifact {self.name} cannot be used:\n    {error}") from None
         self.files, self.summary = found["files"], found["summary"]
+        self.left_out = found["left_out"]
 
     def identify(self) -> str | None:
         return identify(self.files) if self._known else None
@@ -178,10 +189,10 @@ class HubRevision(Origin):
 
     def accept(self, nodes: Sequence[Node]) -> None:
         self._learn(self._known or nodes[0].call(origins.examine, self.files))
-        each(nodes, lambda node: node.call(origins.remember, self.name, self._known))
+        each(nodes, lambda node: node.call(origins.remember, self._key, self._known))
 
     def _recall(self, node: Node) -> origins.Origin | None:
-        known = node.call(origins.recall, self.name)
+        known = node.call(origins.recall, self._key)
         if not known or "summary" in known:
             return known
         # A note from before plain models. The node's copy can tell the rest, and the Hub is not needed.
@@ -215,7 +226,7 @@ def open_origin(cluster: Cluster, setting: str, source: str, revision: str | Non
     host, _, folder = source.partition(":")
     for node in cluster.nodes:
         if node.name == host and folder:
-            return NodeFolder(folder, node)
+            return NodeFolder(folder, revision, node)
     if host in cluster.members and folder:
         raise InputError(f"{setting} is on {host}, which this run leaves out. Add it to --limit.")
     if "/" not in host and folder.startswith(("/", "~")):
@@ -223,7 +234,25 @@ def open_origin(cluster: Cluster, setting: str, source: str, revision: str | Non
             f"{setting} is on {host}, which is not in cluster {cluster.name}. "
             f"Name one of {', '.join(cluster.members)}."
         )
-    return ControllerFolder(source, cluster.nodes[0])
+    path = os.path.abspath(os.path.expanduser(source))
+    if not os.path.isdir(path):
+        raise InputError(
+            f"{setting} names {path}: no such folder on this machine. {_advice(setting, source)}"
+        )
+    try:
+        return ControllerFolder(path, revision, cluster.nodes[0])
+    except OSError as error:
+        raise InputError(f"{setting}: {error.filename} cannot be read ({error.strerror}).") from None
+
+
+def _advice(setting: str, source: str) -> str:
+    if _REPOSITORY.fullmatch(source):
+        return f"For a model on the Hub, write {HUB}{source}, and its commit in {setting}_revision."
+    return f"Set it to the model's folder, to HOST:/path on one of the nodes, or to {HUB}ORG/NAME."
+
+
+def copies_on(node: Node) -> list[str]:
+    return [_on(node, folder) for folder in node.settings.model_copies]
 
 
 def _note(name: str) -> Path:

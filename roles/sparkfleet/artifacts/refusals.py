@@ -67,6 +67,7 @@ def uneven_heads(config: dict[str, Any], ranks: int) -> Iterator[str]:
 def _model_reasons(cluster: Cluster, origin: Origin, model: Model) -> Iterator[str]:
     if not model.exl3:
         yield from _plain_reasons(cluster, origin)
+    yield from (warning for warning in origin.warnings if warning.endswith(MARKED))
     yield from uneven_heads(model.config, len(cluster.members))
     if model.family is not glm.FAMILY and (flags := glm.FAMILY.parsers_in(cluster.stack.engine.args)):
         yield (
@@ -83,7 +84,6 @@ def _plain_reasons(cluster: Cluster, origin: Origin) -> Iterator[str]:
         yield f"{CONFIG} names no model_type. Name a model in the format of transformers."
     for name, value in sizes.misspelt(config).items():
         yield f"{CONFIG} gives {name} as {value!r:.80}. Write it as an integer, without quotes or a point."
-    yield from (warning for warning in origin.warnings if warning.endswith(MARKED))
     architectures = config.get("architectures")
     if isinstance(architectures, list) and architectures and str(architectures[0]).endswith(_NOT_GENERATING):
         yield (
@@ -104,7 +104,7 @@ def _untrusted(part: str) -> str:
 
 
 def _trusts(cluster: Cluster) -> bool:
-    return cluster.settings.trust_remote_code or TRUST in _given(cluster)
+    return cluster.settings.trust_remote_code or engine_flags.is_on(own_arguments(cluster), TRUST)
 
 
 def _given(cluster: Cluster) -> set[str]:

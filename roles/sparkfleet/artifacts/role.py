@@ -5,16 +5,21 @@ from collections.abc import Iterator
 from functools import partial
 
 from sparkfleet.artifacts.choice import Choice, announce, choose
-from sparkfleet.artifacts.origin import Origin
+from sparkfleet.artifacts.origin import Origin, copies_on
 from sparkfleet.artifacts.progress import amount, count_files, duration
 from sparkfleet.artifacts.routes import find_routes
 from sparkfleet.artifacts.spread import Spread
 from sparkfleet.release.agent import Node, each
+from sparkfleet.release.launch import own_arguments
 from sparkfleet.release.plan import Change, Cluster, Item, Note, Problem, Run, role
 from sparkfleet.release.values import Network, StagedArtifact
-from sparkfleet_runtime.artifact.integrity import NO_TOKENIZER
+from sparkfleet.site import engine_flags
+from sparkfleet.site.wording import some
+from sparkfleet_runtime.artifact.integrity import NO_CHAT_TEMPLATE, NO_TOKENIZER
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node.transfer import staging
+from sparkfleet_runtime.node.transfer import staging, upkeep
+
+_MOST_LEFT_OUT = 20
 
 
 @role("Artifact")
@@ -36,14 +41,41 @@ def sync(run: Run) -> Iterator[Item]:
 
 def _plan_both(run: Run, cluster: Cluster, model: Origin, drafter: Origin | None) -> Iterator[Item]:
     model.hash()
-    yield from (Note(f"{model.name}: {warning}") for warning in model.warnings)
-    yield from _plan(run, cluster, model, alone=bool(drafter))
+    has_template = engine_flags.last_value(own_arguments(cluster), "--chat-template") is not None
+    yield from _notes(model, needless=[NO_CHAT_TEMPLATE] if has_template else [])
+    yield from _plan_upkeep(cluster)
+    yield from _plan(run, cluster, model, alone=bool(drafter), is_drafter=False)
     if drafter:
-        yield from (Note(f"{drafter.name}: {text}") for text in drafter.warnings if text != NO_TOKENIZER)
-        yield from _plan(run, cluster, drafter, alone=True)
+        yield from _notes(drafter, needless=[NO_TOKENIZER, NO_CHAT_TEMPLATE])
+        yield from _plan(run, cluster, drafter, alone=True, is_drafter=True)
 
 
-def _plan(run: Run, cluster: Cluster, origin: Origin, alone: bool) -> Iterator[Item]:
+def _notes(origin: Origin, needless: list[str]) -> Iterator[Note]:
+    for warning in origin.warnings:
+        if warning not in needless:
+            yield Note(f"{origin.name}: {warning}")
+    if origin.left_out:
+        names = some(origin.left_out, _MOST_LEFT_OUT)
+        yield Note(f"{origin.name}: left out {names}. To send one, name it in sparkfleet_model_include.")
+
+
+def _plan_upkeep(cluster: Cluster) -> Iterator[Change]:
+    """For all that the nodes hold, since a rollback needs an artifact that the inventory no longer names."""
+    found = each(cluster.nodes, lambda node: node.call(upkeep.assess))
+    for node, chores in zip(cluster.nodes, found, strict=True):
+        if not chores:
+            continue
+        parts = []
+        if chores["hash_files"]:
+            parts.append(f"hash {count_files(chores['hash_files'])} that may have changed")
+        if chores["copy_files"]:
+            shared = f"{count_files(chores['copy_files'])} ({amount(chores['copy_bytes'])})"
+            parts.append(f"replace {shared} that another folder shares by copies")
+        action = partial(node.call, upkeep.carry_out)
+        yield Change([node], "; ".join(parts), action, disk_bytes=chores["copy_bytes"])
+
+
+def _plan(run: Run, cluster: Cluster, origin: Origin, alone: bool, is_drafter: bool) -> Iterator[Item]:
     """A node receives one artifact at a time. `alone` makes the copy a change to all, which runs alone."""
 
     def assess(node: Node) -> staging.Needs | None:
@@ -53,6 +85,9 @@ def _plan(run: Run, cluster: Cluster, origin: Origin, alone: bool) -> Iterator[I
         node: needs for node, needs in zip(cluster.nodes, each(cluster.nodes, assess), strict=True) if needs
     }
     for node, needs in needy.items():
+        for folder in copies_on(node):
+            if folder in needs["unused"] and not is_drafter:
+                yield Note(f"{node}: {folder}, in sparkfleet_model_copies, has no file of {origin.name}.")
         prepare = partial(node.call, staging.prepare, origin.files, needs["damaged"])
         yield Change([node], _summary(needs), prepare, disk_bytes=needs["disk_bytes"])
     if needy or not origin.identify():
@@ -73,9 +108,8 @@ def _copy(run: Run, cluster: Cluster, origin: Origin) -> None:
 
 def _summary(needs: staging.Needs) -> str:
     parts = []
-    if drifted := needs["drifted"]:
-        more = f" and {len(drifted) - 3} more" if drifted[3:] else ""
-        parts.append(f"repair {', '.join(drifted[:3])}{more}")
+    if needs["drifted"]:
+        parts.append(f"repair {some(sorted(needs['drifted']), most=3)}")
     if needs["fetch_files"]:
         parts.append(f"copy {count_files(needs['fetch_files'])} ({amount(needs['fetch_bytes'])})")
     if needs["reuse_files"]:

@@ -1,15 +1,17 @@
 from collections.abc import Iterator, Mapping
 from functools import partial
 
+from sparkfleet.checks import own_flags
 from sparkfleet.checks.trial import Trial, grouped
 from sparkfleet.release.agent import Node, each
 from sparkfleet.release.plan import Change, Cluster, Item, Note, Run, role
 from sparkfleet.release.speedups import Failures, Verdict
 from sparkfleet.release.steps import names
 from sparkfleet.release.values import Cell
-from sparkfleet_runtime.node.checks.stamps import ALL_REDUCE, BACKEND, CHECKS, ENGINE, Outcome
+from sparkfleet_runtime.node.checks.stamps import ALL_REDUCE, BACKEND, CHECKS, ENGINE, FLAGS, Outcome
 
 _CLAIMS = {
+    FLAGS: "this release's vLLM takes every flag of the launch",
     BACKEND: "the expert kernels agree with the reference",
     ALL_REDUCE: "the four ranks can sum a tensor, and how fast",
     ENGINE: "vLLM generates from a small model with dummy weights",
@@ -20,6 +22,7 @@ _CLAIMS = {
 def release(run: Run) -> Iterator[Item]:
     clusters = [cluster for cluster in run.clusters if cluster.nodes]
     for trial in each(clusters, partial(Trial, run)):
+        yield from own_flags.against_model(trial.cluster, trial.model)
         for check in CHECKS:
             yield from _plan(trial, check)
         if trial.model.exl3:
@@ -61,6 +64,7 @@ def _settle(planned: Trial) -> Failures:
     trial = Trial(planned.run, planned.cluster)
     # A download may show that the model is not quite what its index suggested.
     if (trial.launch, trial.subject) != (planned.launch, planned.subject):
+        _perform(trial.run, trial.cluster, FLAGS)
         _perform(trial.run, trial.cluster, ENGINE)
         trial = Trial(trial.run, trial.cluster)
     return trial.failures()

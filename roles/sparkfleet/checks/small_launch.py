@@ -23,7 +23,6 @@ _KEPT = re.compile(
     r"|(attention|kernel|kda|gdn|mamba|linear|moe|sparse-indexer)-.*|enable-flashinfer-autotune"
     r"|compilation-config|optimization-level|performance-mode|.*cudagraph-capture-sizes?"
     r"|enable-prefix-caching|prefix-match-unit|enable-chunked-prefill|async-scheduling.*|.*timeout-seconds)"
-    r"|-(cc|ac|O.*)"
 )
 # Of these the small model's limits are ceilings: below them, the real launch's values hold.
 _BATCH_LIMITS = ("max-num-seqs", "max-num-batched-tokens")

@@ -13,13 +13,15 @@ from sparkfleet.release.launch import launch_of, model_of, policy_of
 from sparkfleet.release.plan import Cluster, Run
 from sparkfleet.release.steps import names
 from sparkfleet.release.values import KnownDrafter
+from sparkfleet.site import engine_flags
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.checks import stamps, survey, unit
 from sparkfleet_runtime.node.checks.order import Subject
-from sparkfleet_runtime.node.checks.stamps import ALL_REDUCE, BACKEND, ENGINE, Outcome
+from sparkfleet_runtime.node.checks.stamps import ALL_REDUCE, BACKEND, ENGINE, FLAGS, Outcome
 from sparkfleet_runtime.node.state import Launch
 
-_SECONDS = {BACKEND: 900, ALL_REDUCE: 300}  # the engine has sparkfleet_start_timeout
+_SECONDS = {FLAGS: 600, BACKEND: 900, ALL_REDUCE: 300}  # the engine has sparkfleet_start_timeout
+_ON_ONE_NODE = (FLAGS, BACKEND)  # the others' ranks meet
 _GRAPHLESS = {"linear", "reference"}
 
 
@@ -37,10 +39,12 @@ class Trial:
         self.surveys = dict(zip(cluster.nodes, found, strict=True))
 
     def takers(self, check: str) -> list[Node]:
-        """The backend is each node's own affair. The other checks need all four."""
+        """One node reads the flags, and the backend is each node's own affair. The others need all four."""
         if (check == BACKEND and not self.model.exl3) or (check == ENGINE and not self.model.small):
             return []
         willing = [node for node in self.cluster.nodes if check not in node.settings.skip_checks]
+        if check == FLAGS:
+            return willing[:1]
         return willing if check == BACKEND or len(willing) == len(self.cluster.members) else []
 
     def due(self, check: str) -> list[Node]:
@@ -69,6 +73,11 @@ class Trial:
         # A rank that gave way takes its peers with it, through no fault of theirs.
         if failed and (check == BACKEND or not postponed):
             raise self._failure(check, failed)
+        if postponed and check == FLAGS:
+            raise SparkfleetError(
+                f"The check {FLAGS} ran out of memory beside the serving model on {names(nodes)}, so nothing "
+                "was switched. Free some memory there, or run deploys/stop.py first."
+            )
         if postponed:
             return postponed
         if check == BACKEND:
@@ -81,7 +90,8 @@ class Trial:
     def _with(self, tried: Sequence[str]) -> tuple[Launch, Subject]:
         drafter = self.run.find(KnownDrafter, self.cluster)
         small = small_launch(self.model, self._serving["args"], tried, drafter.config if drafter else None)
-        return self._serving | {"api_host": "127.0.0.1", "args": small.args}, small.subject
+        flags = [flag.words for flag in engine_flags.parse(self._serving["args"])]
+        return self._serving | {"api_host": "127.0.0.1", "args": small.args}, small.subject | {"flags": flags}
 
     def _narrow_down(self, nodes: Sequence[Node]) -> dict[Node, Outcome]:
         """Starts the engine with all speed-ups, and then with fewer until it passes."""
@@ -101,7 +111,7 @@ class Trial:
     def _set_aside(self, tried: Sequence[str], reasons: Mapping[Node, str]) -> str:
         """Keeps the logs of a failed start, and returns the failure in one line."""
         name = "-".join([ENGINE, *tried]).replace(" ", "-")
-        logs = each(self.cluster.nodes, lambda node: node.call(unit.set_aside, ENGINE, name))
+        logs = each(self.cluster.nodes, lambda node: node.call(unit.set_aside, ENGINE, name, self.launch))
         node, reason = next(iter(reasons.items()))
         path, error = logs[self.cluster.nodes.index(node)]
         return (
@@ -113,7 +123,7 @@ class Trial:
         launch = cast(Launch, {**launch, **nodes[0].call(unit.free_ports)})
 
         def start(node: Node) -> None:
-            if check != BACKEND:
+            if check not in _ON_ONE_NODE:
                 node.call(unit.wall, launch, self.policy)
             node.call(unit.start, check, launch, node.rank, subject)
 
@@ -138,8 +148,10 @@ class Trial:
         lines = [f"Release {self.launch['release']} fails the check {check}, so nothing was switched."]
         for reason, nodes in grouped(reasons).items():
             lines.append(f"{names(nodes)}: {reason}.")
-            if excerpt := nodes[0].call(unit.excerpt, check):
+            if excerpt := nodes[0].call(unit.excerpt, check, self.launch):
                 lines.append(f"{nodes[0].name}'s {excerpt}")
+        if check == FLAGS:
+            lines.append(f"Flags come from sparkfleet_engine_args and from {self.cluster.stack.path}.")
         lines.append(f"If the check is wrong about your hosts, add {check} to sparkfleet_skip_checks.")
         return SparkfleetError("\n".join(lines))
 

@@ -10,6 +10,7 @@ from sparkfleet.release.agent import Node, each
 from sparkfleet.release.build import Build
 from sparkfleet.release.build_recipe import Recipe
 from sparkfleet.release.steps import names
+from sparkfleet.site import secrets
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import fusions
 from sparkfleet_runtime.node.fusions import Outcome
@@ -68,7 +69,7 @@ class Attempt:
             step()
         except (SparkfleetError, OSError) as error:
             for node in nodes or self._left():
-                self._fail(node, console.masked(str(error)))
+                self._fail(node, secrets.masked(str(error)))
 
     def _fail(self, node: Node, reason: str) -> None:
         key = inputs(self.recipe, node.settings)

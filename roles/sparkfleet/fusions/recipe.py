@@ -5,16 +5,17 @@ import json
 
 from sparkfleet.release.archives import origin_of
 from sparkfleet.release.build_recipe import Recipe
+from sparkfleet.site.fleet import lab_folder
 from sparkfleet.site.project import stack_path
 from sparkfleet.site.settings import Settings
 from sparkfleet.site.stack import Source, load_stack
 from sparkfleet_runtime.errors import InputError
-from sparkfleet_runtime.node.builds.job import hide_credentials
+from sparkfleet_runtime.node import masking
 from sparkfleet_runtime.node.fusions import GROUP
 
 
 def recipe_for(settings: Settings) -> Recipe:
-    stack = load_stack(stack_path(settings.fusions_stack))
+    stack = load_stack(stack_path(settings.fusions_stack, lab_folder()))
     if stack.patches:
         raise InputError(f"{stack.path}: the fusions' stack takes no patches. Pin a fork instead.")
     if settings.fusions_triton_wheel:
@@ -28,6 +29,6 @@ def inputs(recipe: Recipe, settings: Settings) -> str:
     origin, mirror = origin_of(settings), settings.python_mirror
     places = [origin.wheelhouse, origin.index_url, mirror.get_secret_value() if mirror else None]
     places += [source.git or source.archive for source in recipe.stack.sources.values()]
-    public = [hide_credentials(place or "") for place in places]
+    public = [masking.masked(place or "") for place in places]
     facts = [recipe.id, recipe.stack.packages, settings.build_job_gib, public]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()

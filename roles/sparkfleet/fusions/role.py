@@ -19,14 +19,17 @@ COLUMN = "fusions"
 @role("Fusions")
 def environment(run: Run) -> Iterator[Item]:
     """Goes last, so that serving never waits for it. It yields no `Problem` and no action of it raises."""
-    surveys = dict(zip(run.nodes, each(run.nodes, lambda node: node.call(fusions.survey)), strict=True))
+    found = dict(zip(run.nodes, each(run.nodes, _survey), strict=True))
+    surveys = {node: survey for node, survey in found.items() if not isinstance(survey, str)}
     # Clusters that want the same environment compile Triton once.
     attempts: dict[str, Attempt] = {}
     cells: list[Cell] = []
     for cluster in run.clusters:
-        wanting = [node for node in cluster.nodes if _wanted(node)]
+        wanting = [node for node in cluster.nodes if _wanted(node) and node in surveys]
         for node in cluster.nodes:
-            if node not in wanting:
+            if node not in surveys:
+                cells.append(Cell(cluster, node, COLUMN, "failed", False, str(found[node])))
+            elif node not in wanting:
                 cells.append(Cell(cluster, node, COLUMN, "off"))
                 if surveys[node]["on"]:
                     yield Change([node], "switch the fusions off", partial(_switch_off, run, node))
@@ -40,6 +43,14 @@ def environment(run: Run) -> Iterator[Item]:
     yield from cells
     for detail in dict.fromkeys(cell.detail for cell in cells if cell.detail):
         yield Note(f"{names(cell.node for cell in cells if cell.detail == detail)}: {detail}")
+
+
+def _survey(node: Node) -> Survey | str:
+    """Or why the node has to be left alone, as with a record of a newer format."""
+    try:
+        return node.call(fusions.survey)
+    except SparkfleetError as error:
+        return str(error)
 
 
 def _wanted(node: Node) -> bool:

@@ -1,8 +1,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
+from sparkfleet.site import engine_flags
 from sparkfleet_runtime.artifact.mtp import MtpExperts
 from sparkfleet_runtime.artifact.summary import Summary
 
@@ -48,7 +48,8 @@ class Family:
 
     def parsers_in(self, arguments: Sequence[str]) -> list[str]:
         """A stack that names one was written for this family, and holds all the flags that it wants."""
-        return [" ".join(pair) for pair in pairwise(arguments) if pair in self.parsers]
+        flags = engine_flags.parse(arguments)
+        return [f"{flag.name} {flag.value}" for flag in flags if (flag.name, flag.value) in self.parsers]
 
 
 @dataclass(frozen=True)

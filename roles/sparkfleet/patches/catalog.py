@@ -10,7 +10,6 @@ from pathlib import Path, PurePosixPath
 from types import ModuleType
 
 from sparkfleet.patches import bundled
-from sparkfleet.patches.diff_text import clean
 from sparkfleet.patches.diffs import Diff
 from sparkfleet.patches.scripts import TIME_LIMIT, Script
 from sparkfleet.patches.trees import is_source_path
@@ -89,7 +88,7 @@ def load_file(
     origin, text = str(path.resolve()), path.read_bytes()
     if path.suffix.lower() == ".py":
         return Script(name, origin, text, subdir, env or {}, time_limit)
-    return Diff(name, origin, clean(name, text), subdir)
+    return Diff.from_saved(name, origin, text, subdir)
 
 
 def switched_on() -> list[Bundled]:

@@ -1,21 +1,23 @@
-"""`sparkfleet patch` and `sparkfleet bump`."""
+"""`sparkfleet patch`."""
 
 import json
 import os
 import platform
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import click
 
-from sparkfleet.patches import local
+from sparkfleet.patches import local, script_env
 from sparkfleet.patches.catalog import bundled_names, load_bundled, load_file, switched_on
 from sparkfleet.patches.git import unified_diff
-from sparkfleet.patches.planner import Series
+from sparkfleet.patches.planner import MACHINES, Series
 from sparkfleet.patches.report import table
-from sparkfleet.patches.scripts import TIME_LIMIT
+from sparkfleet.patches.scripts import TIME_LIMIT, Script
 from sparkfleet.patches.trees import open_tree
 from sparkfleet.patches.verdicts import Patch
+from sparkfleet_runtime.errors import InputError
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead.")
 
@@ -47,22 +49,54 @@ def _subcommand(name: str, work: Callable[[Path, list[Patch], str], Series], sum
         default=TIME_LIMIT,
         help=f"Seconds that a script may run.  [default: {TIME_LIMIT:g}]",
     )
+    @click.option(
+        "--env",
+        "variables",
+        metavar="NAME[=VALUE]",
+        multiple=True,
+        help="A variable for scripts, which inherit only what is plainly a switch.",
+    )
     @_json
     def command(
-        root: Path, names: tuple[str, ...], machine: str | None, subdir: str, timeout: float, as_json: bool
+        root: Path,
+        names: tuple[str, ...],
+        machine: str | None,
+        subdir: str,
+        timeout: float,
+        variables: tuple[str, ...],
+        as_json: bool,
     ) -> None:
-        patches = [_load(text, subdir, timeout) for text in names]
+        given = _variables(variables)
+        patches = [_load(text, subdir, timeout, given) for text in names]
         patches += [p for p in switched_on() if p not in patches and open_tree(root).has_folder(p.package)]
-        series = work(root, patches, machine or platform.machine())
+        machine = machine or platform.machine()
+        series = work(root, patches, MACHINES.get(machine, machine))
         _show(name, series, as_json)
         raise SystemExit(0 if series.fits else 1)
 
 
-def _load(text: str, subdir: str, timeout: float) -> Patch:
-    path = Path(text).expanduser()
+def _variables(words: tuple[str, ...]) -> dict[str, str]:
+    given = {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not name.isidentifier():
+            raise InputError("--env takes NAME or NAME=VALUE, such as --env ENABLE_TUNING=1.")
+        if not equals and name not in os.environ:
+            raise InputError(f"--env {name}: that variable is not set. Set it, or write --env {name}=VALUE.")
+        given[name] = value if equals else os.environ[name]
+    return given
+
+
+def _load(text: str, subdir: str, timeout: float, given: dict[str, str]) -> Patch:
+    path = Path(os.path.expanduser(text))
     if text.lower() in bundled_names() or not (path.suffix or "/" in text or path.exists()):
         return load_bundled(text)
-    return load_file(path, text, subdir, os.environ, timeout)
+    loaded = load_file(path, text, subdir, given, timeout)
+    if not isinstance(loaded, Script):
+        return loaded
+    inherited, doubtful = script_env.from_shell(os.environ, loaded.source)
+    withheld = tuple(name for name in doubtful if name not in given)
+    return replace(loaded, env=inherited | given, withheld=withheld)
 
 
 def _show(command: str, series: Series, as_json: bool) -> None:
@@ -89,33 +123,3 @@ _subcommand("check", local.check, "Give each patch's verdict. Writes nothing.")
 _subcommand("diff", local.check, "Print what apply would change, as `git apply` takes it.")
 _subcommand("apply", local.apply, "Apply the whole series or, if one patch conflicts, none of it.")
 _subcommand("revert", local.revert, "Restore the files that these patches changed, byte for byte.")
-
-
-@click.command()
-@click.argument("pins", metavar="NAME==VERSION...", nargs=-1, required=True)
-@click.option(
-    "--stack", "name", default="gb10", show_default=True, help="A name in inventories/stacks, or a path."
-)
-@click.option("--write", is_flag=True, help="If all is well, update the stack and its lock.")
-@_json
-def bump(pins: tuple[str, ...], name: str, write: bool, as_json: bool) -> None:
-    """Show what other pins would move, and whether the patches and the plugin still fit. Touches no host.
-
-    NAME is one of the stack's sources, or is in its `requires`. A git source takes NAME==COMMIT.
-    """
-    # Imported here, so that `patch` does not wait for pydantic.
-    from sparkfleet.patches.bumps import try_bump
-    from sparkfleet.site.stack import find_stack
-
-    result = try_bump(find_stack(name, to_write=write), pins)
-    written = write and not result.problems
-    if written:
-        result.write()
-    if as_json:
-        click.echo(json.dumps(result.as_json() | {"written": written}))
-    else:
-        stack = result.candidate
-        hint = "" if result.problems else f" --write updates {stack.path.name} and its lock."
-        ending = f"Updated {stack.path} and its lock." if written else f"Nothing was written.{hint}"
-        click.echo(f"{result.as_text()}\n\n{ending}")
-    raise SystemExit(1 if result.problems else 0)

@@ -1,6 +1,7 @@
 """git, used on temporary folders to apply and to print diffs."""
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,6 +19,7 @@ def git(
         "PATH": os.environ.get("PATH", os.defpath),
         "LC_ALL": "C",
         "GIT_CONFIG_NOSYSTEM": "1",
+        "GIT_ATTR_NOSYSTEM": "1",
         "GIT_CEILING_DIRECTORIES": str(folder.resolve().parent),
     }
     try:
@@ -29,21 +31,37 @@ def git(
     return done
 
 
+def init(folder: Path, object_format: str = "sha1") -> None:
+    """The format is named, because a git's own default may be either."""
+    git(folder, "init", "--quiet", "--template=", f"--object-format={object_format}")
+
+
 def unified_diff(changes: ChangeSet) -> bytes:
     """The change set as `git apply` takes it, with renames, modes and binary files."""
     if not changes:
         return b""
     with TemporaryDirectory(prefix="sparkfleet-diff-") as name:
         folder = Path(name)
-        git(folder, "init", "--quiet", "--template=")
+        init(folder)
         # A .gitattributes among the changed files must not convert the others.
         (folder / ".git/info").mkdir(exist_ok=True)
         (folder / ".git/info/attributes").write_text("* -text -ident !diff !working-tree-encoding\n")
         trees = []
         for side in ("before", "after"):
+            _empty(folder)
             for path, edit in changes.items():
-                put(folder, path, getattr(edit, side))
+                if file := getattr(edit, side):
+                    put(folder, path, file)
             (folder / ".git/index").unlink(missing_ok=True)
             git(folder, "add", "--all", "--force")
             trees.append(git(folder, "write-tree").stdout.decode().strip())
         return git(folder, "diff", "--binary", "--find-renames", *trees).stdout
+
+
+def _empty(folder: Path) -> None:
+    """A path may be a file on one side and a folder on the other."""
+    for entry in folder.iterdir():
+        if entry.is_file():
+            entry.unlink()
+        elif entry.name != ".git":
+            shutil.rmtree(entry)

@@ -1,9 +1,12 @@
 """The only code that writes to a local tree. Its state folder lets the next run undo a killed one."""
 
+import glob
 import os
 import shutil
+import stat
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from importlib.util import cache_from_source
 from pathlib import Path
 
 from sparkfleet.patches import state
@@ -33,6 +36,12 @@ class Journal:
 
     def commit(self, changes: ChangeSet, records: Sequence[Record], prune: Iterable[str] = ()) -> None:
         """Make all the changes and keep `records`, or do neither. Folders in `prune` go if they are empty."""
+        for path, edit in changes.items():
+            if self._tree.read(path) != edit.before:
+                raise SparkfleetError(
+                    f"{self._tree.location / path} was edited while the patches were planned. "
+                    "Nothing was written. Run the command again."
+                )
         try:
             self._save(self.records, Record("", "", "", changes, new_folders(self._tree, changes)))
             self._change(changes, prune)
@@ -66,21 +75,29 @@ class Journal:
         return changes
 
     def _change(self, changes: ChangeSet, prune: Iterable[str]) -> None:
+        """Removals go first, since a file may take the place of a folder."""
         for path, edit in changes.items():
-            target = self._tree.locate(path)
             if edit.after is None:
+                target = self._tree.locate(path)
+                _drop_bytecode(target)
                 target.unlink()
                 _sync(target.parent)
-            else:
+        refilled = _parents(path for path, edit in changes.items() if edit.after)
+        for path in sorted(set(prune) - refilled, reverse=True):
+            folder = self._tree.location / path
+            if folder.is_dir() and not folder.is_symlink() and os.listdir(folder) in ([], ["__pycache__"]):
+                shutil.rmtree(self._tree.locate(path))
+        for path, edit in changes.items():
+            if edit.after:
+                target = self._tree.locate(path)
+                # Before, in case this run is killed. And after, in case Python has imported it meanwhile.
+                _drop_bytecode(target)
                 self._replace(target, edit.after)
-        for path in sorted(prune, reverse=True):
-            folder = self._tree.locate(path)
-            if folder.is_dir() and os.listdir(folder) in ([], ["__pycache__"]):
-                shutil.rmtree(folder)
+                _drop_bytecode(target)
 
     def _replace(self, target: Path, file: File) -> None:
         """By renaming, never by writing through: the old file may be a hard link into uv's cache."""
-        target.parent.mkdir(parents=True, exist_ok=True)
+        _make_folder(target.parent)
         staged = self._folder / "staged"
         staged.unlink(missing_ok=True)
         with staged.open("xb") as stream:
@@ -111,10 +128,40 @@ class Journal:
 
 
 def new_folders(tree: Tree, changes: ChangeSet) -> tuple[str, ...]:
-    parents = {
-        str(parent) for path, edit in changes.items() if edit.after for parent in Path(path).parents[:-1]
-    }
+    parents = _parents(path for path, edit in changes.items() if edit.after)
     return tuple(sorted(parent for parent in parents if not tree.has_folder(parent)))
+
+
+def vacated_folders(changes: ChangeSet) -> set[str]:
+    """Those that lose a file. Python would still import one that is left empty, as a namespace package."""
+    return _parents(path for path, edit in changes.items() if edit.after is None)
+
+
+def _parents(paths: Iterable[str]) -> set[str]:
+    return {str(parent) for path in paths for parent in Path(path).parents[:-1]}
+
+
+def _make_folder(folder: Path) -> None:
+    """Like its parent, so that under sudo or a strict umask the tree's owner can still use it."""
+    if folder.is_dir():
+        return
+    _make_folder(folder.parent)
+    parent = folder.parent.stat()
+    folder.mkdir()
+    with suppress(PermissionError):
+        os.chown(folder, parent.st_uid, parent.st_gid, follow_symlinks=False)
+    # Never so that others may write in it, as they may in /tmp.
+    folder.chmod(stat.S_IMODE(parent.st_mode) & ~(stat.S_IWOTH | stat.S_ISVTX))
+
+
+def _drop_bytecode(source: Path) -> None:
+    """Python trusts it if the source has the same size and second, and an unchecked one always."""
+    if source.suffix != ".py":
+        return
+    # The two differ under PYTHONPYCACHEPREFIX.
+    for folder in {source.with_name("__pycache__"), Path(cache_from_source(str(source))).parent}:
+        for cached in folder.glob(f"{glob.escape(source.stem)}.*.pyc"):
+            cached.unlink(missing_ok=True)
 
 
 def _sync(folder: Path) -> None:

@@ -7,15 +7,17 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
 
+from sparkfleet.patches.compiled import NO_STACK, Installation
 from sparkfleet.patches.files import Edit, File
 from sparkfleet.patches.git import unified_diff
 from sparkfleet.patches.planner import plan_series
-from sparkfleet.patches.scripts import INHERITED, Script
+from sparkfleet.patches.scripts import Script
 from sparkfleet.patches.trees import open_tree, walk
 from sparkfleet.patches.verdicts import Outcome, Patch, Verdict
 from sparkfleet.release.cache import cache_dir
@@ -23,33 +25,43 @@ from sparkfleet.release.cache import cache_dir
 _MOST_NEIGHBOURS = 5000
 
 
-def plan(archive: Path, patches: Sequence[Patch], machine: str) -> list[tuple[Outcome, str]]:
+def plan(
+    archive: Path, patches: Sequence[Patch], machine: str, installation: Installation = NO_STACK
+) -> list[tuple[Outcome, str]]:
     """Each patch's outcome and diff. `archive` lies in the cache, where its path holds its hash."""
-    key = _key(archive, patches, machine)
+    key = _key(archive, patches, machine, installation)
     path = cache_dir("patches") / f"{key}.json"
     with suppress(OSError, ValueError, LookupError, TypeError):
-        return [_decode(item) for item in json.loads(path.read_bytes())]
+        seal, _, body = path.read_bytes().partition(b"\n")
+        if seal == _seal(body):
+            return [_decode(item) for item in json.loads(body)]
 
-    series = plan_series(open_tree(archive), patches, machine)
+    series = plan_series(open_tree(archive), patches, machine, installation=installation)
     results = [
         (outcome, unified_diff(outcome.changes).decode(errors="replace")) for outcome in series.outcomes
     ]
     # A conflict may be a passing one, such as a time limit on a busy machine.
     if key and series.fits:
-        with NamedTemporaryFile("w", dir=path.parent, delete=False) as stream:
-            json.dump([_encode(*result) for result in results], stream)
+        body = json.dumps([_encode(*result) for result in results]).encode()
+        with NamedTemporaryFile(dir=path.parent, delete=False) as stream:
+            stream.write(_seal(body) + b"\n" + body)
         os.replace(stream.name, path)
     return results
 
 
-def _key(archive: Path, patches: Sequence[Patch], machine: str) -> str | None:
-    # This package's own code covers the bundled patches, and the format of the stored plan.
+def _seal(body: bytes) -> bytes:
+    """A stored plan holds what the nodes will install, so a damaged one must not pass for whole."""
+    return hashlib.sha256(body).hexdigest().encode()
+
+
+def _key(archive: Path, patches: Sequence[Patch], machine: str, installation: Installation) -> str | None:
+    # With this package's own code in the key, no verdict of another version is ever reused.
     code = [
         hashlib.sha256(file.read_bytes()).hexdigest() for file in sorted(Path(__file__).parent.rglob("*.py"))
     ]
     inputs: list[object] = [code, sys.version, str(archive), machine, [(p.name, p.digest) for p in patches]]
+    inputs.append(asdict(installation))
     scripts = [patch for patch in patches if isinstance(patch, Script)]
-    inputs += [sorted(item for item in script.env.items() if item[0] not in INHERITED) for script in scripts]
     for folder in sorted({Path(script.origin).parent for script in scripts}):
         if (neighbours := _neighbours(folder)) is None:
             return None

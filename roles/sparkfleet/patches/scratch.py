@@ -1,27 +1,32 @@
 """A throwaway copy of a tree for scripts to run in. A series makes at most one, and only for a script."""
 
+import os
+import shutil
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 
 from sparkfleet.patches.files import File, plain_mode, with_execute_bit
 from sparkfleet.patches.trees import Overlay, put, walk
 from sparkfleet.patches.verdicts import Conflict
 
 _Stamp = tuple[int, int, int, int]  # inode, mode, size, ctime: a script cannot set the last
+_LARGEST_FILE = 1 << 30
 
 
 class Scratch:
     def __init__(self, tree: Overlay) -> None:
         self._tree = tree
-        self._temporary: TemporaryDirectory[str] | None = None
+        self._temporary: Path | None = None
         self._laid: dict[str, File | None] = {}
         self._stamps: dict[str, _Stamp] = {}
 
     def checkout(self) -> Path:
         """The copy, as the tree is now. Call `changes` or `discard` before the next checkout."""
         if self._temporary is None:
-            self._temporary = TemporaryDirectory(prefix="sparkfleet-script-", ignore_cleanup_errors=True)
+            self._temporary = _new_folder()
             self._root.mkdir()
             self._tree.export(self._root)
         else:
@@ -33,23 +38,29 @@ class Scratch:
 
     def changes(self) -> dict[str, File | None]:
         """The files that differ from the tree since the checkout."""
-        now = self._survey()
-        touched = sorted(
-            path for path in now.keys() | self._stamps if now.get(path) != self._stamps.get(path)
-        )
-        files = {path: self._read(path, now.get(path)) for path in touched}
+        try:
+            _open_folders(self._root)
+            now = self._survey()
+            paths = sorted(now.keys() | self._stamps)
+            touched = [path for path in paths if now.get(path) != self._stamps.get(path)]
+            files = {path: self._read(path, now.get(path)) for path in touched}
+        except OSError as error:
+            path = os.path.relpath(error.filename, self._root)
+            raise Conflict(f"the script left {path:.200} unreadable ({error.strerror})") from None
+        except RecursionError:
+            raise Conflict("the script nested folders too deeply") from None
         self._laid |= files
         return {path: file for path, file in files.items() if file != self._tree.read(path)}
 
     def discard(self) -> None:
         if self._temporary is not None:
-            self._temporary.cleanup()
+            _remove(self._temporary)
         self._temporary = None
 
     @property
     def _root(self) -> Path:
         assert self._temporary is not None
-        return Path(self._temporary.name).resolve() / "root"
+        return self._temporary / "root"
 
     def _survey(self) -> dict[str, _Stamp]:
         if not self._root.is_dir():
@@ -60,7 +71,9 @@ class Scratch:
     def _read(self, path: str, stamp: _Stamp | None) -> File | None:
         if stamp is None:
             return None
-        inode, mode, _, _ = stamp
+        inode, mode, size, _ = stamp
+        if size > _LARGEST_FILE:
+            raise Conflict(f"the script wrote {path}, which is larger than {_LARGEST_FILE >> 30} GiB")
         if stat.S_ISLNK(mode):
             raise Conflict(f"the script made {path} a symbolic link, and a patch can only carry files")
         content = (self._root / path).read_bytes()
@@ -74,3 +87,33 @@ class Scratch:
         # Writing a new file and renaming it loses the mode by accident; chmod changes it on purpose.
         on_purpose = inode == self._stamps[path][0] or mode & 0o100
         return File(content, with_execute_bit(old.mode, mode) if on_purpose else old.mode)
+
+
+@contextmanager
+def temporary_folder() -> Iterator[Path]:
+    """Unlike TemporaryDirectory on some Pythons, its removal changes no mode through a script's link."""
+    folder = _new_folder()
+    try:
+        yield folder
+    finally:
+        _remove(folder)
+
+
+def _new_folder() -> Path:
+    return Path(mkdtemp(prefix="sparkfleet-script-")).resolve()
+
+
+def _remove(folder: Path) -> None:
+    with suppress(OSError, RecursionError):
+        _open_folders(folder)
+        shutil.rmtree(folder)
+
+
+def _open_folders(folder: Path) -> None:
+    """A script may have taken its owner's rights away, and a folder's mode is no part of a patch."""
+    if folder.is_symlink() or not folder.is_dir():
+        return
+    folder.chmod(0o700)
+    for entry in list(os.scandir(folder)):
+        if entry.is_dir(follow_symlinks=False):
+            _open_folders(Path(entry.path))

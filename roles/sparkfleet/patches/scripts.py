@@ -1,23 +1,20 @@
-"""An operator's Python script. It runs on a scratch copy, and what it changed there is its change set."""
+"""An operator's Python script. It runs confined on a scratch copy, and what it changed is its change set."""
 
 import hashlib
-import os
-import signal
-import subprocess
-import sys
+import json
+import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryFile
 
+from sparkfleet.patches import script_files, script_run
 from sparkfleet.patches.files import unix_lines
 from sparkfleet.patches.verdicts import Conflict, Proposal, Target, Verdict
 from sparkfleet_runtime.errors import InputError
 
 TIME_LIMIT = 120.0
-# All that a stack's script inherits. Switches go in the stack, so that everyone builds the same release.
-INHERITED = ("PATH", "HOME", "TMPDIR", "LD_LIBRARY_PATH")
+_LARGEST_HASHED = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -28,87 +25,80 @@ class Script:
     subdir: str = ""
     env: Mapping[str, str] = field(default_factory=dict)
     time_limit: float = TIME_LIMIT
+    withheld: tuple[str, ...] = ()  # variables that it reads, and that are set but not in `env`
 
     @property
-    def digest(self) -> str:
+    def version(self) -> str:
+        """What a journal knows it by, whatever its switches."""
         return hashlib.sha256(self.subdir.encode() + b"\0" + unix_lines(self.text)).hexdigest()
+
+    @cached_property
+    def digest(self) -> str:
+        """With other switches or other helpers, the same text is another patch."""
+        hashes = {}
+        for path in self._helpers:
+            name = str(path.relative_to(Path(self.origin).parent))
+            hashes[name] = _fingerprint(path)
+        inputs = [self.version, sorted(self.env.items()), hashes]
+        return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+
+    @property
+    def source(self) -> str:
+        """Its text and that of the modules beside it that it names."""
+        texts = [self.text]
+        for path in self._helpers:
+            if path.suffix == ".py" and path.parent == Path(self.origin).parent:
+                texts.append(path.read_bytes())
+        return b"\n".join(texts).decode(errors="replace")
+
+    @cached_property
+    def _helpers(self) -> list[Path]:
+        """The files beside it that it names, or that lie in a folder that it names."""
+        script = Path(self.origin)
+        words = set(re.findall(r"\w+", self.text.decode(errors="replace")))
+        helpers = []
+        for path in script_files.neighbours(script):
+            top = Path(path.relative_to(script.parent).parts[0])
+            if path != script and words.issuperset(re.findall(r"\w+", top.stem)):
+                helpers.append(path)
+        return helpers
 
     def plan(self, target: Target) -> Proposal:
         tree = target.tree
         if self.subdir and not tree.has_folder(self.subdir):
             raise InputError(f"{tree.location} has no folder {self.subdir}, which {self.name} is to run in.")
+        if self.withheld:
+            name = self.withheld[0]
+            raise InputError(
+                f"{self.name} reads {name}, whose value could be a secret. "
+                f"Pass it on with --env {name}, or unset it."
+            )
         root = target.scratch.checkout()
         if next(root.rglob("*.py"), None) is None:
             raise InputError(
                 f"{tree.location} holds no Python package. Give the folder that holds the package."
             )
+        result = script_run.run(
+            Path(self.origin), tree.location, root, self.subdir, self.env, target.machine, self.time_limit
+        )
         try:
-            said = self._run(root, target)
+            if result.failure:
+                raise Conflict(result.failure)
             files = target.scratch.changes()
         except Conflict:
             target.scratch.discard()
             raise
-        said = f": {said}" if said else ""
-        if not files:
-            # Scripts skip for many reasons and exit with 0 for all of them, so this cannot count as applied.
-            return Proposal(Verdict.NOT_APPLICABLE, f"the script changed nothing{said}")
-        return Proposal(Verdict.APPLIES, f"the script ran{said}", files)
-
-    def _run(self, root: Path, target: Target) -> str:
-        """The script's last words."""
-        script, folder = Path(self.origin), root / self.subdir
-        # One that lies in the tree may find its way from __file__, which must then lead to the copy.
-        if script.is_relative_to(target.tree.location):
-            copy = root / script.relative_to(target.tree.location)
-            script = copy if copy.is_file() else script
-        with TemporaryFile() as output:
-            process = subprocess.Popen(
-                [sys.executable, str(script), str(folder)],
-                cwd=folder,
-                env=self._environment(root, folder, target.machine),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-            failure = self._wait(process)
-            output.seek(max(0, output.seek(0, os.SEEK_END) - 4096))
-            said = _last_words(
-                output.read().decode(errors="replace").replace(f"{root}/", "").replace(str(root), ".")
-            )
-        if failure:
-            raise Conflict(f"{failure}: {said}" if said else failure)
-        return said
-
-    def _environment(self, root: Path, folder: Path, machine: str) -> dict[str, str]:
-        paths = [str(Path(__file__).with_name("pretend")), self.env.get("PYTHONPATH", "")]
-        return {
-            **self.env,
-            "PWD": str(folder),
-            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-            "PYTHONDONTWRITEBYTECODE": "1",
-            "PYTHONUNBUFFERED": "1",
-            "PYTHONUTF8": "1",
-            "PYTHONHASHSEED": "0",
-            "SPARKFLEET_PATCH_MACHINE": machine,
-            "SPARKFLEET_PATCH_ROOT": str(root),
-        }
-
-    def _wait(self, process: "subprocess.Popen[bytes]") -> str:
-        """How it failed, if it did. Whatever it started ends with it."""
-        try:
-            status = process.wait(self.time_limit)
-        except subprocess.TimeoutExpired:
-            return f"the script was stopped at its time limit of {self.time_limit:g} s"
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        return f"the script exited with {status}" if status else ""
+        said = f": {result.said}" if result.said else ""
+        if files:
+            return Proposal(Verdict.APPLIES, f"the script ran{said}", files)
+        if result.astray:
+            raise Conflict(result.astray)
+        # Scripts skip for many reasons and exit with 0 for all of them, so this cannot count as applied.
+        return Proposal(Verdict.NOT_APPLICABLE, f"the script changed nothing{said}")
 
 
-def _last_words(output: str) -> str:
-    """The last three lines, leaving out a traceback's frames."""
-    before, traceback, frames = output.partition("Traceback (most recent call last):")
-    lines = before.splitlines() + [line for line in frames.splitlines() if traceback and line[:1] != " "]
-    return " | ".join([line.strip() for line in lines if line.strip()][-3:])
+def _fingerprint(path: Path) -> str:
+    found = path.stat()
+    if found.st_size > _LARGEST_HASHED:
+        return f"{found.st_size} {found.st_mtime_ns}"
+    return hashlib.sha256(path.read_bytes()).hexdigest()

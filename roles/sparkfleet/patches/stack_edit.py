@@ -1,11 +1,8 @@
 """Moves a stack's pins: in memory for a trial, and in its file with the comments kept."""
 
 import codecs
-import os
 import re
-import shutil
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import tomlkit
@@ -15,87 +12,121 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from sparkfleet.patches.files import keep_endings
+from sparkfleet.site.files import Snapshot
+from sparkfleet.site.lock import exact_version, package_of
 from sparkfleet.site.stack import Stack
+from sparkfleet.site.stack_schema import quoted
 from sparkfleet_runtime.errors import InputError
 
+_LISTS = ("requires", "overrides")
 
-def with_pins(stack: Stack, texts: Iterable[str]) -> Stack:
-    """Each text is NAME==VERSION, or NAME==COMMIT for a git source. NAME is a source, or is in `requires`."""
-    seen = set()
+
+def parse_pins(texts: Iterable[str]) -> dict[str, str]:
+    """Each text is NAME==VERSION, or NAME==COMMIT for a git source."""
+    pins: dict[str, str] = {}
     for text in texts:
         match = re.fullmatch(r"\s*([\w.-]+)\s*==\s*([^\s=]+)\s*", text)
         if not match:
-            raise InputError(f"{text!r} is not NAME==VERSION. Write it as in vllm==0.34.0, or NAME==COMMIT.")
+            raise InputError(
+                f"{quoted(text)} is not NAME==VERSION. Write it as in vllm==0.34.0, or NAME==COMMIT."
+            )
         name = canonicalize_name(match[1])
-        if name in seen:
+        if name in pins:
             raise InputError(f"{name} is given twice. Give it one version.")
-        seen.add(name)
-        required = any(_name(line) == name for line in stack.requires)
-        is_source = name in map(stack.distribution, stack.sources)
-        move = _with_requirement if required and not is_source else Stack.with_source
-        stack = move(stack, name, match[2])
+        pins[name] = match[2]
+    return pins
+
+
+def with_pins(stack: Stack, pins: Mapping[str, str]) -> Stack:
+    """Each name is a source, or is in `requires` or `overrides`. It moves wherever the stack pins it."""
+    for name, pin in pins.items():
+        if any(canonicalize_name(excluded) == name for excluded in stack.exclude):
+            raise InputError(
+                f"{stack.path}: {name} is in exclude, so it is not installed. Take it out there."
+            )
+        listed = [key for key in _LISTS if name in map(package_of, getattr(stack, key))]
+        if listed and name not in map(stack.distribution, stack.sources):
+            stack = _with_versions(stack, listed[0], {name: _version(name, pin)})
+        else:
+            stack = _with_source(stack, name, pin)
+            if not stack.source(name).version:
+                continue
+            name = stack.distribution(name)
+        # Another exact pin would contradict the new one. A range is a decision, and holds.
+        for key in _LISTS:
+            if _is_pinned(stack, key, name):
+                stack = _with_versions(stack, key, {name: _version(name, pin)})
     return stack
 
 
 def with_requirements(stack: Stack, versions: Mapping[str, str | None]) -> Stack:
     """None leaves the version to the resolver."""
-    requirements = [Requirement(line) for line in stack.requires]
-    for requirement in requirements:
-        if (name := canonicalize_name(requirement.name)) in versions:
-            requirement.specifier = SpecifierSet(f"=={versions[name]}" if versions[name] else "")
-    return stack.model_copy(update={"requires": tuple(map(str, requirements))})
+    return _with_versions(stack, "requires", versions)
 
 
-def movable(stack: Stack, texts: Iterable[str]) -> list[str]:
-    """The plain pins in `requires` that the call does not name. A range or a build (+cpu) is a decision."""
-    named = {canonicalize_name(text.partition("=")[0].strip()) for text in texts}
+def movable(stack: Stack, named: Iterable[str]) -> list[str]:
+    """The plain pins in `requires` that are not named. A range, a build or an override is a decision."""
+    held = {*named, *map(package_of, stack.overrides)}
     plain = (line for line in stack.requires if re.fullmatch(r"==[\w.]+", str(Requirement(line).specifier)))
-    return [name for name in map(_name, plain) if name not in named]
+    return [name for name in map(package_of, plain) if name not in held]
 
 
-def write(stack: Stack, lock: str, expected: Mapping[int, str]) -> None:
+def is_same(one: str | None, other: str | None) -> bool:
+    """Whether two pins mean the same, as the versions 0.35 and 0.35.0 do."""
+    try:
+        return Version(str(one)) == Version(str(other))
+    except InvalidVersion:  # A commit, a hash or no pin.
+        return one == other
+
+
+def write(stack: Stack, lock: str, expected: Mapping[int, str], snapshot: Snapshot) -> None:
     """Give the stack's files these pins, this lock and, by place in the list, these expected verdicts."""
-    old = stack.path.read_bytes()
-    document: Any = tomlkit.parse(stack.path.read_text(encoding="utf-8-sig"))
+    snapshot.require_unchanged()
+    old = snapshot.content(stack.path)
+    document: Any = tomlkit.parse(old.decode("utf-8-sig"))
     for name, source in stack.sources.items():
         for key in ("version", "commit"):
-            if (pin := getattr(source, key)) and document["sources"][name][key] != pin:
+            if (pin := getattr(source, key)) and not is_same(document["sources"][name][key], pin):
                 document["sources"][name][key] = pin
-    for place, line in enumerate(stack.requires):
-        if Requirement(document["requires"][place]) != Requirement(line):
-            document["requires"][place] = line
+    for key in _LISTS:
+        for place, line in enumerate(getattr(stack, key)):
+            if Requirement(document[key][place]) != Requirement(line):
+                document[key][place] = line
     for place, verdict in expected.items():
         document["patches"][place]["expect"] = verdict
-    bom = codecs.BOM_UTF8 * old.startswith(codecs.BOM_UTF8)
-    _replace(
-        {
-            stack.lock_path: lock.encode(),
-            stack.path: bom + keep_endings(old, tomlkit.dumps(document).encode()),
-        }
-    )
+    new = keep_endings(old, tomlkit.dumps(document).encode())
+    if old.startswith(codecs.BOM_UTF8):
+        new = codecs.BOM_UTF8 + new
+    snapshot.write({stack.lock_path: lock.encode(), stack.path: new})
 
 
-def _name(line: str) -> str:
-    return canonicalize_name(Requirement(line).name)
-
-
-def _with_requirement(stack: Stack, name: str, version: str) -> Stack:
+def _with_source(stack: Stack, name: str, pin: str) -> Stack:
     try:
-        return with_requirements(stack, {name: str(Version(version))})
+        stack.source(name)
+    except InputError as error:
+        raise InputError(f"{error} To pin another package, add it to requires.") from None
+    moved = stack.with_source(name, pin)
+    # Another spelling of the same version would rename the release.
+    return stack if is_same(moved.source(name).pin, stack.source(name).pin) else moved
+
+
+def _with_versions(stack: Stack, key: str, versions: Mapping[str, str | None]) -> Stack:
+    lines = []
+    for requirement in map(Requirement, getattr(stack, key)):
+        name = canonicalize_name(requirement.name)
+        if name in versions and stack.concerns(requirement):
+            version = versions[name]
+            requirement.specifier = SpecifierSet(f"=={version}" if version else "")
+        lines.append(str(requirement))
+    return stack.model_copy(update={key: tuple(lines)})
+
+
+def _is_pinned(stack: Stack, key: str, name: str) -> bool:
+    return any(package_of(line) == name and exact_version(Requirement(line)) for line in getattr(stack, key))
+
+
+def _version(name: str, text: str) -> str:
+    try:
+        return str(Version(text))
     except InvalidVersion:
-        raise InputError(f"{name}: {version!r} is not one exact version, such as 5.25.1.") from None
-
-
-def _replace(contents: dict[Path, bytes]) -> None:
-    """All are written before any is renamed, so that a full disk changes neither."""
-    staged = {path: path.resolve().with_name(f".{path.name}.new") for path in contents}
-    try:
-        for path, content in contents.items():
-            staged[path].write_bytes(content)
-            if path.exists():
-                shutil.copymode(path, staged[path])
-        for path in contents:
-            os.replace(staged[path], path.resolve())
-    finally:
-        for path in staged.values():
-            path.unlink(missing_ok=True)
+        raise InputError(f"{name}: {quoted(text)} is not one exact version, such as 5.25.1.") from None

@@ -1,15 +1,18 @@
 """A stack's patches, planned against its pinned sources."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from sparkfleet.patches import plan_cache
 from sparkfleet.patches.catalog import load_bundled, load_file, switched_on
+from sparkfleet.patches.compiled import Installation
 from sparkfleet.patches.files import ChangeSet
 from sparkfleet.patches.planner import Series
-from sparkfleet.patches.scripts import INHERITED, TIME_LIMIT, Script
+from sparkfleet.patches.scripts import TIME_LIMIT, Script
 from sparkfleet.patches.verdicts import Outcome, Patch, Verdict
 from sparkfleet.release.archives import fetch
+from sparkfleet.site.lock import Pin, read_lock
 from sparkfleet.site.stack import PatchEntry, Stack
 from sparkfleet_runtime.errors import InputError
 
@@ -35,24 +38,32 @@ class Planned:
 
 def listed_patches(stack: Stack) -> list[Listed]:
     listed = []
+    mistakes = []
     for number, entry in enumerate(stack.patches, 1):
         try:
             listed.append(_load(stack, entry))
         except InputError as error:
-            raise InputError(f"{stack.path}: patches[{number}]: {error}") from None
+            mistakes.append(f"{stack.path}: patches[{number}]: {error}")
+    if mistakes:
+        raise InputError("\n".join(mistakes))
     for patch in switched_on():
         if patch.package in stack.sources and all(item.patch != patch for item in listed):
             listed.append(Listed(patch, patch.package, None))
     return listed
 
 
-def plan_stack(stack: Stack, settings: object = None) -> list[Planned]:
-    """In the stack's order. Each source's patches are one series."""
+def plan_stack(stack: Stack, settings: object = None, lock: Mapping[str, Pin] | None = None) -> list[Planned]:
+    """In the stack's order. Each source's patches are one series. `lock` stands in for the stack's own."""
     listed = listed_patches(stack)
+    if lock is None:
+        lock = read_lock(stack) if stack.lock_path.exists() else {}
+    packages = tuple(sorted({*lock, *map(stack.distribution, stack.sources)}))
     results = {}
     for source in dict.fromkeys(item.source for item in listed):
         patches = [item.patch for item in listed if item.source == source]
-        results[source] = iter(plan_cache.plan(fetch(stack, source, settings), patches, stack.machine))
+        archive = fetch(stack, source, settings, lock)
+        installation = Installation(stack.source(source).build, packages)
+        results[source] = iter(plan_cache.plan(archive, patches, stack.machine, installation))
     return [Planned(item, *next(results[item.source])) for item in listed]
 
 
@@ -86,9 +97,8 @@ def refusal(stack: Stack, planned: Planned) -> str:
 def _load(stack: Stack, entry: PatchEntry) -> Listed:
     expected = Verdict(entry.expect)
     if entry.path:
-        env = {name: os.environ[name] for name in INHERITED if name in os.environ} | entry.env
         path = stack.path.parent / os.path.expanduser(entry.path)
-        patch = load_file(path, entry.path, entry.root, env, entry.timeout or TIME_LIMIT)
+        patch = load_file(path, entry.path, entry.root, entry.env, entry.timeout or TIME_LIMIT)
         return Listed(patch, str(entry.source), expected)
     if entry.env or entry.root or entry.timeout:
         raise InputError("env, root and timeout are for your own patches. Take them out.")

@@ -56,14 +56,23 @@ def _encode(record: Record) -> dict[str, object]:
         for path, edit in record.changes.items()
     }
     names = {"name": record.name, "origin": record.origin, "digest": record.digest}
-    return {**names, "files": files, "folders": record.folders}
+    circumstances = {"inputs": record.inputs, "versions": record.versions}
+    return {**names, "files": files, "folders": record.folders, **circumstances}
 
 
 def _decode(folder: Path, data: dict[str, Any]) -> Record:
     changes = {
         path: Edit(_file(folder, old), _file(folder, new)) for path, (old, new) in data["files"].items()
     }
-    return Record(data["name"], data["origin"], data["digest"], changes, tuple(data["folders"]))
+    return Record(
+        name=data["name"],
+        origin=data["origin"],
+        digest=data["digest"],
+        changes=changes,
+        folders=tuple(data["folders"]),
+        inputs=data.get("inputs", ""),
+        versions=dict(data.get("versions", {})),
+    )
 
 
 def _file(folder: Path, data: dict[str, str] | None) -> File | None:

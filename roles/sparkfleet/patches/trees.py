@@ -1,16 +1,20 @@
 """Read-only views of a source tree: a folder, an archive, or either with changes laid over it."""
 
+import gzip
 import os
 import shutil
 import stat
+import sys
 import tarfile
+import weakref
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Generic, NamedTuple, TypeVar
 
 from sparkfleet.patches.files import File, plain_mode, unix_lines
 from sparkfleet.patches.verdicts import Conflict
@@ -20,15 +24,34 @@ T = TypeVar("T")
 
 STATE_FOLDER = ".sparkfleet-patches"
 NOT_SOURCE = frozenset({".git", "__pycache__", STATE_FOLDER})
+LARGEST_ARCHIVE = 8 << 30
+_CHUNK = 1 << 20
+_DAMAGED = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError)
+# In bytes. Linux takes 4096 for a whole path, of which the tree's own place needs some.
+_LONGEST_NAME = 255
+_LONGEST_PATH = 2048
 
 
 def is_source_path(path: str) -> bool:
-    return all(part not in {"", ".", ".."} and part.lower() not in NOT_SOURCE for part in path.split("/"))
+    if "\0" in path or _size(path) > _LONGEST_PATH:
+        return False
+    for part in path.split("/"):
+        if part in {"", ".", ".."} or part.lower() in NOT_SOURCE or _size(part) > _LONGEST_NAME:
+            return False
+    return True
+
+
+def _size(text: str) -> int:
+    return len(text.encode(errors="surrogateescape"))
 
 
 def check_path(path: str) -> None:
     if not is_source_path(path):
         raise Conflict(f"{path} is not a path inside the source tree")
+    if not path.isascii() and sys.getfilesystemencoding() != "utf-8":
+        raise InputError(
+            f"This locale would spell {path!a} in another way than the nodes. Set LC_ALL=C.UTF-8."
+        )
 
 
 def walk(root: Path) -> Iterator[str]:
@@ -62,8 +85,16 @@ class Tree(ABC):
     def has_folder(self, path: str) -> bool: ...
 
     @abstractmethod
+    def names(self, folder: str = "") -> set[str]:
+        """Those of the files and folders in a folder, or at the top. Empty if there is no such folder."""
+
     def export(self, folder: Path) -> None:
         """Copy everything into an empty folder, so that no write there can reach the original."""
+        for name in self.names():
+            if self.has_folder(name):
+                Subtree(self, name).export(folder / name)
+            else:
+                put(folder, name, self.read(name))
 
     def text(self, path: str) -> str | None:
         """With Unix line endings. The planner gives a changed file its own back."""
@@ -95,6 +126,9 @@ class Folder(Tree):
     def has_folder(self, path: str) -> bool:
         return (self.location / path).is_dir()
 
+    def names(self, folder: str = "") -> set[str]:
+        return set(os.listdir(self.location / folder)) - NOT_SOURCE if self.has_folder(folder) else set()
+
     def export(self, folder: Path) -> None:
         for path in walk(self.location):
             source, copy = self.location / path, folder / path
@@ -106,53 +140,104 @@ class Folder(Tree):
                 shutil.copy(real, copy)
 
 
-class _Archive(Tree):
-    _paths: Mapping[str, object]
+class _Archive(Tree, Generic[T]):
+    _members: Mapping[str, T]
+
+    @abstractmethod
+    def _chunks(self, member: T) -> Iterator[bytes]: ...
+
+    @abstractmethod
+    def _mode(self, member: T) -> int: ...
 
     @cached_property
-    def _folders(self) -> set[str]:
-        direct = {path.rpartition("/")[0] for path in self._paths}
-        return direct | {str(parent) for folder in direct for parent in PurePosixPath(folder).parents}
+    def _folders(self) -> dict[str, set[str]]:
+        """The names in each folder."""
+        folders: dict[str, set[str]] = {}
+        for path in self._members:
+            while path:
+                path, _, name = path.rpartition("/")
+                folders.setdefault(path, set()).add(name)
+        return folders
+
+    def read(self, path: str) -> File | None:
+        check_path(path)
+        member = self._members.get(path)
+        return None if member is None else File(b"".join(self._chunks(member)), self._mode(member))
 
     def has_folder(self, path: str) -> bool:
         return path in self._folders
 
+    def names(self, folder: str = "") -> set[str]:
+        return set(self._folders.get(folder, ()))
+
     def export(self, folder: Path) -> None:
-        for path in self._paths:
-            put(folder, path, self.read(path))
+        for path, member in self._members.items():
+            target = folder / path
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with target.open("wb") as stream:
+                stream.writelines(self._chunks(member))
+            target.chmod(self._mode(member))
 
 
-class Zip(_Archive):
+class Zip(_Archive[zipfile.ZipInfo]):
     """A wheel or a zipped source tree. Only the members that are asked for are unpacked."""
 
     def __init__(self, archive: Path) -> None:
         self.location = archive
         self._zip = zipfile.ZipFile(archive)
-        self._paths = self._members = _rooted({m.filename: m for m in self._zip.infolist() if not m.is_dir()})
+        self._members = _rooted({m.filename: m for m in self._zip.infolist() if not m.is_dir()})
+        _check_size(archive, sum(member.file_size for member in self._members.values()))
 
-    def read(self, path: str) -> File | None:
-        check_path(path)
-        member = self._members.get(path)
-        return (
-            None if member is None else File(self._zip.read(member), plain_mode(member.external_attr >> 16))
-        )
+    def _chunks(self, member: zipfile.ZipInfo) -> Iterator[bytes]:
+        try:
+            with self._zip.open(member) as stream:
+                while chunk := stream.read(_CHUNK):
+                    yield chunk
+        except _DAMAGED as error:
+            raise InputError(f"{self.location} is damaged ({error}). Download it again.") from None
+
+    def _mode(self, member: zipfile.ZipInfo) -> int:
+        return plain_mode(member.external_attr >> 16)
 
 
-class Tarball(_Archive):
-    """An sdist. Held in memory, since a compressed tar can only be read from its start."""
+class _Spooled(NamedTuple):
+    start: int
+    end: int
+    mode: int
+
+
+class Tarball(_Archive[_Spooled]):
+    """An sdist. Its files go into one temporary file, as a compressed tar can only be read from its start."""
 
     def __init__(self, archive: Path) -> None:
         self.location = archive
-        files = {}
+        self._spool = TemporaryFile()  # noqa: SIM115 (It lives as long as the tree.)
+        weakref.finalize(self, self._spool.close)
+        members = {}
         with tarfile.open(archive) as tar:
             for member in tar:
                 if member.isfile() and (stream := tar.extractfile(member)):
-                    files[member.name.removeprefix("./")] = File(stream.read(), plain_mode(member.mode))
-        self._paths = self._files = _rooted(files)
+                    start = self._spool.tell()
+                    _check_size(archive, start + member.size)
+                    shutil.copyfileobj(stream, self._spool)
+                    spooled = _Spooled(start, start + member.size, plain_mode(member.mode))
+                    members[member.name.removeprefix("./")] = spooled
+        self._spool.flush()
+        self._members = _rooted(members)
 
-    def read(self, path: str) -> File | None:
-        check_path(path)
-        return self._files.get(path)
+    def _chunks(self, member: _Spooled) -> Iterator[bytes]:
+        for start in range(member.start, member.end, _CHUNK):
+            yield os.pread(self._spool.fileno(), min(_CHUNK, member.end - start), start)
+
+    def _mode(self, member: _Spooled) -> int:
+        return member.mode
+
+
+def _check_size(archive: Path, size: int) -> None:
+    if size > LARGEST_ARCHIVE:
+        raise InputError(
+            f"{archive} unpacks to more than {LARGEST_ARCHIVE >> 30} GiB. Unpack it, and give the folder."
+        )
 
 
 def _rooted(members: dict[str, T]) -> dict[str, T]:
@@ -178,10 +263,37 @@ class Overlay(Tree):
         added = (name for name, file in self.files.items() if file)
         return self.base.has_folder(path) or any(name.startswith(f"{path}/") for name in added)
 
+    def names(self, folder: str = "") -> set[str]:
+        prefix = f"{folder}/" if folder else ""
+        inside = {
+            path.removeprefix(prefix): file for path, file in self.files.items() if path.startswith(prefix)
+        }
+        deleted = {path for path, file in inside.items() if file is None}
+        added = {path.partition("/")[0] for path, file in inside.items() if file}
+        return (self.base.names(folder) - deleted) | added
+
     def export(self, folder: Path) -> None:
         self.base.export(folder)
         for path, file in self.files.items():
             put(folder, path, file)
+
+
+class Subtree(Tree):
+    """One folder of a tree, as if it were the top."""
+
+    def __init__(self, base: Tree, folder: str) -> None:
+        self.location = base.location / folder
+        self.base = base
+        self.folder = folder
+
+    def read(self, path: str) -> File | None:
+        return self.base.read(f"{self.folder}/{path}")
+
+    def has_folder(self, path: str) -> bool:
+        return self.base.has_folder(f"{self.folder}/{path}")
+
+    def names(self, folder: str = "") -> set[str]:
+        return self.base.names(f"{self.folder}/{folder}" if folder else self.folder)
 
 
 def open_tree(path: Path) -> Tree:
@@ -192,5 +304,5 @@ def open_tree(path: Path) -> Tree:
         raise InputError(f"{path} does not exist. {remedy}")
     try:
         return Zip(path) if path.suffix.lower() in {".whl", ".zip"} else Tarball(path)
-    except (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError):
+    except _DAMAGED:
         raise InputError(f"{path} is not a folder or a whole archive. {remedy}") from None

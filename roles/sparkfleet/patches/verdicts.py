@@ -31,6 +31,7 @@ class Proposal:
     verdict: Verdict
     reason: str
     files: dict[str, File | None] = field(default_factory=dict)
+    exact: bool = False  # Its line endings are meant. Otherwise each file gets its own back.
 
 
 @dataclass(frozen=True)

@@ -35,14 +35,19 @@ def shortfalls(usage: Usage, weights: int, args: Sequence[str], device: str) -> 
 
 def _size(text: str) -> int | None:
     """As vLLM reads it: 1k is 1000 and 1K is 1024. What it would refuse is left to it."""
-    if not (found := re.fullmatch(r"(\d{1,15}(?:\.\d+)?)([kmgt]?)", text.strip(), re.IGNORECASE)):
+    digits = text.strip().replace("_", "")
+    if not (found := re.fullmatch(r"\+?(\d{1,15}(?:\.\d+)?)([kmgt]?)", digits, re.IGNORECASE)):
         return None
     power = " kmgt".index(found[2].lower() or " ")
     return int(float(found[1]) * (1024 if found[2].isupper() else 1000) ** power)
 
 
 def _fraction(text: str) -> float:
-    return float(text) if re.fullmatch(r"0?\.\d+|1(\.0*)?", text.strip()) else _VLLM_FRACTION
+    try:
+        fraction = float(text)
+    except ValueError:
+        return _VLLM_FRACTION
+    return fraction if 0 < fraction <= 1 else _VLLM_FRACTION
 
 
 def _gib(size: int) -> str:

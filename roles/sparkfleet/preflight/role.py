@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from sparkfleet.preflight import access
 from sparkfleet.preflight.memory import GIB, shortfalls
 from sparkfleet.release.agent import Node, each
 from sparkfleet.release.launch import launch_of, model_of
@@ -16,6 +17,9 @@ def hosts(run: Run) -> Iterator[Item]:
                 wanted = f"the stack {cluster.stack.name} is for {cluster.stack.machine}"
                 yield Problem(node, "architecture", f"is {found}, and {wanted}. Check sparkfleet_stack.")
     for problems in each(run.nodes, _taken_ports):
+        yield from problems
+    devices = {node: cluster.stack.device for cluster in run.clusters for node in cluster.nodes}
+    for problems in each(devices, lambda node: access.problems(node, devices[node])):
         yield from problems
 
 

@@ -12,11 +12,15 @@ from pyinfra.api.state import State
 from pyinfra.context import ctx_host, ctx_state
 
 from sparkfleet.release import command_line, console, hosts, steps
-from sparkfleet.release.plan import Cluster, Problem, Role, Run
+from sparkfleet.release.plan import Problem, Role, Run
+from sparkfleet.site import secrets
+from sparkfleet.site.ansible import GROUP
+from sparkfleet.site.purpose import Purpose
 from sparkfleet_runtime.errors import SparkfleetError
 
 _planning = Semaphore()
-_connect = cache(hosts.connect)
+_fleet = cache(hosts.Fleet)
+_planned_files: set[str] = set()
 
 
 def apply(*roles: Role, read_only: bool = False) -> None:
@@ -41,18 +45,21 @@ class _Deploy:
         self.error: str | None = None
         self.exit_status: int | None = None
         self._done = 0
+        self._is_locked = False
         self._executing = Semaphore()
         command_line.take_over()
         try:
-            self._plan(_connect(state), roles, read_only)
+            _refuse_another_file(state, read_only)
+            self._plan(_fleet(state), roles, read_only)
         except (SparkfleetError, OSError) as error:
-            self.error = console.masked(str(error))
+            self.error = secrets.masked(str(error))
 
     def execute(self, number: int) -> bool:
         """Steps run for all nodes and in order, whatever --serial or --no-wait would make of them."""
         with self._executing:
             while self._done <= number and not self.error:
                 try:
+                    self._require_lock()
                     self.steps[self._done].execute()
                     self._done += 1
                 except (SparkfleetError, OSError) as error:
@@ -65,24 +72,59 @@ class _Deploy:
             command_line.end_unless_waiting()
         return not self.error
 
-    def _plan(self, clusters: list[Cluster], roles: Sequence[Role], read_only: bool) -> None:
+    def _require_lock(self) -> None:
+        if not self._is_locked:
+            raise SparkfleetError(
+                "This run was planned as a dry one, and so without the lock. Nothing was changed. "
+                "Deploy again, with -y and without --dry."
+            )
+
+    def _plan(self, fleet: hosts.Fleet, roles: Sequence[Role], read_only: bool) -> None:
+        clusters = fleet.clusters(_purpose(roles, read_only))
         run = Run(clusters, dry=read_only or command_line.is_dry())
         lost = [reason for cluster in clusters for reason in cluster.unreachable.values()]
-        if lost and not read_only and any(role.needs_all for role in roles):
+        # A role that can do without some hosts would report success although it had reached none.
+        needs_more = any(role.needs_all for role in roles) or not run.nodes
+        if lost and needs_more and not read_only:
             raise SparkfleetError("\n".join(["Nothing was changed, since not every host answers.", *lost]))
         if not clusters:
-            raise SparkfleetError(f"No host of the group {hosts.GROUP} is selected. Check --limit.")
+            raise SparkfleetError(f"No host of the group {GROUP} is selected. Check --limit.")
         if not run.dry:
             hosts.lock(clusters)
+            self._is_locked = True
+        if not all(cluster.is_whole for cluster in clusters):
+            roles = [role for role in roles if not role.needs_settings]
         planned = steps.plan(run, roles, lenient=read_only)
         if read_only:
             self.exit_status = run.exit_status
             return
         self.steps = planned
-        console.say("\n".join(["", *steps.describe(planned), ""]))
+        console.quote("\n".join(["", *steps.describe(planned), ""]))
         _refuse_problems(run)
         if not any(step.changes for step in planned):
             console.say("No changes.\n")
+
+
+def _purpose(roles: Sequence[Role], read_only: bool) -> Purpose:
+    if read_only:
+        return Purpose.REPORT
+    if any(role.needs_settings for role in roles):
+        return Purpose.DEPLOY
+    return Purpose.STOP
+
+
+def _refuse_another_file(state: State, read_only: bool) -> None:
+    """pyinfra loads all files before it executes the first, and a report ends the run once it is loaded."""
+    files = command_line.deploy_files()
+    if len(files) < 2:
+        return
+    _planned_files.add(str(state.current_deploy_filename))
+    if read_only or len(_planned_files) > 1:
+        console.retract()
+        raise SparkfleetError(
+            "Nothing was changed: each deploy would be planned before the one ahead of it has run. "
+            f"Give pyinfra one at a time: {', then '.join(files)}."
+        )
 
 
 def _refuse_problems(run: Run) -> None:

@@ -23,7 +23,7 @@ from sparkfleet_runtime.node.builds.job import Order, Tree
 
 
 class Build:
-    """Making one surveys the nodes and writes nothing; `run` and `repair` write."""
+    """Making one surveys the nodes and writes nothing; `run` writes."""
 
     def __init__(self, recipe: Recipe, nodes: Sequence[Node], supply: Supply | None = None) -> None:
         self.recipe, self.stack = recipe, recipe.stack
@@ -32,7 +32,6 @@ class Build:
         self.supply = supply or Supply()
         self.supply.surveys |= self.surveys
         self.lacking = [node for node in nodes if not self.surveys[node]["state"]["complete"]]
-        self.drifted = [node for node in nodes if self.surveys[node]["state"]["drift"]]
         self.warnings: dict[Node, str] = {}  # of this run
 
     def problems(self) -> Iterator[Problem]:
@@ -79,9 +78,6 @@ class Build:
                 self._add_source(name)
         each(self.lacking, self._finish)
 
-    def repair(self, node: Node) -> None:
-        node.call(releases.repair, self._order(node), dict(self.recipe.edits))
-
     def _survey(self, node: Node) -> releases.Survey:
         survey: releases.Survey = node.call(
             releases.survey, self.recipe.folder, UV.version, _wheel_folder(node)
@@ -103,7 +99,7 @@ class Build:
     def _add_source(self, name: str) -> None:
         source, changes = self.stack.sources[name], self.recipe.changes(name)
         if source.version and changes:
-            self._everywhere(environment.patch_locked, self.stack.distribution(name), changes)
+            self._everywhere(environment.patch_locked, changes)
         elif source.archive and not source.is_tree:
             self.supply.send_file(self.lacking, source.pin, fetch(self.stack, name), source.sha256)
             self._everywhere(environment.add_wheel, source.pin, changes)
@@ -153,6 +149,7 @@ class Build:
         origin = origin_of(node.settings)
         return Order(
             folder=self.recipe.folder,
+            anew=self.surveys[node]["occupied"],
             python=self.stack.python,
             uv=UV.version,
             no_index=bool(origin.wheelhouse and not origin.index_url),

@@ -9,10 +9,11 @@ from gevent.lock import Semaphore
 
 from sparkfleet.release.agent import Node, blocking, each
 from sparkfleet.release.archives import origin_of
-from sparkfleet.release.index import UV, Platform, sha256, wheel
+from sparkfleet.release.index import UV, Platform, wheel
 from sparkfleet_runtime.node.builds import store, tools
 from sparkfleet_runtime.node.builds.job import Order
 from sparkfleet_runtime.node.releases import Survey
+from sparkfleet_runtime.node.transfer.manifest import sha256
 
 
 class Supply:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 
 def cache_dir(name: str) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(os.environ.get("SPARKFLEET_CACHE") or home / "sparkfleet").absolute() / name
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    root = os.environ.get("SPARKFLEET_CACHE") or os.path.join(home, "sparkfleet")
+    folder = Path(os.path.expanduser(root)).absolute() / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder

@@ -18,20 +18,32 @@ from sparkfleet_runtime.node import wire
 
 SILENT_SECONDS = 30
 _PROMPT = "[sparkfleet-sudo]"
-_BOOT = f"""\
-import os, sys
-if sys.version_info < (3, 11):
-    sys.exit("/usr/bin/python3 is older than 3.11. Use DGX OS 7, Ubuntu 24.04 or Debian 12")
-os.write(1, {wire.READY!r})
-code = os.memfd_create("sparkfleet")
-os.write(code, sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))
-sys.path.insert(0, "/proc/self/fd/%d" % code)
-from sparkfleet_runtime.node.agent import serve
-serve()
-"""
-# Our own sudo, because pyinfra's puts the password on a command line.
-_SCRIPT = f'echo "$SSH_CONNECTION"; [ "$(id -u)" = 0 ] || set -- sudo -S -p "{_PROMPT}" "$@"; exec "$@"'
-_COMMAND = shlex.join(["sh", "-c", _SCRIPT, "sh", "/usr/bin/python3", "-I", "-B", "-c", _BOOT])
+_CONNECTION = "sparkfleet-connection "
+# The login shell reads the command first. tcsh and fish quote as sh does only if the quoted text has
+# no line break, no single quote, no backslash and no exclamation mark.
+_BOOT = "; ".join(
+    [
+        "import os, sys",
+        "sys.version_info >= (3, 11) or "
+        'sys.exit("/usr/bin/python3 is older than 3.11. Use DGX OS 7, Ubuntu 24.04 or Debian 12")',
+        f'print("{wire.READY.decode().strip()}", flush=True)',
+        'code = os.memfd_create("sparkfleet")',
+        "os.write(code, sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))",
+        'sys.path.insert(0, "/proc/self/fd/%d" % code)',
+        "from sparkfleet_runtime.node.agent import serve",
+        "serve()",
+    ]
+)
+_SCRIPT = "; ".join(
+    [
+        f'echo "{_CONNECTION}$SSH_CONNECTION"',
+        # Our own sudo, because pyinfra's puts the password on a command line.
+        f'[ "$(id -u)" = 0 ] || set -- sudo -S -p "{_PROMPT}" "$@"',
+        'exec "$@"',
+    ]
+)
+# -X utf8 names files alike in whatever locale the login has.
+_COMMAND = shlex.join(["sh", "-c", _SCRIPT, "sh", "/usr/bin/python3", "-I", "-B", "-Xutf8", "-c", _BOOT])
 
 
 class Unreachable(SparkfleetError):
@@ -80,13 +92,15 @@ class Channel:
         return reply["result"]
 
     def _start_agent(self) -> None:
-        # A login shell may greet first; our own line is the last before the agent's.
-        while (line := self._line()) != wire.READY:
+        # A login shell or sudo may print first, and need not end its line.
+        while not (line := self._line()).endswith(wire.READY):
             if not line:
                 self._errors_read.wait(2)
                 cause = self._ended or self._errors.replace(_PROMPT, "").strip() or "no message"
                 raise Unreachable(f"could not run /usr/bin/python3 as root: {cause.rstrip('.')}.")
-            self.ssh_connection = line.decode(errors="replace").strip()
+            _, ours, connection = line.decode(errors="replace").rpartition(_CONNECTION)
+            if ours:
+                self.ssh_connection = connection.strip()
         self._send(b"%d\n%b" % (len(bundle()), bundle()))
         self._started = True
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
@@ -13,18 +14,27 @@ from pyinfra.api.exceptions import DeployError
 from pyinfra.api.state import StateStage
 from pyinfra.context import state
 
-from sparkfleet.release import console
+from sparkfleet.release import console, streams
+from sparkfleet.site.options import pyinfra_options
 
 _leaving = Semaphore()
 
 
 def is_dry() -> bool:
-    """pyinfra keeps these flags out of its state."""
-    return "--dry" in sys.argv or ("--json" in sys.argv and not {"-y", "--yes"} & set(sys.argv))
+    """Whether pyinfra will end this run before it executes an operation."""
+    options = pyinfra_options()
+    if options.get("dry") or options.get("debug_facts") or options.get("debug_operations"):
+        return True
+    return bool(options.get("json_output")) and not options.get("yes")
+
+
+def deploy_files() -> list[str]:
+    return [word for word in pyinfra_options().get("operations") or () if word.endswith(".py")]
 
 
 def take_over() -> None:
     if pyinfra.is_cli:
+        streams.protect()
         signal.signal(signal.SIGINT, _interrupted)
         # Its own prompt takes "y" for no, and ends in a traceback when there is no input.
         vars(import_module("pyinfra_cli.cli"))["_do_confirm"] = _confirm
@@ -40,7 +50,7 @@ def refuse(reason: str) -> NoReturn:
 
 def end_unless_waiting() -> None:
     """With --no-wait, pyinfra turns a failed operation into a traceback and forgets it."""
-    if pyinfra.is_cli and "--no-wait" in sys.argv:
+    if pyinfra_options().get("no_wait"):
         leave(1)
 
 
@@ -52,7 +62,8 @@ def leave(status: int) -> NoReturn:
 
 def _interrupted(*_: object) -> NoReturn:
     """Raises nothing: that would end only the greenlet that happens to run. Nodes are safe from any kill."""
-    os.write(2, b"\nInterrupted. Deploy again to finish or undo what was under way.\n")
+    with suppress(OSError):
+        os.write(2, b"\nInterrupted. Deploy again to finish or undo what was under way.\n")
     os._exit(130)
 
 

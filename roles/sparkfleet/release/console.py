@@ -1,7 +1,6 @@
 """What a deploy prints. Everything passes through here, so that no secret does."""
 
 import atexit
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,28 +8,23 @@ from contextlib import contextmanager
 import click
 import gevent
 
+from sparkfleet.site import secrets
+from sparkfleet.site.options import pyinfra_options
+
 _QUIET_SECONDS = 7
-_secrets: set[str] = set()
 _last_line = [time.monotonic()]
 _closing: list[str] = []
 
 
-def hide(secret: str) -> None:
-    # A shorter one would match all over ordinary text, and so give itself away.
-    if len(secret) >= 6:
-        _secrets.add(secret)
-
-
-def masked(text: str) -> str:
-    for secret in sorted(_secrets, key=len, reverse=True):
-        text = text.replace(secret, "****")
-    return text
-
-
 def say(text: str) -> None:
+    quote(secrets.masked(text))
+
+
+def quote(text: str) -> None:
+    """For text with patches in it, whose URLs must stay as they are."""
     _last_line[0] = time.monotonic()
     # With --json, standard output is pyinfra's.
-    click.echo(masked(text), err="--json" in sys.argv)
+    click.echo(secrets.without_known(text), err=bool(pyinfra_options().get("json_output")))
 
 
 def warn(text: str) -> None:
@@ -41,6 +35,11 @@ def conclude(text: str) -> None:
     """Printed last of all, below pyinfra's own summary."""
     if text not in _closing:  # pyinfra runs a deploy once for each host
         _closing.append(text)
+
+
+def retract() -> None:
+    """Drops the conclusions so far."""
+    _closing.clear()
 
 
 @contextmanager

@@ -1,8 +1,9 @@
 """Wheels for the nodes' platform: fetched with pip, so that its configuration holds, and cached by hash."""
 
-import hashlib
+import ast
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,10 +18,12 @@ from packaging.version import Version
 from uv import find_uv_bin
 
 from sparkfleet.release.cache import cache_dir
+from sparkfleet.release.hashes import file_hash
 from sparkfleet.site.lock import Pin, format_lock
 from sparkfleet.site.stack import Stack
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node.builds.job import hide_credentials
+from sparkfleet_runtime.node import masking
+from sparkfleet_runtime.node.transfer.manifest import sha256
 
 # The installer on the nodes: its wheels for aarch64 and x86_64.
 UV = Pin(
@@ -87,26 +90,28 @@ def _ranks(platform: Platform) -> dict[tags.Tag, int]:
     return {tag: rank for rank, tag in enumerate(ordered)}
 
 
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def cache_folder(pin: Pin) -> Path:
     return cache_dir("wheels") / f"{pin.name}-{pin.version}"
 
 
 def cached_wheel(pin: Pin, platform: Platform) -> Path | None:
-    """A wheel lies in a folder named by the hash that it had on arrival, so it is not read again."""
-    files = cache_folder(pin).glob("*/*.whl")
-    return platform.best(pin, (file for file in files if not pin.hashes or file.parent.name in pin.hashes))
+    """A wheel lies in a folder named by its hash. One that no longer has that hash counts as absent."""
+    files = [
+        file for file in cache_folder(pin).glob("*/*.whl") if not pin.hashes or file.parent.name in pin.hashes
+    ]
+    while found := platform.best(pin, files):
+        if found.is_file() and file_hash(found) == found.parent.name:
+            return found
+        files.remove(found)
+    return None
 
 
 def wheel(pin: Pin, platform: Platform, origin: Origin | None = None) -> Path:
     if not (found := cached_wheel(pin, platform)):
         download([pin], platform, origin)
         found = cached_wheel(pin, platform)
-    assert found
+    if not found:
+        raise SparkfleetError(f"{pin} changed in {cache_folder(pin)} as soon as it arrived. Check that disk.")
     return found
 
 
@@ -121,13 +126,48 @@ def download(pins: Sequence[Pin], platform: Platform, origin: Origin | None = No
             failure = _pip_download(folder, platform, {"PIP_INDEX_URL": index}) and failure
         if failure:
             wanted = pins[0] if len(pins) == 1 else "the locked wheels"
+            remedies = ["Check the version, and that pip on this machine reaches an index."]
+            remedies += build_hints(pins)
             raise SparkfleetError(
-                f"Cannot download {wanted} for {platform}. Check the version, and that pip on this machine "
-                f"reaches an index. pip said:\n{failure}"
+                f"Cannot download {wanted} for {platform}. {' '.join(remedies)} pip said:\n{failure}"
             )
         files = list(folder.glob("*.whl"))
         for pin in pins:
             _keep(pin, platform.best(pin, files), platform)
+
+
+def build_hints(pins: Iterable[Pin]) -> list[str]:
+    """For the pins that name a build, as 0.35.0+cu130 does: PyPI takes no such version."""
+    return [
+        f"{pin} names a build that PyPI does not carry. To use it, give [sources.{pin.name}] "
+        'archive = "URL of the wheel" and its sha256, in place of version.'
+        for pin in pins
+        if Version(pin.version).local
+    ]
+
+
+def adopt(pin: Pin, file: Path, platform: Platform) -> None:
+    """Bring a wheel that is already on this machine into the cache. A copy, since the file is another's."""
+    with tempfile.TemporaryDirectory(dir=cache_dir("wheels"), prefix=".partial-") as scratch:
+        _keep(pin, shutil.copyfile(file, Path(scratch, file.name)), platform)
+
+
+def pip_settings() -> dict[str, str]:
+    """As pip reports them, by names such as `global.index-url` and `:env:.find-links`."""
+    listed = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True)
+    settings = {}
+    for line in listed.stdout.splitlines():
+        if found := re.fullmatch(r"""(\S+?)=(['"].*['"])""", line):
+            settings[found[1]] = ast.literal_eval(found[2])
+    return settings
+
+
+def without_credentials(said: str, environment: Mapping[str, str]) -> str:
+    """What pip or uv said. They repeat an index's path, which may hold a token, and also without its host."""
+    places = [value for name, value in environment.items() if name.startswith(("PIP_", "UV_"))]
+    places += pip_settings().values()
+    urls = [url for place in places for url in re.findall(r"https?://\S+", place)]
+    return masking.masked(said, masking.in_urls(" ".join(urls)))
 
 
 def _torch_cpu_index(pins: Sequence[Pin]) -> str | None:
@@ -171,9 +211,12 @@ def _pip_download(folder: Path, platform: Platform, environment: Mapping[str, st
     argv += ["--no-deps", "--only-binary=:all:", "--implementation=cp", f"--python-version={platform.python}"]
     argv += [f"--platform={tag}" for tag in platform.tags]
     argv += ["--no-cache-dir", f"--dest={folder}", f"--requirement={folder / 'wanted.txt'}"]
-    done = subprocess.run(argv, env={**os.environ, **environment}, capture_output=True, text=True)
-    said = [
-        line[:300] for line in done.stderr.splitlines() if line.strip() and not line.startswith("WARNING")
-    ]
+    environment = {**os.environ, **environment}
+    done = subprocess.run(argv, env=environment, capture_output=True, text=True, errors="replace")
+    if not done.returncode:
+        return ""
+    said = [line for line in done.stderr.splitlines() if line.strip() and not line.startswith("WARNING")]
     said += [line.strip() for line in done.stdout.splitlines() if "(constraint)" in line]
-    return hide_credentials("\n".join(said[-8:]) or "nothing") if done.returncode else ""
+    # Masked before it is cut: half a secret would not be recognised.
+    lines = without_credentials("\n".join(said[-8:]), environment).splitlines()
+    return "\n".join(line[:300] for line in lines) or "nothing"

@@ -3,8 +3,9 @@
 from sparkfleet.models import Model, assumed
 from sparkfleet.release.plan import Cluster, Run
 from sparkfleet.release.values import KnownModel, Network, StagedRelease
+from sparkfleet.site import recipes
 from sparkfleet_runtime.errors import InputError
-from sparkfleet_runtime.node.state import Launch, Policy
+from sparkfleet_runtime.node.state import Launch, Policy, RankSettings
 from sparkfleet_runtime.plugin.launch import ARGUMENTS
 
 TRUST = "--trust-remote-code"
@@ -17,7 +18,11 @@ def model_of(run: Run, cluster: Cluster) -> Model:
 
 def own_arguments(cluster: Cluster) -> list[str]:
     """The lab's own. They come last, and so win."""
-    return [*cluster.stack.engine.args, *cluster.settings.engine_args]
+    return [word for command in own_commands(cluster) for word in command.args]
+
+
+def own_commands(cluster: Cluster) -> list[recipes.Command]:
+    return [recipes.command(cluster.stack.engine.args), recipes.command(cluster.settings.engine_args)]
 
 
 def launch_of(run: Run, cluster: Cluster, artifact: str) -> Launch:
@@ -32,14 +37,15 @@ def launch_of(run: Run, cluster: Cluster, artifact: str) -> Launch:
     if settings.trust_remote_code:
         arguments.append(TRUST)
     arguments += own_arguments(cluster)
-    return Launch(
+    by_rank = _rank_settings(cluster)
+    launch = Launch(
         release=release.id,
         artifact=artifact,
         device=cluster.stack.device,
-        cuda_home=str(settings.cuda_home),
+        cuda_home=by_rank[0]["cuda_home"],
         addresses=[network.rendezvous[node.name] for node in cluster.nodes],
         ring=network.ring,
-        rdma=cluster.stack.device == "cuda" and _checks(cluster, "rdma"),
+        rdma=all(own["rdma"] for own in by_rank),
         nccl=str(settings.nccl_library) if settings.nccl_library else None,
         served_name=settings.served_name or model.served_name,
         api_host=settings.api_host,
@@ -50,19 +56,30 @@ def launch_of(run: Run, cluster: Cluster, artifact: str) -> Launch:
         args=arguments,
         env={**cluster.stack.engine.env, **settings.engine_env},
     )
+    if any(own != by_rank[0] for own in by_rank):
+        launch["by_rank"] = by_rank
+    return launch
 
 
 def policy_of(run: Run, cluster: Cluster) -> Policy:
     network, settings = run.find(Network, cluster), cluster.settings
     peers = set(network.sources).union(*network.routes.values()) if network else set()
-    return Policy(
+    unwalled = [name for name, member in cluster.members.items() if "firewall" in member.skip_checks]
+    policy = Policy(
         start_timeout=settings.start_timeout,
         hang_timeout=settings.hang_timeout,
         max_restarts=settings.max_restarts,
         peers=sorted(peers),
-        firewall=_checks(cluster, "firewall"),
+        firewall=len(unwalled) < len(cluster.members),
     )
+    if network and unwalled and policy["firewall"]:
+        policy["unwalled"] = [network.rendezvous[name] for name in unwalled if name in network.rendezvous]
+    return policy
 
 
-def _checks(cluster: Cluster, name: str) -> bool:
-    return all(name not in member.skip_checks for member in cluster.members.values())
+def _rank_settings(cluster: Cluster) -> list[RankSettings]:
+    on_gpus = cluster.stack.device == "cuda"
+    return [
+        RankSettings(cuda_home=str(member.cuda_home), rdma=on_gpus and "rdma" not in member.skip_checks)
+        for member in cluster.members.values()
+    ]

@@ -1,54 +1,90 @@
 """Resolving a stack for the nodes' platform, on the controller."""
 
-import ast
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from packaging.requirements import InvalidRequirement, Requirement
 from uv import find_uv_bin
 
-from sparkfleet.release.archives import fetch
-from sparkfleet.release.index import Platform
-from sparkfleet.site.lock import format_lock, parse_lock, read_lock
+from sparkfleet.release.archives import fetch, whole_tree
+from sparkfleet.release.cache import cache_dir
+from sparkfleet.release.index import Platform, build_hints, pip_settings, without_credentials
+from sparkfleet.site.lock import (
+    Pin,
+    exact_version,
+    format_lock,
+    lock_header,
+    package_of,
+    parse_lock,
+    read_lock,
+    require_agreement,
+)
 from sparkfleet.site.stack import Stack
+from sparkfleet.site.stack_schema import quoted
 from sparkfleet_runtime.errors import InputError, SparkfleetError
-from sparkfleet_runtime.node.builds.job import hide_credentials
 
 
 def resolve(stack: Stack, *, upgrade: bool = False) -> str:
     """The text of the stack's lock. Current pins stay where they can, unless `upgrade`."""
+    require_agreement(stack)
     platform = Platform.of(stack)
     with tempfile.TemporaryDirectory(prefix="sparkfleet-lock-") as scratch:
         folder = Path(scratch)
-        wanted = [*stack.requires, *(line for name in stack.sources for line in _requirements(stack, name))]
+        own = list(stack.requires)
+        needed: list[str] = []
+        for name in stack.sources:
+            if line := _source_requirement(stack, name, folder):
+                own.append(line)
+            needed += _needs(stack, name)
+        # An override replaces every requirement on its package, the stack's own too, unless it repeats them.
+        overridden = set(map(package_of, stack.overrides))
+        overrides = [*stack.overrides, *(line for line in own if package_of(line) in overridden)]
         for name, lines in {
-            "wanted": wanted,
+            "wanted": own + needed,
             "excluded": stack.exclude,
-            "overrides": stack.overrides,
+            "overrides": overrides,
         }.items():
             (folder / f"{name}.txt").write_text("".join(f"{line}\n" for line in lines))
         (folder / "lock.txt").write_text("" if upgrade else _current(stack))
-        argv = [find_uv_bin(), "pip", "compile", "wanted.txt", "--output-file=lock.txt", "--quiet"]
-        argv += ["--excludes=excluded.txt", "--overrides=overrides.txt", "--generate-hashes", "--no-header"]
-        argv += [f"--python={sys.executable}", f"--python-version={platform.python}", "--no-annotate"]
-        argv += [f"--python-platform={platform.machine}-manylinux_{platform.glibc.replace('.', '_')}"]
-        argv += [
-            f"--no-emit-package={stack.distribution(n)}" for n, s in stack.sources.items() if not s.version
-        ]
-        # Only a source tree may run its own code, to tell its dependencies.
-        if not any(source.needs_build and not source.based_on for source in stack.sources.values()):
-            argv += ["--only-binary=:all:"]
+        argv = _command(stack, platform)
         failure = _run(argv, folder)
         if "+cpu" in failure:
             failure = _run([*argv, "--torch-backend=cpu"], folder) and failure
         if failure:
-            raise SparkfleetError(f"{stack.path}: its pins cannot be met on {platform}. uv said:\n{failure}")
+            cause = [f"{stack.path}: its pins cannot be met on {platform}."]
+            cause += build_hints(_not_found(own, failure))
+            raise SparkfleetError(f"{' '.join(cause)} uv said:\n{failure}")
         pins = parse_lock((folder / "lock.txt").read_text(), f"{stack.path}, as resolved")
-    return f"# For {platform}. Written by `sparkfleet stack lock`.\n{format_lock(pins.values())}"
+    return lock_header(stack) + format_lock(pins.values())
+
+
+def _command(stack: Stack, platform: Platform) -> list[str]:
+    argv = [find_uv_bin(), "pip", "compile", "wanted.txt", "--output-file=lock.txt", "--quiet"]
+    argv += ["--excludes=excluded.txt", "--overrides=overrides.txt", "--generate-hashes", "--no-header"]
+    argv += [f"--python={sys.executable}", f"--python-version={platform.python}", "--no-annotate"]
+    argv += [f"--python-platform={platform.machine}-manylinux_{platform.glibc.replace('.', '_')}"]
+    argv += ["--only-binary=:all:"]
+    for name, source in stack.sources.items():
+        if not source.version:
+            argv.append(f"--no-emit-package={stack.distribution(name)}")
+        # Only a source tree may run its own code, to tell its dependencies.
+        if source.needs_build and not source.based_on:
+            argv.append(f"--no-binary={stack.distribution(name)}")
+    return argv
+
+
+def _not_found(lines: list[str], failure: str) -> Iterator[Pin]:
+    for line in lines:
+        version = exact_version(Requirement(line))
+        if version and f"no version of {package_of(line)}" in " ".join(failure.split()):
+            yield Pin(package_of(line), version)
 
 
 def _current(stack: Stack) -> str:
@@ -58,55 +94,91 @@ def _current(stack: Stack) -> str:
         return ""
 
 
-def _requirements(stack: Stack, name: str) -> Iterator[str]:
+def _source_requirement(stack: Stack, name: str, scratch: Path) -> str | None:
+    """What has uv find the source's dependencies. None if they are declared, or do not count."""
     source, distribution = stack.sources[name], stack.distribution(name)
     if version := source.version or source.based_on:
-        yield f"{distribution}=={version}"
-    elif source.needs_build:
-        yield from _dependencies(fetch(stack, name), distribution)
-    elif not source.is_tree:
-        yield f"{distribution} @ {fetch(stack, name).as_uri()}"
-    if source.needs_build:
-        # Builds use the locked environment: an extension must meet the very torch that it will run with.
-        yield from build_requirements(fetch(stack, name))
+        return f"{distribution}=={version}"
+    if not source.is_tree:
+        return f"{distribution} @ {fetch(stack, name).as_uri()}"
+    if not source.build or _dependencies(fetch(stack, name)) is not None:
+        return None
+    # Build code writes into its tree, and the cache's must stay as it came.
+    copy = shutil.copytree(whole_tree(stack, name), scratch / "trees" / name, symlinks=True)
+    return f"{distribution} @ {(copy / source.subdirectory).as_uri()}"
+
+
+def _needs(stack: Stack, name: str) -> list[str]:
+    """What a tree declares. Builds use the locked environment, so that an extension meets its own torch."""
+    source = stack.sources[name]
+    if not source.needs_build:
+        return []
+    tree = fetch(stack, name)
+    declared = None if source.based_on else _dependencies(tree)
+    return [*(declared or ()), *build_requirements(tree)]
 
 
 def build_requirements(tree: Path) -> list[str]:
     # From 70.1 on, setuptools writes wheels by itself.
-    return _project(tree).get("build-system", {}).get("requires", ["setuptools>=70.1"])
+    return _requirements(tree, _table(tree, "build-system").get("requires", ["setuptools>=70.1"]))
 
 
-def _dependencies(tree: Path, distribution: str) -> list[str]:
-    """As declared where they are, else as the tree's build code reports them on this machine."""
-    project = _project(tree).get("project")
-    if project and "dependencies" not in project.get("dynamic", []):
-        return list(project.get("dependencies", []))
-    return [f"{distribution} @ {tree.as_uri()}"]
+def _dependencies(tree: Path) -> list[str] | None:
+    """None if only the tree's build code knows them."""
+    project = _table(tree, "project")
+    if not project or "dependencies" in project.get("dynamic", []):
+        return None
+    return _requirements(tree, project.get("dependencies", []))
 
 
-def _project(tree: Path) -> dict[str, dict[str, list[str]]]:
+def _requirements(tree: Path, lines: object) -> list[str]:
+    if not isinstance(lines, list):
+        raise _broken(tree, f"{quoted(lines)} is not a list of requirements")
+    for line in lines:
+        try:
+            Requirement(str(line))
+        except InvalidRequirement:
+            raise _broken(tree, f"{quoted(line)} is not a requirement") from None
+    return list(map(str, lines))
+
+
+def _table(tree: Path, name: str) -> dict[str, Any]:
     try:
-        return tomllib.loads((tree / "pyproject.toml").read_text(encoding="utf-8-sig"))
+        table = tomllib.loads((tree / "pyproject.toml").read_text(encoding="utf-8-sig")).get(name, {})
     except FileNotFoundError:
         return {}
     except ValueError as error:
-        raise InputError(f"{tree / 'pyproject.toml'}: {error}. Pin a commit that builds.") from None
+        raise _broken(tree, str(error)) from None
+    if not isinstance(table, dict):
+        raise _broken(tree, f"{name} is not a table")
+    return table
+
+
+def _broken(tree: Path, reason: str) -> InputError:
+    return InputError(f"{tree / 'pyproject.toml'}: {reason}. Pin a commit that builds.")
 
 
 def _run(argv: list[str], folder: Path) -> str:
     """What uv said if it failed, else nothing."""
-    environment = {**_pip_sources(), **os.environ, "NO_COLOR": "1"}
-    done = subprocess.run(argv, cwd=folder, env=environment, capture_output=True, text=True)
-    return hide_credentials(done.stderr.strip()[-2000:] or "nothing") if done.returncode else ""
+    sources = _pip_sources()
+    environment = {**sources, **os.environ, "NO_COLOR": "1", "UV_NO_WRAP": "1"}
+    # uv keeps URLs in its cache, where all can read them, and one of pip's may hold a token.
+    if any("http" in places for places in sources.values()):
+        private = cache_dir("uv-private")
+        private.chmod(0o700)
+        environment["UV_CACHE_DIR"] = str(private)
+    done = subprocess.run(argv, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
+    if not done.returncode:
+        return ""
+    return without_credentials(done.stderr.strip(), environment)[-2000:] or "nothing"
 
 
 def _pip_sources() -> dict[str, str]:
     """pip's index and wheel folders, as uv's variables: downloads will go by pip's configuration."""
-    listed = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True)
-    values = dict(line.split("=", 1) for line in listed.stdout.splitlines() if "=" in line)
+    settings = pip_settings()
     variables = {}
     for section in ("global", "download", ":env:"):
         for option, variable in {"index-url": "UV_DEFAULT_INDEX", "find-links": "UV_FIND_LINKS"}.items():
-            if value := values.get(f"{section}.{option}"):
-                variables[variable] = ",".join(ast.literal_eval(value).split())
+            if value := settings.get(f"{section}.{option}"):
+                variables[variable] = ",".join(value.split())
     return variables

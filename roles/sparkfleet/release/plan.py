@@ -17,10 +17,17 @@ class Cluster:
     members: dict[str, Settings]  # all four, by rank
     nodes: list[Node]  # those that are within --limit and answer
     unreachable: dict[str, str] = field(default_factory=dict)  # why, by name
+    # Settings that stand at their defaults, since stop.py or status.py runs without the vault or the key.
+    unknown: frozenset[str] = frozenset()
 
     @property
     def settings(self) -> Settings:
         return next(iter(self.members.values()))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether roles can plan from its settings and its stack."""
+        return "stack" not in self.unknown
 
     @property
     def complete(self) -> bool:
@@ -98,7 +105,8 @@ class Role:
     title: str
     plan: Planner
     needs_all: bool  # whether an unreachable host stops it
+    needs_settings: bool  # whether a closed vault, or a mistake in a setting or the stack, stops it
 
 
-def role(title: str, *, needs_all: bool = True) -> Callable[[Planner], Role]:
-    return lambda planner: Role(title, planner, needs_all)
+def role(title: str, *, needs_all: bool = True, needs_settings: bool = True) -> Callable[[Planner], Role]:
+    return lambda planner: Role(title, planner, needs_all, needs_settings)

@@ -13,7 +13,7 @@ from sparkfleet_runtime.plugin.launch import drafting_arguments, in_eight_bits
 
 DRAFTING, EIGHT_BITS = "drafting", "8 bits"
 OFF = {DRAFTING: "sparkfleet_drafter: none", EIGHT_BITS: "sparkfleet_dense_bits: 16"}
-DRAFTING_FLAGS = ("--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens")
+DRAFTING_FLAGS = ("--speculative-config", "--spec-method", "--spec-model", "--spec-tokens")
 
 # Why each speed-up failed the check. It is empty if all passed, and None if they have not been tried.
 Failures = Mapping[str, str] | None

@@ -11,6 +11,7 @@ import click
 from sparkfleet.release import console
 from sparkfleet.release.agent import Node, each
 from sparkfleet.release.plan import Change, Item, Note, Problem, Role, Run
+from sparkfleet.site import secrets
 from sparkfleet_runtime.errors import SparkfleetError
 
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
@@ -59,9 +60,9 @@ def describe(steps: Iterable[Step]) -> Iterator[str]:
         notes = dict.fromkeys(item.text for item in step.items if isinstance(item, Note))
         if shared or notes:
             yield click.style(step.title, bold=True)
-        yield from (textwrap.indent(note, "  ") for note in notes)
+        yield from (textwrap.indent(secrets.masked(note), "  ") for note in notes)
         for (summary, diff), nodes in shared.items():
-            yield f"  {click.style('~', fg='yellow')} {names(nodes)}: {summary}"
+            yield f"  {click.style('~', fg='yellow')} {names(nodes)}: {secrets.masked(summary)}"
             # Not indented, so that it can be cut out and applied.
             yield from (click.style(line, fg=_DIFF_COLOURS.get(line[:1])) for line in diff.splitlines())
 

@@ -16,6 +16,7 @@ def sandbox() -> None:
     """Four practice hosts on this machine. Needs Linux, and root or sudo.
 
     SPARKFLEET_SANDBOX=NAME selects another, independent sandbox.
+    SPARKFLEET_SANDBOX_MEMORY=GIB sets the cap on its memory.
     """
 
 

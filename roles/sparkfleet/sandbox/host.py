@@ -8,24 +8,35 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from sparkfleet.sandbox import cgroups, network
-from sparkfleet.sandbox.machine import output, sudo, tail
+from sparkfleet.sandbox import cgroups, fences, network
+from sparkfleet.sandbox.machine import Word, as_root, output, sudo, tail
 from sparkfleet.sandbox.wiring import Interface
+from sparkfleet_runtime.errors import SparkfleetError
 
 _BOOT = Path(__file__).with_name("boot.sh")
 # sudo hangs up its terminal on leaving, which can come before setsid has got away from it.
 _DETACH = """umask 022; trap '' HUP; exec setsid --fork "$@" < /dev/null >> boot.log 2>&1"""
+# The working directory stays with one process, while its id may pass to any of this machine's.
+_ENTER = """
+    cd "/proc/$1"
+    grep -qF "/$2/payload/init.scope" cgroup || { echo "$2 is not running" >&2; exit 1; }
+    shift 2
+    exec nsenter --mount=ns/mnt --uts=ns/uts --ipc=ns/ipc --net=ns/net --pid=ns/pid --cgroup=ns/cgroup "$@"
+"""
 _STAGE = "/mirror/binds"
-_BINDS_UNIT = f"""\
+_SETUP_SCRIPT = "/mirror/setup.sh"
+_SETUP_UNIT = f"""\
 [Unit]
 DefaultDependencies=no
-Before=sysinit.target
+Before=sysinit.target nftables.service
 [Service]
 Type=oneshot
 RemainAfterExit=yes
-ExecStart=/bin/sh -e {_STAGE}.sh
+ExecStart=/bin/sh -e {_SETUP_SCRIPT}
 """
-_BINDS_WANTED = "[Unit]\nWants=sandbox-binds.service\n"
+_SETUP_WANTED = "[Unit]\nWants=sandbox-setup.service\n"
+# The network namespace outlives a reboot, which on a real host forgets the firewall's rules.
+_FLUSH_FIREWALL = "if [ -x /usr/sbin/nft ]; then /usr/sbin/nft flush ruleset; fi"
 
 
 class Host:
@@ -66,6 +77,11 @@ class Host:
         self.add_file("/home/spark/.ssh/authorized_keys", authorized_key.read_text())
         (self.files / "home/spark/.ssh").chmod(0o700)
         generate_key(self.files / "etc/ssh/ssh_host_ed25519_key")
+        self.add_file("/etc/systemd/system/sandbox-setup.service", _SETUP_UNIT)
+        self.add_file("/etc/systemd/system/sysinit.target.d/setup.conf", _SETUP_WANTED)
+        for unit in fences.MASKED_UNITS:
+            (self.files / "etc/systemd/system" / unit).symlink_to("/dev/null")
+        (self.folder / "first-boot").touch()
 
     def add_file(self, path: str, text: str, mode: int = 0o644) -> None:
         """Before the first boot only."""
@@ -84,17 +100,21 @@ class Host:
         targets = {path: f"{_STAGE}{path}" if path in late else path for path in self.binds}
         options = [f"--bind-ro={_escaped(self.binds[path])}:{_escaped(targets[path])}" for path in targets]
         (self.folder / "options.json").write_text(json.dumps(options))
-        if late:
-            mounts = "\n".join(shlex.join(["mount", "--bind", targets[path], path]) for path in late)
-            self.add_file(f"{_STAGE}.sh", mounts + "\n")
-            self.add_file("/etc/systemd/system/sandbox-binds.service", _BINDS_UNIT)
-            self.add_file("/etc/systemd/system/sysinit.target.d/binds.conf", _BINDS_WANTED)
+        setup = [_FLUSH_FIREWALL]
+        for path in fences.READ_ONLY:
+            setup.append(f"if [ -e {path} ]; then mount --bind --read-only {path} {path}; fi")
+        for path in late:
+            setup.append(shlex.join(["mount", "--bind", targets[path], path]))
+        self.add_file(_SETUP_SCRIPT, "\n".join(setup) + "\n")
 
     def power_on(self) -> None:
+        """For `Sandbox.start`, which makes the capped group that the host joins."""
         self.power_off()
-        enter = ("nsenter", f"--net={network.NAMESPACES / self.namespace}", "unshare", "--mount")
-        boot = ("sh", str(_BOOT), f"--machine={self.name}", *self._read("options.json"))
-        sudo(*cgroups.inside(self._cgroup, "sh", "-c", _DETACH, "-", *enter, *boot), cwd=self.folder)
+        network_namespace = ("nsenter", f"--net={network.NAMESPACES / self.namespace}")
+        mount_namespace = ("unshare", "--mount", "--propagation=private")
+        options = (f"--machine={self.name}", *fences.nspawn_options(), *self._read("options.json"))
+        boot = (*network_namespace, *mount_namespace, "sh", _BOOT, *options)
+        sudo(*cgroups.inside(self._cgroup, "sh", "-c", _DETACH, "-", *boot), cwd=self.folder)
 
     def power_off(self) -> None:
         """Like pulling the plug. The disk stays."""
@@ -110,6 +130,15 @@ class Host:
             if members.exists() and (ids := members.read_text().split()):
                 return int(ids[0])
         return None
+
+    def console(self, *argv: Word) -> list[str]:
+        """A command line that runs `argv` as the host's root, without the network and within the cap."""
+        init = self.init_process()
+        if not init:
+            raise SparkfleetError(f"{self.name} is not running.")
+        enter = (*fences.for_console(), "sh", "-ec", _ENTER, "-", str(init), self._cgroup)
+        # A process group reaches across PID namespaces, so the command must not stay in ours.
+        return as_root(*cgroups.inside(f"{self.hub}/console", *enter, "setsid", "--wait", *argv))
 
     def ports(self, *names: str) -> Mapping[str, str]:
         """The hub's port for each named interface, or for all of them."""

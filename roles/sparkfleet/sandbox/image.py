@@ -7,9 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from sparkfleet.release.cache import cache_dir
-from sparkfleet.sandbox import cgroups
+from sparkfleet.sandbox import cgroups, fences
 from sparkfleet.sandbox.machine import KEYRING, locked, output, remove, say, sudo
 
+_BUILD_CAP = cgroups.Cap(memory=2 << 30, tasks=1024)
 _SOURCES = "etc/apt/debian.list"  # in the image: the mirrors that mmdebstrap chose
 # systemd-container brings systemd-nspawn, which starts the hosts: see boot.sh.
 _PACKAGES = "systemd,systemd-sysv,systemd-container,dbus,openssh-server,sudo,python3,iproute2,procps,curl"
@@ -82,14 +83,22 @@ class Image:
 
     def _bootstrap(self) -> None:
         self._discard_partial()
+        # Private: the image holds set-uid programs, which get no updates.
+        self.folder.chmod(0o700)
         work = Path(tempfile.mkdtemp(prefix="partial-", dir=self.folder))
         try:
             (work / "customize.sh").write_text(_CUSTOMIZE)
             # mmdebstrap ignores this machine's apt settings, among them its proxy.
             proxy = output("apt-config", "dump", "--no-empty", "Acquire::http", "Acquire::https")
             (work / "apt.conf").write_text(proxy)
+            cgroups.create(self.cgroup, _BUILD_CAP)
             # In namespaces of its own, its mounts and children end with it.
-            contained = cgroups.inside(self.cgroup, "unshare", "--mount-proc", "--pid", "--kill-child")
+            namespaces = ("unshare", "--mount-proc", "--pid", "--ipc", "--uts", "--kill-child")
+            # A process group reaches across PID namespaces, so the build must not stay in the caller's.
+            session = ("setsid", "--fork", "--wait")
+            contained = cgroups.inside(
+                f"{self.cgroup}/build", *namespaces, *session, *fences.for_image_build()
+            )
             hooks = ("--aptopt=./apt.conf", '--customize-hook=chroot "$1" sh -e < customize.sh')
             arguments = (*_OPTIONS, *hooks, "--skip=check/signed-by", "bookworm", "root")
             sudo(*contained, "mmdebstrap", *arguments, cwd=work, doing="Building the image")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from sparkfleet.release.cache import cache_dir
-from sparkfleet.sandbox import access, cgroups, machine, network, wiring
+from sparkfleet.sandbox import access, capacity, cgroups, machine, network, wiring
 from sparkfleet.sandbox.host import Host, generate_key
 from sparkfleet.sandbox.image import Image
 from sparkfleet_runtime.errors import InputError, SparkfleetError
@@ -19,10 +19,12 @@ MAX_HOSTS = 40
 # What every deploy installs, whatever the stack.
 _ALWAYS_OFFERED = ("nftables", "rsync")
 _BOOT_TIMEOUT_S = 180
+_MARK = ".sparkfleet-sandbox"
 
 
 class Sandbox:
-    def __init__(self, name: str | None = None) -> None:
+    def __init__(self, name: str | None = None, memory: capacity.Memory | None = None) -> None:
+        self._memory = memory
         self.name = name or os.environ.get("SPARKFLEET_SANDBOX") or "default"
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}", self.name):
             raise InputError(f"SPARKFLEET_SANDBOX is {self.name!r}. Use up to 40 letters, digits, - and _.")
@@ -55,6 +57,7 @@ class Sandbox:
         if not 1 <= hosts <= MAX_HOSTS:
             raise InputError(f"A sandbox has 1 to {MAX_HOSTS} hosts, not {hosts}.")
         machine.require()
+        self.check_room()
         machine.install_tools()
         image = Image()
         image.build()
@@ -80,17 +83,32 @@ class Sandbox:
             if variables:
                 self.write_inventory(self.inventory, variables)
 
+    def check_room(self) -> None:
+        """Refuses before the downloads what `start` would refuse after them."""
+        cgroups.require_controllers()
+        if not cgroups.processes(self.hub):
+            capacity.fit(self._memory or capacity.wanted(), cgroups.running())
+
     def down(self) -> None:
         """Finds everything by name, not from a record, so that it also clears up after a crash."""
+        if self.folder.exists() and not self._made_folder():
+            raise SparkfleetError(
+                f"{self.folder} is not a sandbox's folder, so it was left alone. "
+                "Move it, or choose another name in SPARKFLEET_SANDBOX."
+            )
         self.inventory.unlink(missing_ok=True)
         cgroups.destroy(self.hub)
         network.destroy(self.hub)
         if self.folder.exists():
+            # The mark goes last, so that a `down` that was cut short can be repeated.
+            (self.folder / _MARK).touch()
+            machine.remove(*(path for path in self.folder.iterdir() if path.name != _MARK))
             machine.remove(self.folder)
 
     def start(self, hosts: Sequence[Host]) -> None:
-        for host in hosts:
-            host.power_on()
+        with capacity.admitted(self.hub, self._memory or capacity.wanted()):
+            for host in hosts:
+                host.power_on()
         for host in hosts:
             self.wait_for_ssh(host)
 
@@ -127,11 +145,19 @@ class Sandbox:
         """A command line that runs `argv` as the sandbox's controller. Start it with `env`."""
         return machine.in_namespace(network.NAMESPACES / self.hub, list(argv), env)
 
+    def _made_folder(self) -> bool:
+        if self.folder.is_symlink() or not self.folder.is_dir():
+            return False
+        # The last release left no mark, and a start that was killed at once leaves an empty folder.
+        signs = (self.folder / _MARK, self.folder / "spark-1/interfaces.json")
+        return any(sign.exists() for sign in signs) or not any(self.folder.iterdir())
+
     def _create(
         self, image: Image, count: int, fabric: wiring.Fabric, prepare: Callable[[Host], None] | None
     ) -> None:
         # Private: the hosts' disks hold set-uid programs, and the key gives root on them.
         self.folder.mkdir(parents=True, mode=0o700)
+        (self.folder / _MARK).touch()
         self.wheelhouse.chmod(0o755)
         generate_key(self.folder / "id_ed25519")
         for number in range(1, count + 1):

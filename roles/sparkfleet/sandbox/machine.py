@@ -1,6 +1,7 @@
 """The machine that carries the sandbox: what it must offer, and running commands on it as root."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -50,9 +51,11 @@ def install_tools() -> None:
         missing.append("debian-archive-keyring")
     if missing:
         say(f"Installing {', '.join(missing)} on this machine")
-        apt = ("env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-o", "DPkg::Lock::Timeout=300")
+        # needrestart would otherwise restart this machine's services.
+        quiet = ("env", "DEBIAN_FRONTEND=noninteractive", "NEEDRESTART_SUSPEND=1")
+        apt = (*quiet, "apt-get", "-o", "DPkg::Lock::Timeout=300")
         sudo(*apt, "update")
-        sudo(*apt, "install", "--yes", "--no-install-recommends", *missing)
+        sudo(*apt, "install", "--yes", "--no-install-recommends", "--no-remove", *missing)
 
 
 def as_root(*argv: Word) -> list[str]:
@@ -83,6 +86,11 @@ def sudo(*argv: Word, stdin: str = "", cwd: Path | None = None, doing: str = "")
 
 
 def remove(*folders: Path) -> None:
+    # rm cannot tell a bind mount of the same file system from a folder.
+    for folder in folders:
+        for mount in _mount_points():
+            if mount.is_relative_to(folder.resolve()):
+                raise SparkfleetError(f"Something is mounted on {mount}. Unmount it, and try again.")
     if folders:
         sudo("rm", "-rf", "--one-file-system", "--", *folders)
 
@@ -113,6 +121,12 @@ def say(text: str) -> None:
 
 def tail(text: str, lines: int = 15) -> str:
     return "\n".join(text.strip().splitlines()[-lines:])
+
+
+def _mount_points() -> Iterator[Path]:
+    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+        escaped = line.split(b" ")[4]
+        yield Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), escaped)))
 
 
 def _succeeds(*argv: Word) -> bool:

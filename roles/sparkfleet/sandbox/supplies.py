@@ -32,6 +32,7 @@ def project() -> Path:
 def bring_up(sandbox: Sandbox, packages: Sequence[str] = ()) -> None:
     """Four hosts that are ready for `serve.py`. Running ones are kept, and their supplies renewed."""
     machine.require()
+    sandbox.check_room()
     machine.install_tools()
     with ThreadPoolExecutor() as pool:
         inputs = pool.submit(fetch_release_inputs, sandbox.wheelhouse, project())

@@ -8,11 +8,11 @@ from sparkfleet.release.observed import Observed
 from sparkfleet.release.plan import Change, Cluster, Item, Note, Problem, Run, role
 from sparkfleet.release.speedups import Failures, Verdict
 from sparkfleet.release.values import Cell, KnownDrafter, StagedArtifact, StagedRelease
-from sparkfleet.serving import fast_launch, proof, upkeep, wording
+from sparkfleet.serving import abandoned, fast_launch, going_back, proof, repairs, upkeep, wording
 from sparkfleet.serving.fast_launch import Choice
-from sparkfleet.serving.switch import Switch, launch_part
+from sparkfleet.serving.switch import Switch, launch_part, needs_all
 from sparkfleet_runtime.errors import InputError, SparkfleetError
-from sparkfleet_runtime.node.serving import api, control
+from sparkfleet_runtime.node.serving import api
 from sparkfleet_runtime.node.state import Launch, Policy
 
 _UNKNOWN = "(known once its files are hashed)"
@@ -30,12 +30,19 @@ def upgrade(run: Run) -> Iterator[Item]:
 
 @role("Rollback")
 def rollback(run: Run) -> Iterator[Item]:
-    yield from _per_cluster(run, _rollback)
+    yield from _per_cluster(run, going_back.plan)
 
 
-@role("Stop", needs_all=False)
+@role("Stop", needs_all=False, needs_settings=False)
 def stop(run: Run) -> Iterator[Item]:
     yield from _per_cluster(run, _stop)
+    if silent := ", ".join(cluster.name for cluster in run.clusters if not cluster.nodes):
+        # It comes last and is no Problem, so that the clusters that answer are stopped.
+        yield Change(run.nodes, f"then fail, since {silent} cannot be stopped", partial(_not_stopped, silent))
+
+
+def _not_stopped(clusters: str) -> None:
+    raise SparkfleetError(f"No host of {clusters} answers, so it may still serve. Run again when one does.")
 
 
 def _per_cluster(run: Run, planner: Callable[[Run, Cluster, Observed], Iterator[Item]]) -> Iterator[Item]:
@@ -60,6 +67,8 @@ def _serve(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
     if not cluster.complete:
         yield from _part_of_a_cluster(cluster, seen, launch)
         return
+    if refusal := _returning(cluster, seen, launch):
+        yield Problem(None, None, refusal)
     release, policy = run.find(StagedRelease, cluster), policy_of(run, cluster)
     keys = list(upkeep.key_changes(cluster, seen))
     yield from upkeep.unit_changes(seen)
@@ -69,6 +78,8 @@ def _serve(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
     current = seen.state["current"]
     diff = wording.settings_diff("launch", current and launch_part(current), launch)
     if summary := _switch_needed(seen, launch, repaired=bool(release and release.repaired)):
+        if current:
+            yield from repairs.of_fallback(run, cluster, current, launch)
         yield Change(cluster.nodes, summary, converge, diff)
     elif due and launch.get("speedups"):
         diff = wording.settings_diff("watchdog", seen.state["policy"], policy)
@@ -115,42 +126,10 @@ def _upgrade(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
         yield from _serve(run, cluster, seen)
 
 
-def _rollback(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
-    # After an interrupted switch, what served before is still on record as current.
-    target = seen.state["current" if seen.state["trial"] else "previous"]
-    policy, shown = seen.state["policy"], seen.active or seen.state["current"]
-    if not (target and policy and shown):
-        yield Problem(None, None, f"{cluster.name} has nothing to go back to: no earlier release has served.")
-        return
-    launch = launch_part(target)
-    if not cluster.complete:
-        yield Problem(None, None, _needs_all(cluster))
-    for node, folders in zip(
-        cluster.nodes, each(cluster.nodes, lambda n: n.call(control.lacking, launch)), strict=True
-    ):
-        if folders:
-            yield Problem(
-                node, None, f"{folders[0]} is gone. Pin that version again and run deploys/upgrade.py."
-            )
-    if api.is_public(launch) and not cluster.settings.api_key:
-        yield Problem(
-            None, None, f"{cluster.name} would listen on {launch['api_host']}. Set sparkfleet_api_key."
-        )
-
-    def go_back() -> None:
-        Switch(cluster).to(launch, policy, compare=False)
-        console.conclude(wording.endpoint(cluster, launch))
-        console.conclude(
-            "The inventory and stack still describe the other release: serve.py would return to it."
-        )
-
-    yield from upkeep.unit_changes(seen)
-    yield from upkeep.key_changes(cluster, seen) if cluster.settings.api_key else ()
-    summary = f"go back to release {launch['release']}; serving restarts"
-    yield Change(cluster.nodes, summary, go_back, wording.settings_diff("launch", launch_part(shown), launch))
-
-
 def _stop(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
+    if not cluster.nodes:
+        yield from map(Note, cluster.unreachable.values())
+        return
     for reason in cluster.unreachable.values():
         yield Note(f"{reason} Its rank cannot serve without the others.")
     if any(survey["running"] or survey["state"]["wanted"] == "running" for survey in seen.surveys.values()):
@@ -162,7 +141,7 @@ def _stop(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
 
 def _part_of_a_cluster(cluster: Cluster, seen: Observed, launch: Launch) -> Iterator[Item]:
     def refuse() -> None:
-        raise SparkfleetError(f"These hosts are staged, and nothing was switched. {_needs_all(cluster)}")
+        raise SparkfleetError(f"These hosts are staged, and nothing was switched. {needs_all(cluster)}")
 
     # The addresses cannot be worked out from some of the nodes.
     known = {name: seen.active[name] for name in ("addresses", "ring")} if seen.active else {}
@@ -170,8 +149,15 @@ def _part_of_a_cluster(cluster: Cluster, seen: Observed, launch: Launch) -> Iter
         yield Change(cluster.nodes, "refuse to switch, without all four nodes", refuse)
 
 
-def _needs_all(cluster: Cluster) -> str:
-    return f"All four ranks of {cluster.name} switch together. Run again without --limit."
+def _returning(cluster: Cluster, seen: Observed, launch: Launch) -> str | None:
+    """Why this launch may not start, if a rollback has left it."""
+    found = abandoned.find(seen.state.get("abandoned", []), launch)
+    if not found or cluster.settings.release_retry:
+        return None
+    return (
+        f"rollback.py took {cluster.name} away from {abandoned.describe(found)}, and the inventory and the "
+        f"stack describe that. Put them back or mend them. To try it again as it is, add {abandoned.RETRY}."
+    )
 
 
 def _switch_needed(seen: Observed, launch: Launch, repaired: bool = False) -> str | None:
@@ -210,6 +196,9 @@ def _converge(run: Run, cluster: Cluster, planned: Choice, policy: Policy) -> No
     for line in choice.absences():
         if line not in planned.absences():
             console.warn(line)
+    # A model on the Hub has its id only now.
+    if refusal := _returning(cluster, switch.seen, launch):
+        raise SparkfleetError(refusal)
     if _switch_needed(switch.seen, launch):
         switch.to(launch, policy, compare=True)
         upkeep.prune(cluster, switch.state, _drafter(run, cluster))

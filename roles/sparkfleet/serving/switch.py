@@ -8,7 +8,8 @@ from sparkfleet.release import console
 from sparkfleet.release.agent import Unreachable, each
 from sparkfleet.release.observed import Observed
 from sparkfleet.release.plan import Cluster
-from sparkfleet.serving import fast_launch, proof
+from sparkfleet.serving import abandoned, fast_launch, proof
+from sparkfleet.serving.abandoned import Trait
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import state
 from sparkfleet_runtime.node.serving import api, control, rank
@@ -17,6 +18,10 @@ from sparkfleet_runtime.node.state import Deployment, Launch, Policy, State
 
 def launch_part(deployment: Mapping[str, Any]) -> Launch:
     return cast(Launch, {name: deployment[name] for name in Launch.__annotations__ if name in deployment})
+
+
+def needs_all(cluster: Cluster) -> str:
+    return f"All four ranks of {cluster.name} switch together. Run again without --limit."
 
 
 class Switch:
@@ -35,16 +40,20 @@ class Switch:
         self.record(wanted="stopped", trial=None)
         each(self.nodes, lambda node: node.call(rank.stop))
 
-    def to(self, launch: Launch, policy: Policy, compare: bool) -> None:
-        """Tries `launch`, and keeps it only if it is proved. `compare` holds it to the current answers."""
+    def to(self, launch: Launch, policy: Policy, compare: bool, abandon: Trait | None = None) -> None:
+        """Tries `launch`, and keeps it only if it is proved.
+
+        `compare` holds it to the current answers. `abandon` is what later deploys must not return to.
+        """
         each(self.nodes, lambda node: node.call(control.require_staged, launch))
         before, old = self.state, self.state["current"]
         trial = self._unfinished(launch)
+        traits = before.get("abandoned", []) + ([abandon] if abandon else [])
         try:
             if not trial:
                 trial = Deployment(**launch, token=secrets.token_hex(8), answers=[])
                 self._drain()
-            self.record(wanted="running", trial=trial, policy=policy)
+            self.record(wanted="running", trial=trial, policy=policy, abandoned=traits)
             trial = trial | {"answers": proof.prove(self.nodes, trial, policy)}
             if compare and old and old["artifact"] == launch["artifact"]:
                 self._compare(old, trial)
@@ -52,7 +61,9 @@ class Switch:
             remedy = fast_launch.remedy(launch, old) if compare else ""
             raise SparkfleetError(f"{error}\n{self._go_back(before, launch)}{remedy}") from None
         restarted = old and launch_part(old) == launch
-        self.record(current=trial, previous=before["previous"] if restarted else old, trial=None)
+        previous = before["previous"] if restarted else old
+        traits = abandoned.without(traits, launch)
+        self.record(current=trial, previous=previous, trial=None, abandoned=traits)
 
     def _unfinished(self, launch: Launch) -> Deployment | None:
         """An interrupted run's trial of the same launch, if it is still going."""
@@ -92,7 +103,7 @@ class Switch:
         old, policy = before["current"], before["policy"] or self.state["policy"]
         wanted = before["wanted"] if old else "stopped"
         try:
-            self.record(wanted=wanted, trial=None, policy=policy)
+            self.record(wanted=wanted, trial=None, policy=policy, abandoned=before.get("abandoned", []))
             if not (old and policy and wanted == "running"):
                 each(self.nodes, lambda node: node.call(rank.stop))
                 return "All four ranks are stopped."

@@ -18,12 +18,15 @@ def unit_changes(seen: Observed) -> Iterator[Change]:
         if survey["units"] != wanted:
             edited = [name for name in wanted if survey["units"][name] not in ("", wanted[name])]
             diff = "\n".join(text_diff(name, survey["units"][name], wanted[name]) for name in edited)
-            yield Change([node], f"write {' and '.join(wanted)}", install, diff)
+            differing = [name for name in wanted if survey["units"][name] != wanted[name]]
+            yield Change([node], f"write {', '.join(differing)}", install, diff)
         elif not survey["watching"]:
             yield Change([node], f"enable and start {units.WATCH}", install)
 
 
 def key_changes(cluster: Cluster, seen: Observed) -> Iterator[Change]:
+    if "api_key" in cluster.unknown:
+        return
     key = cluster.settings.api_key.get_secret_value() if cluster.settings.api_key else None
     for node, survey in seen.surveys.items():
         if survey["key"] != (key and control.key_digest(key)):

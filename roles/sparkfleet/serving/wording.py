@@ -2,19 +2,19 @@
 
 import difflib
 import json
-import re
 import shlex
 from collections.abc import Iterator, Mapping
 from ipaddress import ip_address
 from typing import Any
 
+from sparkfleet.release.past import is_harmless
 from sparkfleet.release.plan import Cluster
-from sparkfleet.site.engine_flags import last_value
+from sparkfleet.site import secrets
+from sparkfleet.site.engine_flags import last_value, parse, secret_values
+from sparkfleet_runtime.node import masking
 from sparkfleet_runtime.node.serving import api
 from sparkfleet_runtime.node.state import Launch
 from sparkfleet_runtime.node.transfer import store
-
-_SECRET_NAME = re.compile(r"(TOKEN|KEY|SECRET|PASS(WORD|WD)?|CREDENTIALS?|AUTH|HEADERS)(_|$)", re.IGNORECASE)
 
 
 def text_diff(name: str, old: str, new: str) -> str:
@@ -24,8 +24,18 @@ def text_diff(name: str, old: str, new: str) -> str:
 
 def settings_diff(name: str, old: Mapping[str, Any] | None, new: Mapping[str, Any]) -> str:
     """Compared before masking, so that a changed secret shows as a change."""
-    diff = text_diff(name, "\n".join(_lines(old or {})), "\n".join(_lines(new)))
-    return "\n".join(map(_masked, diff.splitlines()))
+    old = old or {}
+    for settings in (old, new):
+        secrets.hide_in_launch(settings.get("args", ()), settings.get("env", {}))
+    before = list(_lines(old, new))
+    after = list(_lines(new, new))
+    shown = {"-": dict(before), "+": dict(after), " ": dict(after)}
+    diff = text_diff(name, "\n".join(line for line, _ in before), "\n".join(line for line, _ in after))
+    lines = []
+    for line in diff.splitlines():
+        sign, text = line[0], line[1:]
+        lines.append(sign + shown.get(sign, {}).get(text, text))
+    return "\n".join(lines)
 
 
 def endpoint(cluster: Cluster, launch: Launch) -> str:
@@ -41,7 +51,7 @@ def endpoint(cluster: Cluster, launch: Launch) -> str:
         request["prompt"] = "Once upon a time"
     request["max_tokens"] = 64
     curl = f"curl {url}/{route} --json {shlex.quote(json.dumps(request))}"
-    if cluster.settings.api_key:
+    if cluster.settings.api_key or api.is_public(launch):
         curl += ' -H @- <<< "Authorization: Bearer $SPARKFLEET_API_KEY"'
     lines = [f"{cluster.name} serves {launch['served_name']} at {url}", f"  {curl}"]
     if not api.is_public(launch):
@@ -50,18 +60,38 @@ def endpoint(cluster: Cluster, launch: Launch) -> str:
     return "\n".join(lines)
 
 
-def _lines(settings: Mapping[str, Any]) -> Iterator[str]:
+def _lines(settings: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each line as it is compared, and as it is shown."""
     for name, value in settings.items():
-        if isinstance(value, dict):
-            yield from (f"{name}.{key} = {json.dumps(text)}" for key, text in sorted(value.items()))
+        if name == "env":
+            for key, text in sorted(value.items()):
+                shown = _variable(key, text, new.get("env", {}).get(key))
+                yield f"env.{key} = {json.dumps(text)}", f"env.{key} = {shown}"
         elif name == "args":
-            yield from (f"args += {flag}" for flag in re.split(r" (?=--)", shlex.join(value)))
+            for flag in parse(value):
+                yield f"args += {json.dumps(flag.words)}", f"args += {_flag(flag.words)}"
+        elif isinstance(value, dict):
+            for key, item in sorted(value.items()):
+                line = f"{name}.{key} = {json.dumps(item)}"
+                yield line, secrets.masked(line)
         else:
-            yield f"{name} = {json.dumps(value)}"
+            line = f"{name} = {json.dumps(value)}"
+            yield line, secrets.masked(line)
 
 
-def _masked(line: str) -> str:
-    name, equals, _ = line.partition(" = ")
-    if name[1:].startswith("env.") and _SECRET_NAME.search(name):
-        return f"{name}{equals}****"
-    return re.sub(r"://[^/\s]*@", "://****@", line)
+def _variable(name: str, value: str, new_value: str | None) -> str:
+    if masking.is_secret(name, value):
+        return masking.MASK
+    # Nothing says where a value came from that is no longer given, so it may have been in the vault.
+    if value != new_value and not is_harmless(value):
+        return masking.MASK
+    if secrets.is_known(value) or secrets.is_known(new_value or ""):
+        return masking.MASK
+    return json.dumps(secrets.masked(value))
+
+
+def _flag(words: list[str]) -> str:
+    line = secrets.masked(shlex.join(words))
+    for secret in secret_values(words):
+        line = line.replace(secret, masking.MASK)  # However short it is.
+    return line.replace("\n", "\\n")

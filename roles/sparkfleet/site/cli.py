@@ -1,12 +1,13 @@
 """`sparkfleet init`."""
 
+import os
 import shlex
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
+from sparkfleet.site.files import write_whole
 from sparkfleet.site.project import template_dir
 from sparkfleet_runtime.errors import InputError
 
@@ -51,10 +52,9 @@ def _check_way(folder: Path, files: list[Path]) -> None:
 
 
 def _copy(source: Path, target: Path) -> bool:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with target.open("xb") as copy, source.open("rb") as original:
-            shutil.copyfileobj(original, copy)
-    except FileExistsError:
+    """A file appears whole or not at all, since the next run keeps whatever it finds."""
+    if os.path.lexists(target):
         return False
+    target.parent.mkdir(parents=True, exist_ok=True)
+    write_whole({target: source.read_bytes()})
     return True

@@ -1,18 +1,37 @@
 """Hosts and their data, as clusters of four with validated settings."""
 
+import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-from sparkfleet.site.host_settings import read_settings
+from pydantic import SecretStr
+
+from sparkfleet.site import engine_rules, secrets
+from sparkfleet.site.host_settings import read_settings, usable_settings
 from sparkfleet.site.mistakes import Mistakes
-from sparkfleet.site.project import stack_path
+from sparkfleet.site.options import pyinfra_options
+from sparkfleet.site.project import lab_stacks, stack_path
+from sparkfleet.site.purpose import Purpose
 from sparkfleet.site.settings import PREFIX, Settings
 from sparkfleet.site.settings.fields import PER_HOST
 from sparkfleet.site.stack import Stack, load_stack
 from sparkfleet.site.wording import some
 from sparkfleet_runtime.errors import InputError
+from sparkfleet_runtime.node import masking
 
 NODES = 4
+# Keys of a host's data, where the inventory was read for a run that can do without a part of it.
+PASSED_OVER = "passed_over"  # the mistakes that would stop a deploy
+UNREAD = "unread_settings"  # the settings whose values are unknown for that reason
+
+HostData = Mapping[str, Mapping[str, Any]]  # by host name
+
+_KEY = "api_key"
+# Stands for the API key while the other settings are judged. It is too short to be masked.
+_NO_KEY = SecretStr("-")
 
 
 @dataclass(frozen=True)
@@ -20,41 +39,101 @@ class ClusterSpec:
     name: str
     stack: Stack
     members: dict[str, Settings]  # by host name, in rank order
+    # The settings that may not be what the operator means. If `stack` is one, the stack is empty.
+    unknown: frozenset[str] = frozenset()
 
 
-def load_fleet(hosts: Mapping[str, Mapping[str, object]]) -> list[ClusterSpec]:
-    """The clusters, in the inventory's order. Raises `InputError` with every mistake."""
+def load_fleet(hosts: HostData, purpose: Purpose = Purpose.DEPLOY) -> list[ClusterSpec]:
+    """The clusters, in the inventory's order. Raises `InputError` with every mistake that matters."""
+    if purpose is Purpose.DEPLOY:
+        return _whole_fleet(hosts, needs_key=True)
+    if any(set(data.get(UNREAD, ())) - {_KEY} for data in hosts.values()):
+        return _bare_fleet(hosts)
+    try:
+        return _whole_fleet(hosts, needs_key=False)
+    except InputError:
+        if purpose is Purpose.STOP:
+            return _bare_fleet(hosts)
+        raise
+
+
+def _whole_fleet(hosts: HostData, needs_key: bool) -> list[ClusterSpec]:
     mistakes = Mistakes()
-    if not hosts:
-        mistakes.add("The inventory has no hosts. List four in the group sparks.")
-    clusters: dict[str, dict[str, Settings | None]] = {}
+    clusters: dict[str, dict[str, Settings]] = {name: {} for name in _by_cluster(hosts)}
     for host, data in hosts.items():
-        settings, messages = read_settings(data)
+        settings, messages = read_settings(data, default_key=None if needs_key else _NO_KEY)
+        if needs_key:
+            messages = [*data.get(PASSED_OVER, ()), *messages]
         for message in messages:
             mistakes.add(message, host)
-        name = settings.cluster if settings else _cluster_as_written(data)
-        clusters.setdefault(name, {})[host] = settings
-    usable = {name: {host: s for host, s in members.items() if s} for name, members in clusters.items()}
-    for name, members in usable.items():
-        for message in (*_size(list(clusters[name])), *_ranks(members), *_disagreements(members)):
+        if settings:
+            clusters[_cluster_name(data)][host] = settings
+    _check_sizes(hosts, mistakes)
+    for name, members in clusters.items():
+        for message in (*_ranks(members), *_disagreements(members)):
             mistakes.add(f"cluster {name}: {message}")
-    stacks = _stacks({s.stack for members in usable.values() for s in members.values()}, mistakes)
+    stacks = _stacks({s.stack for members in clusters.values() for s in members.values()}, mistakes)
+    for members in clusters.values():
+        for host, settings in members.items():
+            if stack := stacks.get(settings.stack):
+                members[host], messages = engine_rules.settle(stack, settings)
+                for message in (*messages, *_secrets_in_flags(stack, settings)):
+                    mistakes.add(message, host)
     mistakes.raise_any()
-    return [
-        ClusterSpec(name, stacks[next(iter(members.values())).stack], _ranked(members))
-        for name, members in usable.items()
-    ]
+    return [_spec(name, members, stacks) for name, members in clusters.items()]
 
 
-def _cluster_as_written(data: Mapping[str, object]) -> str:
-    return f"{data.get(f'{PREFIX}cluster') or Settings.model_fields['cluster'].default!s:.63}"
+def _spec(name: str, members: dict[str, Settings], stacks: dict[str, Stack]) -> ClusterSpec:
+    first = next(iter(members.values()))
+    if first.api_key is not _NO_KEY:
+        return ClusterSpec(name, stacks[first.stack], _ranked(members))
+    keyless = {host: settings.model_copy(update={_KEY: None}) for host, settings in members.items()}
+    return ClusterSpec(name, stacks[first.stack], _ranked(keyless), frozenset([_KEY]))
 
 
-def _size(hosts: list[str]) -> Iterator[str]:
-    if len(hosts) != NODES:
-        more = f"Give each four their own {PREFIX}cluster."
-        remedy = more if len(hosts) > NODES else f"Add {NODES - len(hosts)}, or check {PREFIX}cluster."
-        yield f"a cluster is exactly four hosts, and this has {len(hosts)} ({some(hosts)}). {remedy}"
+def _bare_fleet(hosts: HostData) -> list[ClusterSpec]:
+    """Hosts of two clusters must not be taken for one, whose nodes all get the same record."""
+    mistakes = Mistakes()
+    _check_sizes(hosts, mistakes)
+    mistakes.raise_any()
+    specs = []
+    for name, names in _by_cluster(hosts).items():
+        members = {host: usable_settings(hosts[host]) for host in names}
+        if any(_ranks(members)):
+            members = {host: s.model_copy(update={"rank": None}) for host, s in members.items()}
+        stack = Stack.model_construct(path=Path(members[names[0]].stack))
+        specs.append(ClusterSpec(name, stack, _ranked(members), frozenset(Settings.model_fields)))
+    return specs
+
+
+def _by_cluster(hosts: HostData) -> dict[str, list[str]]:
+    clusters: dict[str, list[str]] = {}
+    for host, data in hosts.items():
+        clusters.setdefault(_cluster_name(data), []).append(host)
+    return clusters
+
+
+def _cluster_name(data: Mapping[str, object]) -> str:
+    """As it is written, since a host with a mistake in another setting still counts in its cluster."""
+    name = data.get(f"{PREFIX}cluster")
+    if isinstance(name, SecretStr):
+        name = name.get_secret_value()
+    text = "" if name is None else str(name).strip()
+    return text[:63] or Settings.model_fields["cluster"].default
+
+
+def _check_sizes(hosts: HostData, mistakes: Mistakes) -> None:
+    if not hosts:
+        mistakes.add("The inventory has no hosts. List four in the group sparks.")
+    for name, members in _by_cluster(hosts).items():
+        if len(members) == NODES:
+            continue
+        if len(members) > NODES:
+            remedy = f"Give each four their own {PREFIX}cluster."
+        else:
+            remedy = f"Add {NODES - len(members)}, or check {PREFIX}cluster."
+        found = f"this has {len(members)} ({some(members)})"
+        mistakes.add(f"cluster {name}: a cluster is exactly four hosts, and {found}. {remedy}")
 
 
 def _ranks(members: dict[str, Settings]) -> Iterator[str]:
@@ -83,10 +162,31 @@ def _stacks(names: set[str], mistakes: Mistakes) -> dict[str, Stack]:
     stacks = {}
     for name in sorted(names):
         try:
-            stacks[name] = load_stack(stack_path(name))
+            stack = load_stack(stack_path(name, lab_folder()))
         except InputError as error:
             mistakes.add(str(error))
+            continue
+        secrets.hide_in_launch(stack.engine.args, stack.engine.env)
+        stacks[name] = stack
     return stacks
+
+
+def lab_folder() -> Path | None:
+    """The inventory's own lab comes before the one that the run was started in."""
+    if inventory := pyinfra_options().get("inventory"):
+        folder = Path(inventory).parent
+        if os.path.isfile(inventory) and lab_stacks(folder):
+            return folder
+    return None
+
+
+def _secrets_in_flags(stack: Stack, settings: Settings) -> Iterator[str]:
+    line = " ".join([*stack.engine.args, *settings.engine_args])
+    for name, value in settings:
+        if not isinstance(value, SecretStr) or len(value) < masking.SHORTEST:
+            continue
+        if re.search(rf"(?<![\w-]){re.escape(value.get_secret_value())}(?![\w-])", line):
+            yield f"an engine flag holds {PREFIX}{name}, which would show in the process list. Take it out."
 
 
 def _ranked(members: dict[str, Settings]) -> dict[str, Settings]:

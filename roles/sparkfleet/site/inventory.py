@@ -1,21 +1,23 @@
 """What an inventory file such as inventories/lab.py hands to pyinfra."""
 
-import os
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import click
-from pydantic import SecretStr
 from pyinfra import logger
 from pyinfra_cli.util import parse_cli_arg
 
-from sparkfleet.site import ssh
-from sparkfleet.site.ansible import GROUP, AnsibleHost, read_hosts
-from sparkfleet.site.fleet import load_fleet
-from sparkfleet.site.host_settings import is_secret
+from sparkfleet.site import secrets, ssh
+from sparkfleet.site.ansible import CLOSED_VAULT, GROUP, AnsibleHost, AnsibleInventory, read_inventory
+from sparkfleet.site.fleet import PASSED_OVER, UNREAD, load_fleet
+from sparkfleet.site.host_settings import Hidden, is_secret
+from sparkfleet.site.inventory_sources import sources_of
 from sparkfleet.site.mistakes import Mistakes
+from sparkfleet.site.options import pyinfra_options
+from sparkfleet.site.purpose import Purpose, purpose_of
+from sparkfleet.site.settings import Settings
 from sparkfleet.site.wording import PREFIX, closest, some
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 
@@ -23,43 +25,45 @@ Groups = dict[str, list[Any]]  # Each member is a host's name, or its name and d
 
 # Ansible's implicit groups, and the names of the arguments to which pyinfra would mistake a group.
 _NO_GROUPS = ("all", "ungrouped", "self", "names_data", "override_data")
-
-
-class Hidden(SecretStr):
-    def to_json(self) -> str:
-        """What `debug-inventory` prints."""
-        return str(self)
+_SSH_CONNECTIONS = ("ssh", "smart", "paramiko", "paramiko_ssh")
 
 
 def ansible_groups(inventory_file: str) -> Groups:
-    """pyinfra groups from the Ansible inventory in ANSIBLE_INVENTORY, or else in the folder that is named
-    like `inventory_file`. On a mistake, prints it and exits: pyinfra would add a traceback."""
-    context = click.get_current_context(silent=True)
-    arguments = context.params if context else {}
+    """pyinfra groups from the Ansible inventory in the folder that is named like `inventory_file`, or from
+    the one in ANSIBLE_INVENTORY. On a mistake, prints it and exits: pyinfra would add a traceback."""
+    options = pyinfra_options()
     try:
-        pairs = (text.partition("=") for text in arguments.get("data", ()))
+        pairs = (text.partition("=") for text in options.get("data") or ())
         overrides = {name: parse_cli_arg(value) for name, _, value in pairs}
-        groups = load_groups(_sources(Path(inventory_file).with_suffix("")), overrides)
+        purpose = purpose_of(options.get("operations") or ())
+        groups = load_groups(sources_of(Path(inventory_file)), overrides, purpose)
         groups.setdefault(Path(inventory_file).stem, [name for name, _ in groups[GROUP]])
-        _check_selection(groups, arguments.get("limit", ()), arguments.get("exclude", ()))
+        _check_selection(groups, options.get("limit") or (), options.get("exclude") or ())
     except SparkfleetError as error:
-        click.echo("\n".join(f"error: {line}" for line in str(error).splitlines()), err=True)
+        lines = secrets.masked(str(error)).splitlines()
+        click.echo("\n".join(f"error: {line}" for line in lines), err=True)
         raise SystemExit(2 if isinstance(error, InputError) else 1) from None
     return groups
 
 
-def load_groups(sources: list[str], overrides: Mapping[str, object]) -> Groups:
+def load_groups(
+    sources: list[str], overrides: Mapping[str, object], purpose: Purpose = Purpose.DEPLOY
+) -> Groups:
     """`sparks` with the hosts' data, then the hosts' other Ansible groups and their clusters."""
+    inventory = read_inventory(sources)
+    hosts = inventory.hosts
     mistakes = Mistakes()
-    hosts = read_hosts(sources, mistakes)
+    gaps = _gaps(inventory, purpose, mistakes)
     routes = dict(_routes(hosts, mistakes))
     try:
-        clusters = load_fleet({host.name: {**host.variables, **overrides} for host in hosts})
+        data = {host.name: {**host.variables, **gaps[host.name], **overrides} for host in hosts}
+        clusters = load_fleet(data, purpose)
     except InputError as error:
         mistakes.add(str(error))
     mistakes.raise_any()
-    groups: Groups = {GROUP: [(host.name, _data(host, routes[host.name])) for host in hosts]}
+    groups: Groups = {GROUP: []}
     for host in hosts:
+        groups[GROUP].append((host.name, _data(host, routes[host.name]) | gaps[host.name]))
         for group in set(host.groups) - {GROUP}:
             groups.setdefault(group, []).append(host.name)
     for cluster in clusters:
@@ -69,14 +73,63 @@ def load_groups(sources: list[str], overrides: Mapping[str, object]) -> Groups:
     return {name: members for name, members in groups.items() if name not in _NO_GROUPS}
 
 
-def _sources(default: Path) -> list[str]:
-    named = [word.strip() for word in os.environ.get("ANSIBLE_INVENTORY", "").split(",") if word.strip()]
-    sources = [os.path.expanduser(word) for word in named] or [str(default)]
-    for source in sources:
-        if not os.path.exists(source):
-            remedy = "Check ANSIBLE_INVENTORY." if named else "Create it, or set ANSIBLE_INVENTORY."
-            raise InputError(f"{source}: no such inventory. {remedy}")
-    return sources
+def _gaps(inventory: AnsibleInventory, purpose: Purpose, mistakes: Mistakes) -> dict[str, dict[str, object]]:
+    """Each host's data about what this run does without. Raises if it needs what could not be read."""
+    closed = [*filter(None, [inventory.password_mistake]), *inventory.closed]
+    if closed and purpose is Purpose.DEPLOY:
+        # Other mistakes may only follow from the variables that are missing.
+        raise InputError("\n".join(closed))
+    for message in closed:
+        logger.warning(f"Going on without the vault. {message}")
+    if purpose is not Purpose.STOP:
+        for slip in inventory.slips:
+            mistakes.add(slip)
+
+    gaps: dict[str, dict[str, object]] = {}
+    is_usable = True
+    for host in inventory.hosts:
+        passed_over = [*closed, *inventory.slips] if purpose is not Purpose.DEPLOY else []
+        unread = set(Settings.model_fields) if inventory.closed else set()
+        for name, reason in host.unread.items():
+            vault_is_closed = bool(inventory.closed) or CLOSED_VAULT in reason
+            if not _can_do_without(name, purpose, vault_is_closed):
+                mistakes.add(f"{name}: {reason}", host.name)
+                is_usable = False
+                continue
+            passed_over.append(f"{name}: {reason}")
+            if name.startswith(PREFIX):
+                unread.add(name.removeprefix(PREFIX))
+        for message in _login_mistakes(host):
+            mistakes.add(message, host.name)
+            is_usable = False
+        gaps[host.name] = {PASSED_OVER: passed_over, UNREAD: sorted(unread)} if passed_over else {}
+    if not is_usable:
+        mistakes.raise_any()
+    return gaps
+
+
+def _can_do_without(variable: str, purpose: Purpose, vault_is_closed: bool) -> bool:
+    if purpose is Purpose.DEPLOY:
+        return False
+    if not variable.startswith(PREFIX):
+        # sudo says so if it wants its password, and SSH's is never used.
+        return variable.endswith(("_pass", "_password"))
+    return purpose is Purpose.STOP or vault_is_closed or variable == f"{PREFIX}api_key"
+
+
+def _login_mistakes(host: AnsibleHost) -> Iterator[str]:
+    if host.connection == "local":
+        yield (
+            "ansible_connection is local, but sparkfleet logs in to every node over SSH, even the one that "
+            "it runs on. Take that out, set ansible_host to this machine's address on your network, and "
+            "let it log in to itself: ssh-copy-id ADDRESS."
+        )
+    elif host.connection not in _SSH_CONNECTIONS:
+        yield f"ansible_connection is {host.connection}. Deploys need ssh."
+    if "PRIVATE KEY" in (host.ssh["private_key_file"] or ""):
+        yield "ansible_ssh_private_key_file holds a key, and not the name of its file. Name the file."
+    if host.name.startswith("@"):
+        yield "pyinfra takes a name with @ in front for a connector. Rename it."
 
 
 def _routes(hosts: list[AnsibleHost], mistakes: Mistakes) -> Iterator[tuple[str, ssh.Route]]:
@@ -99,18 +152,23 @@ def _data(host: AnsibleHost, route: ssh.Route) -> dict[str, object]:
     data = ssh.host_data(route, host.ssh["private_key_file"])
     if host.become_password:
         # Not pyinfra's `_sudo_password`, which reaches the host on a command line.
-        data["become_password"] = Hidden(host.become_password.rstrip("\r\n"))
+        data["become_password"] = Hidden(host.become_password.removeprefix("\ufeff").rstrip("\r\n"))
     for name, value in host.variables.items():
         if name.startswith(PREFIX) and value is not None:
-            data[name] = (
-                _hidden(value) if is_secret(name.removeprefix(PREFIX)) or type(value) is dict else value
-            )
+            data[name] = _guarded(value, is_secret(name.removeprefix(PREFIX)))
     return data
 
 
-def _hidden(value: Any) -> object:
-    """Mappings are environment variables, which often hold tokens."""
-    return {key: _hidden(item) for key, item in value.items()} if type(value) is dict else Hidden(str(value))
+def _guarded(value: object, always: bool) -> object:
+    """With its secrets in a form that neither `debug-inventory` nor a log shows."""
+    if isinstance(value, dict):
+        # These are environment variables, which often hold tokens.
+        return {key: _guarded(item, always=True) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_guarded(item, always) for item in value]
+    if always or (isinstance(value, str) and secrets.holds_any(value)):
+        return Hidden(str(value))
+    return value
 
 
 def _check_selection(groups: Groups, limit: tuple[str, ...], exclude: tuple[str, ...]) -> None:

@@ -1,6 +1,7 @@
 """A stack's lock: requirements format, every package at one version, with hashes and no URLs."""
 
 import re
+import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,12 +10,14 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import VERSION_PATTERN, Version
 
+from sparkfleet.site.files import read_text
 from sparkfleet.site.stack import Stack
 from sparkfleet_runtime.errors import InputError
 
 _PIN = re.compile(rf"(?P<name>\w[\w.-]*)(\[[\w,.-]*\])?==(?P<version>{VERSION_PATTERN})", re.VERBOSE | re.I)
 _HASH = re.compile(r"--hash=sha256:([0-9a-f]{64})")
-_MAX_BYTES = 16 << 20
+_PLATFORM = re.compile(r"^# For (\w+ and Python [\d.]*\d)\.", re.MULTILINE)
+_CHOICE = re.compile(r"^# With (exclude|overrides|sources\.\S+\.based_on): (.*\S)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ def parse_lock(text: str, origin: Path | str = "lock") -> dict[str, Pin]:
         pin, hashes = _PIN.fullmatch(words[0]), [_HASH.fullmatch(word) for word in words[1:]]
         if not pin or not hashes or not all(hashes):
             # Only the leading name is shown: the rest may be a URL with credentials.
-            start = re.split(r"[^\w.=+-]", words[0])[0][:60]
+            start = re.split(r"[^\w.=+-]", words[0])[0][:60] or words[0][0]
             raise InputError(
                 f"{origin}: the entry that starts with {start!r} is not NAME==VERSION with its hashes. "
                 "Write the lock again with `sparkfleet stack lock`."
@@ -53,21 +56,15 @@ def parse_lock(text: str, origin: Path | str = "lock") -> dict[str, Pin]:
 
 def read_lock(stack: Stack) -> dict[str, Pin]:
     """The pins as they stand, whether or not they suit the stack."""
-    path = stack.lock_path
-    try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise InputError(f"{path}: over 16 MiB, which no lock is. {_remedy(stack)}")
-        return parse_lock(path.read_text(encoding="utf-8-sig"), path)
-    except FileNotFoundError:
-        raise InputError(f"{path}: the stack has no lock. {_remedy(stack)}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: not UTF-8 text. Save it as UTF-8.") from None
+    return parse_lock(_text(stack), stack.lock_path)
 
 
 def load_lock(stack: Stack) -> dict[str, Pin]:
     """The pins, refused if the stack has moved on without them."""
-    pins = read_lock(stack)
-    if stale := list(_differences(stack, pins)):
+    text = _text(stack)
+    pins = parse_lock(text, stack.lock_path)
+    require_agreement(stack)
+    if stale := [*_differences(stack, pins), *_dropped_choices(stack, text)]:
         raise InputError(f"{stack.lock_path}: {'; '.join(stale)}. {_remedy(stack)}")
     return pins
 
@@ -77,22 +74,113 @@ def format_lock(pins: Iterable[Pin]) -> str:
     return "".join(" \\\n    ".join(entry) + "\n" for entry in sorted(entries))
 
 
+def lock_header(stack: Stack) -> str:
+    """Comments on what shaped the lock and cannot be told from its pins."""
+    lines = [f"# For {_platform(stack)}. Written by `sparkfleet stack lock`."]
+    lines += [f"# With {key}: {value}" for key, value in _choices(stack)]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _own_requirements(stack: Stack) -> list[Requirement]:
+    """What the stack itself takes from the index."""
+    lines = [f"{stack.distribution(key)}=={s.version}" for key, s in stack.sources.items() if s.version]
+    return _on_nodes(stack, [*lines, *stack.requires])
+
+
+def require_agreement(stack: Stack) -> None:
+    """Refuses an override that rules out one of the stack's own pins: no lock could suit both."""
+    for override in _on_nodes(stack, stack.overrides):
+        for wanted in _own_requirements(stack):
+            if _name(wanted) == _name(override) and (
+                _rules_out(override, wanted) or _rules_out(wanted, override)
+            ):
+                raise InputError(
+                    f"{stack.path}: the stack wants {wanted}, but overrides has {override}. "
+                    "Make the two agree, or take one out."
+                )
+
+
+def package_of(line: str) -> str:
+    return _name(Requirement(line))
+
+
+def exact_version(requirement: Requirement) -> str | None:
+    for clause in requirement.specifier:
+        if clause.operator == "==" and not clause.version.endswith("*"):
+            return clause.version
+    return None
+
+
+def _rules_out(one: Requirement, other: Requirement) -> bool:
+    version = exact_version(other)
+    if version is None or one.specifier.contains(version, prereleases=True):
+        return False
+    # ==2.0 also takes the build 2.0+cpu.
+    build = exact_version(one)
+    return build is None or not other.specifier.contains(build, prereleases=True)
+
+
+def _text(stack: Stack) -> str:
+    try:
+        return read_text(stack.lock_path, 16, _remedy(stack))
+    except FileNotFoundError:
+        raise InputError(f"{stack.lock_path}: the stack has no lock. {_remedy(stack)}") from None
+
+
 def _differences(stack: Stack, pins: dict[str, Pin]) -> Iterator[str]:
-    overridden = {canonicalize_name(Requirement(text).name) for text in stack.overrides}
     excluded = {canonicalize_name(name) for name in stack.exclude}
-    wanted = [f"{stack.distribution(key)}=={s.version}" for key, s in stack.sources.items() if s.version]
-    for requirement in map(Requirement, [*wanted, *stack.requires]):
-        name = canonicalize_name(requirement.name)
-        if requirement.marker or name in overridden | excluded:
+    for requirement in _own_requirements(stack):
+        name = _name(requirement)
+        if name in excluded:
             continue
         if name not in pins:
             yield f"the stack wants {requirement}, which the lock lacks"
         elif not requirement.specifier.contains(pins[name].version, prereleases=True):
             yield f"the stack wants {requirement}, the lock has {pins[name].version}"
+    for override in _on_nodes(stack, stack.overrides):
+        pin = pins.get(_name(override))
+        if pin and not override.specifier.contains(pin.version, prereleases=True):
+            yield f"overrides has {override}, the lock has {pin.version}"
     unwanted = excluded | {stack.distribution(key) for key, s in stack.sources.items() if not s.version}
     for extra in sorted(unwanted & pins.keys()):
         yield f"the lock has {pins[extra]}, which the stack does not take from the index"
 
 
+def _dropped_choices(stack: Stack, text: str) -> Iterator[str]:
+    """A lock without a header, such as one written by hand, is judged by its pins alone."""
+    found = _PLATFORM.search(text)
+    if found and found[1] != _platform(stack):
+        yield f"the lock is for {found[1]}, the stack for {_platform(stack)}"
+    choices = _choices(stack)
+    for key, value in _CHOICE.findall(text):
+        if (key, value) in choices:
+            continue
+        # A fork's base does not count once a wheel has taken the fork's place.
+        if key in ("exclude", "overrides") or key in dict(choices):
+            yield f"the lock was made with {value} in {key}, which the stack no longer has"
+
+
+def _choices(stack: Stack) -> list[tuple[str, str]]:
+    choices: list[tuple[str, str]] = [("exclude", canonicalize_name(name)) for name in stack.exclude]
+    for override in _on_nodes(stack, stack.overrides):
+        choices.append(("overrides", f"{_name(override)}{override.specifier}"))
+    for key, source in stack.sources.items():
+        if source.based_on:
+            choices.append((f"sources.{key}.based_on", source.based_on))
+    return choices
+
+
+def _platform(stack: Stack) -> str:
+    return f"{stack.machine} and Python {stack.python}"
+
+
+def _on_nodes(stack: Stack, lines: Iterable[str]) -> list[Requirement]:
+    return [requirement for requirement in map(Requirement, lines) if stack.concerns(requirement)]
+
+
+def _name(requirement: Requirement) -> str:
+    return canonicalize_name(requirement.name)
+
+
 def _remedy(stack: Stack) -> str:
-    return f"Run `sparkfleet stack lock {stack.path}`."
+    return f"Run `sparkfleet stack lock {shlex.quote(str(stack.path))}`."

@@ -1,5 +1,6 @@
 """Collects what is wrong with an inventory, so that one run reports all of it."""
 
+from sparkfleet.site import secrets
 from sparkfleet.site.wording import some
 from sparkfleet_runtime.errors import InputError
 
@@ -19,4 +20,4 @@ class Mistakes:
         if len(lines) > _MOST:
             lines[_MOST:] = [f"... and {len(lines) - _MOST} more."]
         if lines:
-            raise InputError("\n".join(lines))
+            raise InputError(secrets.masked("\n".join(lines)))

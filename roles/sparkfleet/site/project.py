@@ -1,6 +1,10 @@
 """Where `inventories/` and `deploys/` are: the operator's own, and those that sparkfleet carries."""
 
+import os
+import stat
 from pathlib import Path
+
+from sparkfleet_runtime.errors import InputError
 
 _PACKAGE = Path(__file__).parents[1]
 _STACKS = Path("inventories/stacks")
@@ -12,10 +16,48 @@ def template_dir() -> Path:
     return packaged if packaged.is_dir() else _PACKAGE.parents[1]
 
 
-def stack_path(name: str) -> Path:
-    """A path as it stands. A name is looked up in the current folder's stacks, then in the template's."""
-    if "/" in name or name.endswith(".toml"):
-        return Path(name).expanduser()
-    own, bundled = _STACKS / f"{name}.toml", template_dir() / _STACKS / f"{name}.toml"
-    use_own = own.exists() or (_STACKS.is_dir() and not bundled.exists())
-    return own if use_own else bundled
+def is_path(name: str) -> bool:
+    """Whether a stack is given by its file, and not by its name."""
+    return "/" in name or name.endswith(".toml")
+
+
+def stack_path(name: str, start: Path | None = None) -> Path:
+    """A path as it stands. A name is looked up in the lab that holds `start`, then in the template."""
+    if is_path(name):
+        return Path(os.path.expanduser(name))
+    bundled = template_dir() / _STACKS / f"{name}.toml"
+    folder = lab_stacks(start)
+    if folder is None:
+        return bundled
+    own = folder / f"{name}.toml"
+    # A link that leads nowhere is a mistake to report, and no reason to take another stack.
+    if os.path.lexists(own) or not os.path.exists(bundled):
+        return own
+    return bundled
+
+
+def lab_stacks(start: Path | None = None) -> Path | None:
+    """The stacks of the lab that `start` lies in. By default, `start` is the current folder."""
+    start = Path(os.path.abspath(start or _current_folder()))
+    for folder in (start, *start.parents):
+        # Anyone can put a stack in /tmp, and a stack's scripts are run.
+        if folder != start and _is_public(folder):
+            return None
+        if os.path.isdir(folder / _STACKS):
+            return folder / _STACKS
+    return None
+
+
+def _is_public(folder: Path) -> bool:
+    return os.path.isdir(folder) and bool(folder.stat().st_mode & stat.S_ISVTX)
+
+
+def _current_folder() -> Path:
+    """As the shell names it: if the lab's `stacks` is a link, the real folder lies outside the lab."""
+    named = os.environ.get("PWD", "")
+    if os.path.isabs(named) and os.path.isdir(named) and os.path.samefile(named, os.curdir):
+        return Path(named)
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        raise InputError("The current folder has been deleted. Change to the lab's folder.") from None

@@ -1,23 +1,25 @@
 """A stack: pinned sources, a hashed lock beside it, and the patches with the verdict expected of each."""
 
+import os
 import tomllib
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from sparkfleet.site.project import stack_path
-from sparkfleet.site.stack_schema import Cuda, Engine, PatchEntry, Source, StackFile, Table
+from sparkfleet.site.files import read_text
+from sparkfleet.site.project import is_path, lab_stacks, stack_path
+from sparkfleet.site.stack_schema import Cuda, Engine, PatchEntry, Source, StackFile, Table, quoted
 from sparkfleet_runtime.errors import InputError
 
-__all__ = ["Cuda", "Engine", "PatchEntry", "Source", "Stack", "find_stack", "load_stack"]
+__all__ = ["Cuda", "Engine", "PatchEntry", "Source", "Stack", "find_stack", "load_stack", "locate_stack"]
 
 FORMAT = 1
-_MAX_BYTES = 1 << 20
 _TABLES: dict[object, type[Table]] = {
     "sources": Source,
     "patches": PatchEntry,
@@ -65,6 +67,26 @@ class Stack(StackFile):
         """A source's name in the lock and on the index."""
         return canonicalize_name(self.source(name).distribution or self.source_name(name))
 
+    def concerns(self, requirement: Requirement) -> bool:
+        """Whether the requirement's marker, if it has one, holds on the nodes."""
+        nodes = {
+            "implementation_name": "cpython",
+            "implementation_version": f"{self.python}.0",
+            "os_name": "posix",
+            "platform_machine": self.machine,
+            "platform_python_implementation": "CPython",
+            "platform_release": "",
+            "platform_system": "Linux",
+            "platform_version": "",
+            "python_full_version": f"{self.python}.0",
+            "python_version": self.python,
+            "sys_platform": "linux",
+        }
+        try:
+            return requirement.marker is None or requirement.marker.evaluate(nodes)
+        except (ValueError, KeyError):
+            raise InputError(f"{self.path}: the marker of {requirement} has no answer. Mend it.") from None
+
     def with_source(self, name: str, pin: str) -> "Stack":
         """This stack with one source at another version or, for a git source, another commit."""
         key = self.source_name(name)
@@ -93,30 +115,36 @@ def load_stack(path: Path | str) -> Stack:
     return stack
 
 
-def find_stack(name: str, *, to_write: bool = False) -> Stack:
-    """The stack that a command line names."""
-    path = stack_path(name)
-    if to_write and path.is_absolute() and Path(name).name == name and path.exists():
+def locate_stack(name: str, *, to_write: bool = False) -> Path:
+    """The file of the stack that a command line names."""
+    path = stack_path(name).absolute()
+    if name == path.name and not os.path.lexists(path) and os.path.isfile(stack_path(path.stem)):
+        raise InputError(f"{path}: no such stack. To look it up by name, write {path.stem}.")
+    is_bundled = not is_path(name) and path.parent != lab_stacks()
+    if to_write and is_bundled and path.exists():
         raise InputError(
             f"This folder has no stack {name}, and {path} is sparkfleet's own. "
             "Run this in a project: `sparkfleet init DIR` makes one."
         )
-    return load_stack(path)
+    return path
+
+
+def find_stack(name: str) -> Stack:
+    return load_stack(locate_stack(name))
 
 
 def _read(path: Path) -> dict[str, Any]:
+    remedy = "Name the stack's .toml file."
+    if path.suffix == ".lock":
+        raise InputError(f"{path}: that is the name of a lock. {remedy}")
     try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise InputError(f"{path}: over 1 MiB, which no stack is. Name the stack's .toml file.")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(read_text(path, 1, remedy))
     except FileNotFoundError:
         others = [file.name for file in path.parent.glob("*.toml")]
         raise InputError(f"{path}: no such stack. {_hint(path.name, others)}") from None
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Name a stack file that you can read.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
+    except InputError:
+        raise
+    except ValueError as error:  # Python's limit on digits, besides TOML's own errors.
         raise InputError(f"{path}: not valid TOML: {error}.") from None
     except RecursionError:
         raise InputError(f"{path}: nested far deeper than a stack is.") from None
@@ -156,9 +184,12 @@ def _explain(detail: ErrorDetails) -> str:
     if place == ("patches",):
         return "write each patch as a [[patches]] table, with two brackets."
     if kind == "literal_error":
-        return f"expected {detail['ctx']['expected']}, found {detail['input']!r:.60}."
+        return f"expected {detail['ctx']['expected']}, found {quoted(detail['input'])}."
     if kind in _EXPECTED:
-        return f"expected {_EXPECTED[kind]}, found {detail['input']!r:.60}."
+        # Flags, variables and whole tables may hold secrets.
+        is_private = "engine" in place or "env" in place or isinstance(detail["input"], dict | list)
+        found = "" if is_private else f", found {quoted(detail['input'])}"
+        return f"expected {_EXPECTED[kind]}{found}."
     return f"{detail['msg'].removeprefix('Input ')}."
 
 

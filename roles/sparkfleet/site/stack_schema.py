@@ -9,11 +9,19 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from sparkfleet_runtime.node import masking
+
+
+def quoted(value: object) -> str:
+    """A wrong value, for a message. It may be a URL that was pasted in the wrong place."""
+    text = repr(value)
+    return masking.masked(text, masking.in_urls(text))[:100]
+
 
 def _like(pattern: str, expected: str) -> AfterValidator:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):
-            raise ValueError(f"{text!r} is not {expected}")
+            raise ValueError(f"{quoted(text)} is not {expected}")
         return text
 
     return AfterValidator(check)
@@ -32,35 +40,55 @@ def _version(text: str) -> str:
     try:
         return str(Version(text))
     except InvalidVersion:
-        raise ValueError(f'{text!r} is not one exact version, such as "0.35.0"') from None
+        raise ValueError(f'{quoted(text)} is not one exact version, such as "0.35.0"') from None
 
 
 def _requirement(text: str) -> str:
     try:
         requirement = Requirement(text)
     except InvalidRequirement:
-        raise ValueError(f'{text!r} is not a requirement, such as "transformers==5.25.1"') from None
+        raise ValueError(f'{quoted(text)} is not a requirement, such as "transformers==5.25.1"') from None
     if requirement.url:
         raise ValueError(f"{requirement.name} names a URL; give it a [sources.{requirement.name}] table")
     return str(requirement)
 
 
+def _text(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("holds a NUL character; take it out")
+    return text
+
+
 def _inside(text: str) -> str:
     path = PurePosixPath(text)
     if path.is_absolute() or ".." in path.parts:
-        raise ValueError(f"{text!r} is not a folder inside the source")
+        raise ValueError(f"{quoted(text)} is not a folder inside the source")
     return text
 
 
 def _location(text: str) -> str:
-    url = urlsplit(text)
-    if url.password or (url.username and url.scheme in ("http", "https")):
+    if "://" not in text:
+        return text
+    try:
+        url = urlsplit(text)
+        # A password with a slash in it ends the host early, and what is left is no port.
+        _ = url.port
+    except ValueError:
+        raise ValueError("is no valid URL, or holds credentials, which a stack must not") from None
+    if url.password or (url.username and "ssh" not in url.scheme):
         raise ValueError("holds credentials; use git's credential store, or a local copy of the archive")
     return text
 
 
+def _repository(text: str) -> str:
+    # git passes the URL to its helpers as an argument, which every user of the machine can read.
+    if "://" in text and urlsplit(text).query:
+        raise ValueError("has a query, which may hold credentials; use git's credential store")
+    return text
+
+
 Lower = BeforeValidator(_lower)
-Text = Annotated[str, _like(r"[^\x00]*", "text")]
+Text = Annotated[str, AfterValidator(_text)]
 Name = Annotated[str, _like(r"[A-Za-z0-9]([\w.-]*[A-Za-z0-9])?", "a package name")]
 AptName = Annotated[str, Lower, _like(r"[a-z0-9][a-z0-9+.:=~-]+", "the name of an apt package")]
 ExactVersion = Annotated[str, AfterValidator(_version)]
@@ -70,7 +98,9 @@ Subfolder = Annotated[Text, AfterValidator(_inside)]
 Variables = dict[Annotated[str, _like(r"[A-Za-z_][A-Za-z0-9_]*", "the name of a variable")], Text]
 Sha256 = Annotated[str, Lower, _like(r"[0-9a-f]{64}", "a sha256 of 64 hex digits")]
 Commit = Annotated[
-    str, Lower, _like(r"[0-9a-f]{40}", "a commit of 40 hex digits (a tag or a branch can move)")
+    str,
+    Lower,
+    _like(r"[0-9a-f]{40}|[0-9a-f]{64}", "a commit of 40 hex digits, or 64 (a tag or a branch can move)"),
 ]
 Machine = Annotated[Literal["aarch64", "x86_64"], BeforeValidator(_machine)]
 PythonVersion = Annotated[str, _like(r"3\.(1[1-9]|[2-9]\d)", 'a Python from 3.11 on, such as "3.12"')]
@@ -78,7 +108,7 @@ Verdict = Literal["applies", "applied", "not-needed", "not-applicable"]
 
 
 class Table(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
 
 class Source(Table):
@@ -87,7 +117,7 @@ class Source(Table):
     version: ExactVersion | None = None
     archive: Location | None = None
     sha256: Sha256 | None = None
-    git: Location | None = None
+    git: Annotated[Location, AfterValidator(_repository)] | None = None
     commit: Commit | None = None
     distribution: Name | None = None  # its name on the index, where that is not the table's
     based_on: ExactVersion | None = None  # the release whose dependencies a fork has
@@ -116,7 +146,12 @@ class Source(Table):
 
     @property
     def is_tree(self) -> bool:
-        return bool(self.git or (self.archive and not urlsplit(self.archive).path.endswith(".whl")))
+        return bool(self.git or (self.archive and not self._archive_path.endswith(".whl")))
+
+    @property
+    def _archive_path(self) -> str:
+        location = str(self.archive)
+        return urlsplit(location).path if "://" in location else location
 
 
 class PatchEntry(Table):

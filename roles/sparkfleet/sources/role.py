@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from sparkfleet.release import repair
+from sparkfleet.release.agent import Node
 from sparkfleet.release.build import Build
 from sparkfleet.release.build_recipe import Recipe
 from sparkfleet.release.build_supply import Supply
@@ -10,6 +12,7 @@ from sparkfleet.release.patched import Patched, PlannedPatch
 from sparkfleet.release.plan import Change, Cluster, Item, Note, Run, role
 from sparkfleet.release.values import StagedRelease
 from sparkfleet_runtime.errors import InputError
+from sparkfleet_runtime.node import releases
 
 
 @role("Release")
@@ -24,12 +27,13 @@ def release(run: Run) -> Iterator[Item]:
     supply = Supply()
     builds = [Build(r, [n for c in clusters for n in c.nodes], supply) for r, _, clusters in alike.values()]
     for build, (recipe, patched, clusters) in zip(builds, alike.values(), strict=True):
+        yield from _repairs(run, build)
         yield from build.problems()
         yield from _building(run, build, patched.patches)
-        yield from _repairs(build)
         yield from _kept_warnings(build)
         for cluster in clusters:
-            yield StagedRelease(cluster, recipe.id, repaired=any(n in build.drifted for n in cluster.nodes))
+            repaired = any(_is_repaired(build, node) for node in cluster.nodes)
+            yield StagedRelease(cluster, recipe.id, repaired=repaired)
 
 
 def _patched(run: Run, cluster: Cluster) -> Patched:
@@ -59,11 +63,25 @@ def _build(run: Run, build: Build) -> None:
         run.warn(f"{node.name}: {warning}")
 
 
-def _repairs(build: Build) -> Iterator[Change]:
-    for node in build.drifted:
-        files = ", ".join(build.surveys[node]["state"]["drift"])
-        summary = f"restore what was edited in release {build.recipe.id}: {files}"
-        yield Change([node], summary, partial(build.repair, node))
+def _repairs(run: Run, build: Build) -> Iterator[Item]:
+    """Adds the nodes that no peer can help to those that build."""
+    id = build.recipe.id
+    for node, survey in build.surveys.items():
+        if survey["state"]["stale"] and not run.dry:
+            # This changes no release, and spares later runs from reading the files again.
+            node.call(releases.restamp, id)
+        if not (drift := survey["state"]["drift"]):
+            continue
+        if change := repair.from_peers(node, id, drift, list(build.surveys)):
+            yield change
+        else:
+            build.lacking.append(node)
+            yield Note(f"No node has a good copy of {repair.named(drift)}, so release {id} is built again")
+
+
+def _is_repaired(build: Build, node: Node) -> bool:
+    survey = build.surveys[node]
+    return bool(survey["state"]["drift"]) or (survey["occupied"] and node in build.lacking)
 
 
 def _kept_warnings(build: Build) -> Iterator[Note]:

@@ -7,8 +7,11 @@ from dataclasses import dataclass, field
 from sparkfleet.release.agent import Node, each
 from sparkfleet.release.observed import Observed
 from sparkfleet.release.plan import Change, Cluster, Problem, Run
+from sparkfleet.release.repair import named
 from sparkfleet.release.steps import names, problem_lines
 from sparkfleet.release.values import Cell, StagedArtifact, StagedRelease
+from sparkfleet.site import secrets
+from sparkfleet.site.wording import some
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import releases, transfer
 from sparkfleet_runtime.node.serving import api, rank
@@ -59,6 +62,7 @@ class ClusterStatus:
     endpoint: Endpoint
     problems: list[str]
     drift: list[str]  # what serve.py would do
+    drift_checked: bool  # which it is not without the vault
 
     @property
     def ok(self) -> bool:
@@ -81,6 +85,7 @@ def examine(run: Run, cluster: Cluster) -> ClusterStatus:
         endpoint=_endpoint(cluster, seen),
         problems=[*cluster.unreachable.values(), *problem_lines(own)],
         drift=list(_drift(run, cluster)),
+        drift_checked=all(other.is_whole for other in run.clusters),
     )
 
 
@@ -102,7 +107,7 @@ def _release(row: NodeStatus, node: Node, id: str, wanted: StagedRelease | None)
     row.set("release", id, ok=found["complete"] and (not wanted or wanted.id == id))
     applied = sum(patch["verdict"] == "applies" for patch in found["patches"])
     if found["drift"]:
-        row.set("patches", f"{len(found['drift'])} edited", False, f"edited: {', '.join(found['drift'])}")
+        row.set("patches", f"{len(found['drift'])} edited", False, f"edited: {named(found['drift'])}")
     elif found["complete"]:
         row.set("patches", f"{applied} applied")
 
@@ -110,7 +115,7 @@ def _release(row: NodeStatus, node: Node, id: str, wanted: StagedRelease | None)
 def _artifact(row: NodeStatus, node: Node, id: str, wanted: StagedArtifact | None) -> None:
     found = node.call(transfer.inspect, id)
     ok = found["complete"] and not found["drifted"] and (not wanted or wanted.identify() == id)
-    row.set("artifact", id, ok, f"changed: {', '.join(found['drifted'][:5])}" if found["drifted"] else "")
+    row.set("artifact", id, ok, f"changed: {some(found['drifted'])}" if found["drifted"] else "")
 
 
 def _rank(row: NodeStatus, seen: Observed, node: Node) -> None:
@@ -125,7 +130,7 @@ def _rank(row: NodeStatus, seen: Observed, node: Node) -> None:
     number = node.rank if own.rank is None else own.rank
     row.set("rank", f"{number} {doing}", ok=doing in ("serving", "running"), detail=own.trouble or "")
     if doing == "failed":
-        row.log = node.call(rank.log)
+        row.log = [secrets.masked(line) for line in node.call(rank.log)]
 
 
 def _mark_odd_ones(rows: list[NodeStatus]) -> None:

@@ -1,5 +1,4 @@
 import json
-import sys
 from collections.abc import Iterable
 from dataclasses import asdict
 
@@ -8,21 +7,32 @@ import click
 from sparkfleet.release import console
 from sparkfleet.release.agent import each
 from sparkfleet.release.plan import Item, Run, role
+from sparkfleet.site import secrets
+from sparkfleet.site.options import pyinfra_options
 from sparkfleet.status.findings import examine
 from sparkfleet.status.table import render
 
 FORMAT = 1
 
 
-@role("Status")
+@role("Status", needs_settings=False)
 def report(run: Run) -> Iterable[Item]:
     """Ends the run. Goes after the roles of serve.py: whatever they would change is drift."""
     clusters = each(run.clusters, lambda cluster: examine(run, cluster))
     ok = all(cluster.ok for cluster in clusters)
-    if "--json" in sys.argv:
+    if pyinfra_options().get("json_output"):
         found = {"format": FORMAT, "ok": ok, "clusters": [{"ok": c.ok, **asdict(c)} for c in clusters]}
-        click.echo(console.masked(json.dumps(found, ensure_ascii=False)))
+        click.echo(json.dumps(_masked(found), ensure_ascii=False))
     else:
         console.say("\n".join(["", *render(clusters), ""]))
     run.exit_status = 0 if ok else 1
     return ()
+
+
+def _masked(value: object) -> object:
+    """Text by text, since masking the JSON itself could break it."""
+    if isinstance(value, dict):
+        return {key: _masked(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_masked(item) for item in value]
+    return secrets.masked(value) if isinstance(value, str) else value

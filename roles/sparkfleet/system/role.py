@@ -4,7 +4,7 @@ from functools import partial
 
 from sparkfleet.release.agent import each
 from sparkfleet.release.bundle import bundle
-from sparkfleet.release.plan import Change, Item, Run, role
+from sparkfleet.release.plan import Change, Item, Problem, Run, role
 from sparkfleet_runtime.node import apt
 from sparkfleet_runtime.node import base as node_base
 from sparkfleet_runtime.node.layout import USER
@@ -18,10 +18,12 @@ def base(run: Run) -> Iterator[Item]:
     surveys = each(wanted, lambda node: node.call(node_base.survey, wanted[node]))
     digest = hashlib.sha256(bundle()).hexdigest()
     for node, survey in zip(wanted, surveys, strict=True):
+        for fault in survey["faults"]:
+            yield Problem(node, None, fault)
         if packages := survey["missing_packages"]:
             yield Change([node], f"install {', '.join(packages)}", partial(node.call, apt.install, packages))
         if not survey["prepared"]:
-            summary = f"add the user {USER} and its folders in {node.layout.root}"
+            summary = f"set up the user {USER} and its folders in {node.layout.root}"
             yield Change([node], summary, partial(node.call, node_base.prepare))
         if survey["agent"] != digest:
             install = partial(node.call, node_base.install_agent, bundle())

@@ -1,4 +1,4 @@
-"""What kind of model a set of files is, and which of them serving needs. They may still be on the Hub."""
+"""What kind of model a set of files is. They may still be on the Hub."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from sparkfleet_runtime.artifact import glm
@@ -15,7 +15,7 @@ from sparkfleet_runtime.artifact.config import CONFIG, QUANTIZATION_CONFIG, Conf
 from sparkfleet_runtime.artifact.files import AGAIN, JSON_LIMIT, MIB, ArtifactError, inside, read_object, show
 from sparkfleet_runtime.artifact.index import INDEX, INDEX_LIMIT, PACKED
 from sparkfleet_runtime.artifact.listings import BITMAP
-from sparkfleet_runtime.artifact.manifest import MANIFESTS
+from sparkfleet_runtime.artifact.manifest import MANIFESTS, listed_files
 from sparkfleet_runtime.artifact.shard import read_header
 
 _SINGLE = "model.safetensors"
@@ -23,12 +23,6 @@ _CONFIG_LIMIT = 16 * MIB
 _CONFIG_DEPTH = 32
 _EXL3_FILES = (BITMAP, *MANIFESTS, "layers/layer-*-part-*", "layer-*-part-*", "retained/retained-*")
 _EXPERT_LAYER = re.compile(r"\.layers\.([0-9]{1,6})\.mlp\.experts\.")
-# Weights, with their indexes and side files, for other programs than vLLM.
-_WEIGHTS = re.compile(
-    r".*\.(safetensors|bin|pt|pth|ckpt|h5|keras|msgpack|npz|onnx|onnx[._]data|ot|pb|tflite|gguf|ggml|nemo)"
-    r"(\.index\.json)?",
-    re.IGNORECASE,
-)
 
 
 class Contents(ABC):
@@ -83,12 +77,11 @@ class Contents(ABC):
             return True
         return bool(names) and glm.is_glm(self.config) and not self._has_routed_experts(names)
 
-    def needed(self, paths: Iterable[str]) -> list[str]:
-        """An EXL3 artifact is copied whole. A plain model goes without its copies in other formats."""
-        if self.is_exl3:
-            return list(paths)
-        weights = {*self.shards, INDEX}
-        return [path for path in paths if path in weights or _accompanies(path)]
+    @cached_property
+    def listed(self) -> set[str]:
+        """The files that the publisher's manifest vouches for."""
+        manifests = [name for name in MANIFESTS if name in self.files]
+        return listed_files(self.read(manifests[0])) if manifests else set()
 
     def _declares_exl3(self) -> bool:
         sections = [
@@ -128,13 +121,6 @@ def _names_exl3(quantization: object) -> bool:
     if not isinstance(quantization, dict):
         return False
     return any("exl3" in str(quantization.get(key)).lower() for key in ("quant_method", "format"))
-
-
-def _accompanies(path: str) -> bool:
-    """Folders hold exports for other programs, but also templates and a model's own code."""
-    if "/" in path:
-        return PurePosixPath(path).suffix in (".py", ".jinja")
-    return not _WEIGHTS.fullmatch(path)
 
 
 def _refuse_deep_nesting(config: dict[str, Any]) -> None:

@@ -3,11 +3,13 @@
 import codecs
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from sparkfleet_runtime.artifact import downloads, own
 from sparkfleet_runtime.artifact.config import CONFIG
+from sparkfleet_runtime.artifact.contents import Contents, FolderContents
 from sparkfleet_runtime.artifact.files import (
     AGAIN,
     ArtifactError,
@@ -21,6 +23,10 @@ from sparkfleet_runtime.artifact.index import INDEX, Index
 from sparkfleet_runtime.artifact.manifest import Claim, Published
 
 NO_TOKENIZER = "There is no tokenizer. To serve, add the model's or give vLLM --tokenizer."
+NO_CHAT_TEMPLATE = (
+    "There is no chat template, so chat requests will fail and only /v1/completions works. "
+    "Unless this is a base model, download its chat_template.jinja or give vLLM --chat-template."
+)
 MARKED = (
     "starts with a byte order mark, which transformers cannot read. To serve, save it as UTF-8 without one."
 )
@@ -51,6 +57,39 @@ def check_claims(root: Path, claims: dict[str, Claim], deep: bool, problems: lis
             problems.append(problem)
 
 
+def check_downloads(
+    contents: FolderContents, paths: Collection[str], problems: list[str], warnings: list[str]
+) -> int:
+    """Hashes the model's files for which a download left a hash. Returns how many those are."""
+    root = contents.root
+    known = [path for path in paths if downloads.download_of(root, path) and os.path.isfile(root / path)]
+    known = own.of_repository(contents, known)
+
+    def compare(path: str) -> None:
+        with collecting(problems), opened(root, path) as (file, _):
+            downloads.compare(root, path, hashlib.file_digest(file, "sha256").hexdigest(), problems, warnings)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(compare, known))
+    return len(known)
+
+
+def check_unfinished(
+    contents: FolderContents, paths: Collection[str], problems: list[str], warnings: list[str]
+) -> None:
+    """Some downloaders give a file its full size first, so that it looks whole."""
+    others = downloads.leftovers(contents.root)
+    for working, path in downloads.unfinished(paths).items():
+        if own.is_loaded(contents, path):
+            problems.append(
+                f"{path}: its download did not finish, as {working} shows. "
+                "Let it finish. If it has, delete that file."
+            )
+        else:
+            others.append(working)
+    warnings.extend(f"{working}: an unfinished download, so a file may be missing." for working in others)
+
+
 def check_coverage(published: Published, index: Index, problems: list[str]) -> None:
     """The manifest and the index must describe the same model."""
     if published.tensor_count not in (None, index.tensor_count):
@@ -70,6 +109,12 @@ def has_tokenizer(files: Iterable[str]) -> bool:
     return any(path.endswith(_VOCABULARIES) and "/" not in path for path in files)
 
 
+def has_chat_template(contents: Contents) -> bool:
+    if CHAT_TEMPLATE in contents.files or "chat_template.json" in contents.files:
+        return True
+    return bool(contents.optional(TOKENIZER_CONFIG).get("chat_template"))
+
+
 def check_serving_files(root: Path, problems: list[str], warnings: list[str]) -> None:
     if not exists(root, CONFIG):
         problems.append(f"{CONFIG}: the file is missing. {AGAIN}")
@@ -78,6 +123,10 @@ def check_serving_files(root: Path, problems: list[str], warnings: list[str]) ->
             problems.append(f"{_TOKENIZER}: the file is missing. {AGAIN}")
         else:
             warnings.append(NO_TOKENIZER)
+    else:
+        with collecting(problems):
+            if not has_chat_template(FolderContents(root)):
+                warnings.append(NO_CHAT_TEMPLATE)
     for name in (CONFIG, *_SERVING_JSON, CHAT_TEMPLATE):
         if not exists(root, name):
             continue

@@ -66,6 +66,18 @@ def publisher_hashes(root: str | os.PathLike[str]) -> dict[str, tuple[int, str]]
     }
 
 
+def listed_files(manifest: dict[str, Any]) -> set[str]:
+    """Passes over what is malformed, which the check reports."""
+    found = set()
+    for key, (name_field, folder) in _ROWS.items():
+        rows = manifest.get(key)
+        for row in rows if isinstance(rows, list) else ():
+            name = row.get(name_field) if isinstance(row, dict) else None
+            if isinstance(name, str):
+                found.add(os.path.normpath(name if "/" in name else folder + name))
+    return found
+
+
 def size_on_disk(path: Path) -> int:
     return os.path.getsize(path) if os.path.isfile(path) else 0
 

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 from sparkfleet_runtime.artifact import glm
@@ -19,8 +18,10 @@ from sparkfleet_runtime.artifact.index import INDEX, Index
 from sparkfleet_runtime.artifact.integrity import (
     check_claims,
     check_coverage,
+    check_downloads,
     check_index_encoding,
     check_serving_files,
+    check_unfinished,
 )
 from sparkfleet_runtime.artifact.layer import LayerReader
 from sparkfleet_runtime.artifact.listings import state_problem
@@ -29,6 +30,7 @@ from sparkfleet_runtime.artifact.mtp import MtpExperts, read_mtp
 from sparkfleet_runtime.artifact.packed import RankExperts
 from sparkfleet_runtime.artifact.plain import check_weights
 from sparkfleet_runtime.artifact.retained import read_retained
+from sparkfleet_runtime.artifact.walk import walk
 
 _PROBLEMS_PER_LAYER = 100  # one wrong size in the config faults every expert on every rank
 _LAYER = re.compile(rf"{re.escape(glm.LAYERS)}([0-9]{{1,6}})\.")
@@ -57,9 +59,15 @@ class Report:
 def check(root: str | os.PathLike[str], deep: bool = False) -> Report:
     """Reads metadata and headers; `deep` also hashes. Raises only if `root` is no folder."""
     folder = require_folder(root)
-    report, index = Report(size=_size(folder)), None
+    report, index, downloaded = Report(), None, 0
     try:
         contents = FolderContents(folder)
+        paths = walk(folder, lambda: contents.shards).files
+        report.size = sum(size_on_disk(folder / path) for path in paths)
+        with collecting(report.problems):
+            check_unfinished(contents, paths, report.problems, report.warnings)
+            if deep:
+                downloaded = check_downloads(contents, paths, report.problems, report.warnings)
         # Without a config it can only be a folder of EXL3 experts.
         report.exl3 = CONFIG not in contents.files or contents.is_exl3
         if report.exl3:
@@ -75,8 +83,10 @@ def check(root: str | os.PathLike[str], deep: bool = False) -> Report:
     check_claims(folder, published.claims, deep, report.problems)
     if index:
         check_coverage(published, index, report.problems)
-    if deep and not published.claims:
-        report.warnings.append("Nothing was hashed: no manifest or sidecar gives hashes to compare with.")
+    if deep and not published.claims and not downloaded:
+        report.warnings.append(
+            "Nothing was hashed: no manifest, sidecar or download gives hashes to compare with."
+        )
     report.problems = list(dict.fromkeys(report.problems))
     return report
 
@@ -150,16 +160,3 @@ def _tiers(experts: RankExperts) -> dict[str, int]:
         str(ks[0]) if len(set(ks)) == 1 else "/".join(map(str, ks)): count
         for ks, count in sorted(counts.items())
     }
-
-
-def _size(root: Path) -> int:
-    """Without hidden files: version control, download state and our own marks."""
-    size, seen = 0, set()
-    for folder, subfolders, names in os.walk(root, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:
-            subfolders.clear()
-            continue
-        seen.add(real)
-        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        size += sum(size_on_disk(Path(folder, name)) for name in names if not name.startswith("."))
-    return size

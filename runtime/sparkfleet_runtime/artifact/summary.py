@@ -13,7 +13,7 @@ from sparkfleet_runtime.artifact.config import (
 from sparkfleet_runtime.artifact.contents import Contents
 from sparkfleet_runtime.artifact.files import AGAIN, ArtifactError
 from sparkfleet_runtime.artifact.index import INDEX, is_retained
-from sparkfleet_runtime.artifact.integrity import CHAT_TEMPLATE, TOKENIZER_CONFIG, has_tokenizer
+from sparkfleet_runtime.artifact.integrity import TOKENIZER_CONFIG, has_chat_template, has_tokenizer
 from sparkfleet_runtime.artifact.mtp import MtpExperts, mtp_by_names
 from sparkfleet_runtime.artifact.plain import require_shards
 from sparkfleet_runtime.artifact.report import Report
@@ -46,12 +46,6 @@ def summarize(contents: Contents, report: Report) -> Summary:
         own_tokenizer_class=str(tokenizer.get("tokenizer_class")) if brings_code else None,
         chat_template=has_chat_template(contents),
     )
-
-
-def has_chat_template(contents: Contents) -> bool:
-    if CHAT_TEMPLATE in contents.files or "chat_template.json" in contents.files:
-        return True
-    return bool(contents.optional(TOKENIZER_CONFIG).get("chat_template"))
 
 
 def foresee(contents: Contents, sizes: Mapping[str, int]) -> Summary:

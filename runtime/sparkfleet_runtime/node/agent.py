@@ -48,6 +48,7 @@ class _Agent:
 
 def serve() -> NoReturn:
     os.umask(0o022)
+    os.environ.update(process.LOCALE)
     with suppress(PermissionError):  # a session leader has its own group already
         os.setpgid(0, 0)
     for number in (signal.SIGTERM, signal.SIGHUP):

@@ -42,7 +42,8 @@ def missing(packages: Sequence[str]) -> list[str]:
 
 
 def install(layout: Layout, packages: Sequence[str]) -> None:
-    patiently("dpkg", "--configure", "--pending")  # what a power cut left half done
+    # This finishes what a power cut left half done. Files under /etc that somebody edited stay as they are.
+    patiently("dpkg", "--configure", "--pending", "--force-confold")
     # One stale third-party source fails the update, and must not stop an install that can go ahead.
     patiently("apt-get", "update", check=False)
     options = ["--yes", "--no-install-recommends", "--no-remove", "-oDpkg::Options::=--force-confold"]

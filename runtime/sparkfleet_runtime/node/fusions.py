@@ -8,12 +8,13 @@ from typing import Any, TypedDict
 
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import apt, files
-from sparkfleet_runtime.node.layout import MARK, USER, Layout
+from sparkfleet_runtime.node.builds import folders
+from sparkfleet_runtime.node.builds.contents import FUSIONS_HOOK
+from sparkfleet_runtime.node.layout import USER, Layout
 from sparkfleet_runtime.node.process import progress, run, tail
 
 FORMAT = 1
 GROUP = "fusions"
-_HOOK = "sparkfleet-fusions.pth"
 HOOK_LINE = "import sparkfleet_runtime.fusions.automatic as fusions; fusions.install()\n"
 _VERIFY_SECONDS = 900  # with the kernels' first compilation
 
@@ -116,19 +117,18 @@ def _make_current(layout: Layout, venv: Path) -> None:
     draft.unlink(missing_ok=True)
     draft.symlink_to(venv.relative_to(current.parent))
     draft.replace(current)
-    for folder in list(current.parent.glob("*/")):
-        if folder.name not in (current.name, venv.parent.name, before.parent.name) and folder.is_dir():
-            (folder / MARK).unlink(missing_ok=True)
-            shutil.rmtree(folder)
-            (layout.logs / f"build-{GROUP}-{folder.name}.log").unlink(missing_ok=True)
+    for folder in folders.ours(layout, GROUP):
+        is_recent = folder.name in (venv.parent.name, before.parent.name)
+        if not is_recent and not folders.is_in_use(folder):
+            folders.remove(layout, folder)
 
 
 def _last_outcome(layout: Layout) -> Outcome | None:
     """A record that cannot be read costs one more attempt, and no more."""
     try:
         found = json.loads(files.read(_record(layout)) or "")
-        if found["format"] != FORMAT:
-            return None
+        if found["format"] > FORMAT:
+            raise SparkfleetError(f"{_record(layout)} has format {found['format']}. Upgrade sparkfleet.")
         return Outcome(
             inputs=found["inputs"],
             state=found["state"],
@@ -148,4 +148,4 @@ def _record(layout: Layout) -> Path:
 
 
 def _hooks(venv: Path) -> list[Path]:
-    return [site / _HOOK for site in venv.glob("lib/python*/site-packages")]
+    return [site / FUSIONS_HOOK for site in venv.glob("lib/python*/site-packages")]

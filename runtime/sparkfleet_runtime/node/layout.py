@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 USER = "sparkfleet"
+BUILDER = "sparkfleet-build"  # compiles forks, whose build scripts are other people's code
 MARK = ".sparkfleet-complete"
 RUN = Path("/run/sparkfleet")  # what must not outlive a boot
 
@@ -22,6 +23,10 @@ class Layout:
     def cache(self) -> Path:
         """The service user's home, and the only folder that it may write."""
         return self.root / "cache"
+
+    @property
+    def package_cache(self) -> Path:
+        return self.root / "builds/uv-cache"
 
     @property
     def logs(self) -> Path:

@@ -21,7 +21,8 @@ def acquire(layout: Layout, holder: str) -> None:
     if _held:
         return
     RUN.mkdir(exist_ok=True)
-    handle = os.open(_PATH, os.O_RDWR | os.O_CREAT, 0o644)
+    # Whoever can open the file can hold the lock.
+    handle = os.open(_PATH, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     # The short wait covers a run that has just ended, whose agent is still leaving.
     for _ in range(20):
         with suppress(BlockingIOError):

@@ -13,6 +13,8 @@ from sparkfleet_runtime.errors import SparkfleetError
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 MISSING, TIMED_OUT = 127, 124
+# Every node has this one, unlike the login's. We read what programs print, so none may translate it.
+LOCALE = {"LC_ALL": "C.UTF-8", "LANGUAGE": ""}
 
 listeners: list[Callable[[str], None]] = []
 
@@ -34,7 +36,7 @@ def run(
 ) -> subprocess.CompletedProcess[str]:
     """`survive` lets the program finish when the controller goes away, as dpkg must."""
     words = [str(word) for word in argv]
-    variables = {**os.environ, "PATH": SYSTEM_PATH, "LC_ALL": "C", **(env or {})}
+    variables = {**os.environ, "PATH": SYSTEM_PATH, **LOCALE, **(env or {})}
     # Files rather than pipes: a hung nvidia-smi cannot be killed, and a survivor must not get SIGPIPE.
     with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         stdin.write((input or "").encode())

@@ -11,6 +11,13 @@ from sparkfleet_runtime.node.layout import USER, Layout
 FORMAT = 1
 
 
+class RankSettings(TypedDict):
+    """The parts of a launch that a host may set for itself."""
+
+    cuda_home: str
+    rdma: bool
+
+
 class Launch(TypedDict):
     """All that ranks start from, so that a change to any of it needs a restart."""
 
@@ -20,7 +27,7 @@ class Launch(TypedDict):
     cuda_home: str
     addresses: list[str]  # by rank; a node's rank is that of the address it has
     ring: bool
-    rdma: bool  # whether a rank may not start without it
+    rdma: bool  # whether every rank must have it
     nccl: str | None  # the operator's own library
     served_name: str
     api_host: str
@@ -30,9 +37,10 @@ class Launch(TypedDict):
     backend: str
     args: list[str]
     env: dict[str, str]
-    # These two are absent where there is none, as in every launch that an older sparkfleet recorded.
+    # These are absent where there is none, as in every launch that an older sparkfleet recorded.
     speedups: NotRequired[list[str]]  # that `args` holds
     drafter: NotRequired[str]  # the artifact of another model that drafts
+    by_rank: NotRequired[list[RankSettings]]  # where hosts differ
 
 
 Answer = list[dict[str, float]]  # for each greedy step, the likeliest tokens and their logprobs
@@ -50,7 +58,8 @@ class Policy(TypedDict):
     hang_timeout: float
     max_restarts: int
     peers: list[str]  # the addresses that the nodes may reach each other from
-    firewall: bool
+    firewall: bool  # whether any node has one
+    unwalled: NotRequired[list[str]]  # the addresses of the nodes that then go without
 
 
 class State(TypedDict):
@@ -61,6 +70,8 @@ class State(TypedDict):
     previous: Deployment | None
     trial: Deployment | None  # started, and not yet proved
     policy: Policy | None
+    # For each rollback, what set the launch that it left apart.
+    abandoned: NotRequired[list[dict[str, object]]]
 
 
 def empty() -> State:
@@ -102,6 +113,15 @@ def artifacts(launch: Launch) -> list[str]:
     if "drafter" in launch:
         return [launch["artifact"], launch["drafter"]]
     return [launch["artifact"]]
+
+
+def for_rank(launch: Launch, rank: int) -> Launch:
+    """The launch with one host's own settings."""
+    own = launch.copy()
+    if "by_rank" in launch:
+        own["cuda_home"] = launch["by_rank"][rank]["cuda_home"]
+        own["rdma"] = launch["by_rank"][rank]["rdma"]
+    return own
 
 
 def active(state: State) -> Deployment | None:

@@ -10,28 +10,43 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sparkfleet.site.mistakes import Mistakes
+from sparkfleet.site import secrets
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 
 GROUP = "sparks"
 CPU_SECONDS = 10
+CLOSED_VAULT = (
+    "the vault cannot be opened. "
+    "Name a file with the right password in ANSIBLE_VAULT_PASSWORD_FILE, or set ANSIBLE_ASK_VAULT_PASS=1"
+)
 
 
 @dataclass(frozen=True, repr=False)
 class AnsibleHost:
     name: str
     groups: list[str]
+    connection: str
     variables: dict[str, Any]  # Only `sparkfleet_*` have values; the other names are here to find slips.
     ssh: dict[str, Any]  # The options of Ansible's ssh connection.
     become_password: str | None
+    unread: dict[str, str]  # Why a variable has no value, by its name.
+    secrets: list[str]  # What its settings have from the vault.
 
 
-def read_hosts(sources: Sequence[str], mistakes: Mistakes) -> list[AnsibleHost]:
-    """The hosts of the group `sparks`, in order. Raises `InputError` if some value could not be read."""
+@dataclass(frozen=True, repr=False)
+class AnsibleInventory:
+    hosts: list[AnsibleHost]  # Those of the group `sparks`, in order.
+    slips: list[str]  # Mistakes that Ansible passes over.
+    closed: list[str]  # A message for each file of variables that could not be decrypted.
+    password_mistake: str | None  # Why the vault's password could not be had.
+
+
+def read_inventory(sources: Sequence[str]) -> AnsibleInventory:
     command = [sys.executable, "-P", "-m", f"{__name__}.dump", *sources]
     env = dict(os.environ)
-    if locale.getencoding().lower() != "utf-8":
-        env["LC_ALL"] = "C.UTF-8"  # Ansible starts in no other encoding.
+    if sys.platform == "linux" or locale.getencoding().lower() != "utf-8":
+        # Ansible starts only in UTF-8, and not in a locale that SSH has forwarded and this machine lacks.
+        env["LC_ALL"] = "C.UTF-8"
     done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode == -signal.SIGPROF:
         raise InputError(
@@ -42,8 +57,9 @@ def read_hosts(sources: Sequence[str], mistakes: Mistakes) -> list[AnsibleHost]:
         reason = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
         raise SparkfleetError(f"ansible-core could not read the inventory: {''.join(reason)}")
     answer = json.loads(done.stdout)
-    for message, *hosts in answer["mistakes"]:
-        mistakes.add(message, *hosts)
-    if answer["hosts"] is None:
-        mistakes.raise_any()
-    return [AnsibleHost(**host) for host in answer["hosts"]]
+    if "error" in answer:
+        raise InputError(answer["error"])
+    hosts = [AnsibleHost(**host) for host in answer.pop("hosts")]
+    for host in hosts:
+        secrets.hide(*host.secrets)
+    return AnsibleInventory(hosts, **answer)

@@ -34,5 +34,9 @@ class BuildSettings(Section):
     build_job_gib: Annotated[Number, PER_HOST] = 6
     """GiB of free memory that each parallel compile job needs."""
 
+    release_retry: bool = False
+    """For one run, with `--data`: lets `serve.py`, `upgrade.py` or `rollback.py` return to what a rollback
+    left."""
+
     cuda_home: Annotated[NodePath, PER_HOST] = Path("/usr/local/cuda")
     """The CUDA toolkit on the nodes."""

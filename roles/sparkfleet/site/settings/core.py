@@ -5,8 +5,8 @@ from pydantic import AfterValidator
 
 from sparkfleet.site.settings.fields import (
     PER_HOST,
+    CheckNames,
     Count,
-    Names,
     NodePath,
     Section,
     Text,
@@ -39,7 +39,7 @@ class CoreSettings(Section):
     stack: Text = "gb10"
     """A name in `inventories/stacks` (else among the bundled stacks), or the path of a stack file."""
 
-    skip_checks: Annotated[Names, PER_HOST] = ()
+    skip_checks: Annotated[CheckNames, PER_HOST] = ()
     """Checks whose failure does not stop a deploy. A failed check prints its name."""
 
     keep: Count = 2

@@ -6,13 +6,14 @@ shown after the setting's name. An `AfterValidator` sees one field; a rule about
 """
 
 import re
-import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+
+from sparkfleet.site.check_names import known_check
 
 PER_HOST = "per host"
 
@@ -59,12 +60,19 @@ def _no_control_characters(text: str) -> str:
 
 
 def _strip(value: object) -> object:
-    return value.strip() if isinstance(value, str) else value
+    return _from_file(value).strip() if isinstance(value, str) else value
+
+
+def _from_file(text: str) -> str:
+    """A value from the vault or from a file brings that file's BOM and its last line's end."""
+    return text.removeprefix("\ufeff").rstrip("\r\n")
 
 
 def _secret(value: SecretStr) -> SecretStr:
-    # A vaulted value or a file's content usually ends in a newline.
-    return SecretStr(_no_control_characters(value.get_secret_value().strip()))
+    text = _no_control_characters(_from_file(value.get_secret_value()).strip())
+    if "://" not in text and not text.isascii():
+        raise ValueError("holds a character that is not ASCII, which an HTTP header cannot carry. Retype it")
+    return SecretStr(text)
 
 
 def _not_a_flag(value: object) -> object:
@@ -75,14 +83,9 @@ def _not_a_flag(value: object) -> object:
 
 def _word(value: object) -> object:
     """Whole numbers only: YAML has already turned 1.10 into 1.1, and `on` into true."""
-    return str(value) if type(value) is int else value
-
-
-def _split(value: object) -> object:
-    try:
-        return shlex.split(value) if isinstance(value, str) else value
-    except ValueError:
-        raise ValueError("has a quote that is not closed") from None
+    if type(value) is int:
+        return str(value)
+    return _from_file(value) if isinstance(value, str) else value
 
 
 def _names(value: object) -> object:
@@ -99,8 +102,8 @@ def _node_path(path: Path) -> Path:
 Text = Annotated[str, BeforeValidator(_strip), AfterValidator(_no_control_characters)]
 Secret = Annotated[SecretStr, AfterValidator(_secret)]
 Word = Annotated[str, BeforeValidator(_word), AfterValidator(_no_control_characters)]
-Words = Annotated[tuple[Word, ...], BeforeValidator(_split)]
-Names = Annotated[tuple[Annotated[Text, BeforeValidator(lower)], ...], BeforeValidator(_names)]
+_CheckName = Annotated[Text, BeforeValidator(lower), AfterValidator(known_check)]
+CheckNames = Annotated[tuple[_CheckName, ...], BeforeValidator(_names)]
 Variables = dict[Annotated[str, like(r"[A-Za-z_][A-Za-z0-9_]*", "the name of a variable")], Word]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)]
 Number = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]

@@ -6,12 +6,18 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator
 
 from sparkfleet.site.settings.fields import PER_HOST, Section, Text, like, lower
+from sparkfleet_runtime.node import masking
 
 
 def _wheel(text: str) -> str:
-    url = urlsplit(text)
-    if url.username:
+    # urlsplit misses a password that holds a slash.
+    if masking.has_login(text):
         raise ValueError("holds credentials. Download the wheel, and name that file")
+    try:
+        url = urlsplit(text)
+        _ = url.port  # Reading it checks it.
+    except ValueError:
+        raise ValueError("is no valid URL. Check its host and its port") from None
     if not url.path.endswith(".whl"):
         raise ValueError("expected the path or the URL of a .whl file")
     return text if url.scheme else os.path.abspath(os.path.expanduser(text))

@@ -49,13 +49,18 @@ class ModelSettings(Section):
     controller, `HOST:/path` on one of the nodes, or `hf://ORG/NAME`."""
 
     model_revision: Commit | None = None
-    """The commit of an `hf://` model, in full. Quote it: YAML reads some hashes as numbers."""
+    """The commit of an `hf://` model, or of a `models--ORG--NAME` folder, in full. Quote it: YAML reads
+    some hashes as numbers."""
 
     trust_remote_code: bool = False
     """Let vLLM run the Python files that come with the model or the drafter, on every node."""
 
     model_copies: Annotated[tuple[_Folder, ...], BeforeValidator(_listed), PER_HOST] = ()
     """Folders on the node that may already hold some of the model's files. `~` is the login user's home."""
+
+    model_include: Annotated[tuple[Text, ...], BeforeValidator(_listed)] = ()
+    """Files of the model or the drafter to send although the plan leaves them out, as patterns such as
+    `data/*.npy`. Every user of a node can read them."""
 
     deep_verify: bool = False
     """Hash every file on every node, and repair what differs. For one run:

@@ -1,9 +1,11 @@
+import re
 from collections.abc import Iterator
 from ipaddress import ip_address
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from sparkfleet.site import recipes
 from sparkfleet.site.settings.fields import (
     Count,
     FromEnvironment,
@@ -14,56 +16,20 @@ from sparkfleet.site.settings.fields import (
     Section,
     Text,
     Variables,
-    Words,
     lower,
 )
 
-# Flags and variables that the launch sets, each with the setting that governs it, if one does.
-_OWN_FLAGS = {
-    "--api-key": "api_key",
-    "--host": "api_host",
-    "--port": "api_port",
-    "--served-model-name": "served_name",
-    "--master-port": "master_port",
-    "--model": "model",
-    "--node-rank": "rank",
-    "-r": "rank",
-    **dict.fromkeys(("--tensor-parallel-size", "-tp", "--nnodes", "-n", "--master-addr", "--headless"), ""),
-    **dict.fromkeys(("--quantization", "-q", "--load-format"), ""),
-}
-_HARMFUL_FLAGS = {
-    "--disable-log-stats": "the watchdog tells a long request from a hang by those statistics",
-    "--api-server-count": "a switch waits for the requests of one server",
-    "--hf-token": "it would show in the process list, and the engine downloads nothing",
-    "--grpc": "that server would not ask for the API key",
-    "--uds": "the watchdog asks over TCP",
-    "--ssl-keyfile": "the watchdog asks in plain HTTP; put a proxy in front for TLS",
-}
-_OWN_VARIABLES = {"VLLM_API_KEY": "api_key", "SPARKFLEET_BACKEND": "backend"}
+
+def _number_as_text(value: object) -> object:
+    """Whole numbers only: YAML has already turned 1.10 into 1.1."""
+    return str(value) if type(value) is int else value
 
 
-def _taken(name: str, setting: str) -> ValueError:
-    remedy = f"Use sparkfleet_{setting}" if setting else "Take it out"
-    return ValueError(f"sparkfleet sets {name} itself. {remedy}")
-
-
-def _free_flags(words: tuple[str, ...]) -> tuple[str, ...]:
-    for word in words:
-        # vLLM takes `_` for `-`, and `--flag=value`.
-        flag = word.replace("=", " ").partition(" ")[0].replace("_", "-")
-        if flag in _OWN_FLAGS:
-            raise _taken(flag, _OWN_FLAGS[flag])
-        if flag in _HARMFUL_FLAGS:
-            raise ValueError(f"take out {flag}: {_HARMFUL_FLAGS[flag]}")
-    return words
-
-
-def _free_variables(variables: dict[str, str]) -> dict[str, str]:
-    for name in variables.keys() & _OWN_VARIABLES.keys():
-        raise _taken(name, _OWN_VARIABLES[name])
-    if variables.get("VLLM_USE_RUST_FRONTEND", "0") != "0":
-        raise ValueError("take out VLLM_USE_RUST_FRONTEND: that server would not ask for the API key")
-    return variables
+def _argument(text: str) -> str:
+    # JSON and chat templates run over several lines.
+    if re.search(r"[\x00-\x08\x0b-\x1f\x7f]", text):
+        raise ValueError("holds a control character. Take it out")
+    return text
 
 
 def _address(text: str) -> str:
@@ -73,6 +39,7 @@ def _address(text: str) -> str:
         raise ValueError(f"expected an IP address, such as 0.0.0.0 for all, found {text!r:.60}") from None
 
 
+Argument = Annotated[str, BeforeValidator(_number_as_text), AfterValidator(_argument)]
 Backend = Literal["auto", "fused", "exllamav3", "linear", "reference"]
 
 
@@ -98,10 +65,11 @@ class ServingSettings(Section):
     watch_port: Port = 29510
     """The port on which the nodes' watchdogs talk to each other."""
 
-    engine_args: Annotated[Words, AfterValidator(_free_flags)] = ()
-    """More arguments for `vllm serve`, after the stack's: a list, or one string split as a shell would."""
+    engine_args: Annotated[tuple[Argument, ...], BeforeValidator(recipes.split)] = ()
+    """More arguments for `vllm serve`, after the stack's: a list, or a command
+    [as recipes print it](flags.md)."""
 
-    engine_env: Annotated[Variables, AfterValidator(_free_variables)] = Field(default={})
+    engine_env: Variables = Field(default={})
     """More environment variables for the engine, over the stack's."""
 
     backend: Annotated[Backend, BeforeValidator(lower)] = "auto"

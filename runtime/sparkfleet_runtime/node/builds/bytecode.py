@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from sparkfleet_runtime.node.builds import contents, folders
 from sparkfleet_runtime.node.builds.job import Job
 
 # Half of all the source text, of which a start imports a handful of files at most.
@@ -20,9 +21,10 @@ _RARELY_IMPORTED = re.compile(
 
 def make(job: Job) -> None:
     """Take it from sibling environments where they hold the very same source file; compile the rest."""
-    siblings = [other for other in job.folder.parent.iterdir() if job.layout.is_complete(other)]
+    siblings = folders.ours(job.layout, job.folder.parent.name)
+    siblings.sort(key=os.path.getmtime, reverse=True)
     inside = job.site.relative_to(job.folder)
-    donors = [str(other / inside) for other in sorted(siblings, key=os.path.getmtime, reverse=True)]
+    donors = [str(other / inside) for other in siblings if contents.has_sound_bytecode(other)]
     tag = "cpython-" + job.order["python"].replace(".", "")
     left = [path for path in _sources(job.site) if not _borrow(str(job.site), path, donors, tag)]
     job.say(f"Compiling {len(left)} Python files")

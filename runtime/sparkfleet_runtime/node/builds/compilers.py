@@ -1,6 +1,7 @@
 """Compiling, inside the unfinished environment: so against the very packages that the result will meet."""
 
 import os
+import pwd
 import re
 import shutil
 from collections.abc import Iterator
@@ -8,9 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node import base
 from sparkfleet_runtime.node.builds import environment, store
 from sparkfleet_runtime.node.builds.job import Job, Order, Tree
-from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.layout import BUILDER, Layout
+from sparkfleet_runtime.node.process import run
 
 GIB = 1 << 30
 _RESERVE = 2 * GIB  # left to whatever else runs, a serving model above all
@@ -52,7 +55,7 @@ def wheel(layout: Layout, order: Order, tree: Tree, key: str, job_gib: float) ->
         options = ["--wheel", "--no-build-isolation", "--no-sources", "--force-pep517", "--offline"]
         arguments: list[str | Path] = ["--python", job.python, "--out-dir", work / "built", project]
         doing = f"Building {tree['name']} with {limits['MAX_JOBS']} jobs"
-        job.uv(doing, "build", *options, *arguments, env=limits, heavy=True)
+        _compile(job, work, doing, [job.uv_program, "build", *options, *arguments], limits)
         _keep(layout, key, next((work / "built").glob("*.whl")))
 
 
@@ -63,7 +66,7 @@ def exllamav3_extension(layout: Layout, order: Order, key: str, job_gib: float) 
     _require_nvcc(job)
     with _workshop(job, key) as work:
         doing = f"Compiling exllamav3's extension with {limits['MAX_JOBS']} jobs"
-        job.run(doing, [job.python, "-I", "-u", "-c", EXLLAMAV3_BUILD, work], limits, heavy=True)
+        _compile(job, work, doing, [job.python, "-I", "-u", "-c", EXLLAMAV3_BUILD, work], limits)
         _keep(layout, key, work / "exllamav3_ext.so")
 
 
@@ -76,6 +79,18 @@ def fused_kernel(layout: Layout, order: Order, job_gib: float) -> str | None:
     except SparkfleetError as error:
         return str(error)
     return None
+
+
+def _compile(job: Job, work: Path, doing: str, argv: list[str | Path], limits: dict[str, str]) -> None:
+    """Not as root, and not as the service user, who can read the API key."""
+    # The home lasts, since Triton's build downloads an LLVM there.
+    home = job.shared / "home"
+    base.add_user(BUILDER, home)
+    home.mkdir(mode=0o700, exist_ok=True)
+    shutil.chown(home, BUILDER, BUILDER)
+    run(["chown", "--recursive", "--no-dereference", f"{BUILDER}:", work], timeout=None)
+    account = {"HOME": str(home), "USER": BUILDER, "LOGNAME": BUILDER, "UV_CACHE_DIR": str(work / "uv-cache")}
+    job.run(doing, argv, limits | account, heavy=True, user=BUILDER)
 
 
 def _limits(job_gib: float) -> dict[str, str]:
@@ -103,5 +118,10 @@ def _workshop(job: Job, key: str) -> Iterator[Path]:
 
 
 def _keep(layout: Layout, key: str, file: Path) -> None:
-    shutil.move(file, store.expect(layout, key))
+    """A copy, so that the builder owns nothing in the store."""
+    if file.stat().st_uid != pwd.getpwnam(BUILDER).pw_uid:
+        raise SparkfleetError(
+            f"The build left {file} as a link to a file that is not its own. Mend the fork."
+        )
+    shutil.copyfile(file, Path(store.expect(layout, key), file.name))
     store.accept(layout, key)

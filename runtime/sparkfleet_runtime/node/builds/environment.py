@@ -8,8 +8,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import files
-from sparkfleet_runtime.node.builds import bytecode, edits, store, tools
+from sparkfleet_runtime.node.builds import bytecode, contents, edits, folders, store, swap, tools, wheels
 from sparkfleet_runtime.node.builds.job import Edit, Job, Order, Tree
 from sparkfleet_runtime.node.layout import MARK, Layout
 
@@ -19,7 +20,11 @@ RECORD = "release.json"
 def create(layout: Layout, order: Order, lock: str) -> None:
     """An environment with the locked packages, in place of whatever an unfinished build left."""
     job = Job(layout, order)
+    # The log comes first, since it shows that the folder is ours.
+    job.say("Starting")
     if job.folder.exists():
+        if folders.is_in_use(job.folder):
+            raise SparkfleetError(f"{job.folder} has come into use since the plan was made. Deploy again.")
         (job.folder / MARK).unlink(missing_ok=True)
         shutil.rmtree(job.folder)
     job.folder.mkdir(parents=True)
@@ -31,13 +36,8 @@ def create(layout: Layout, order: Order, lock: str) -> None:
     _install_lock(job, f"Installing {lock.count('==')} locked packages")
 
 
-def patch_locked(layout: Layout, order: Order, distribution: str, changes: list[Edit]) -> None:
-    job = Job(layout, order)
-    if edits.unexpected(job.site, changes):
-        # An edit in place of an older release's file goes through the hard link into uv's cache.
-        job.uv(f"Dropping an altered {distribution} from the cache", "cache", "clean", distribution)
-        _install_lock(job, f"Installing {distribution} again", f"--reinstall-package={distribution}")
-    edits.apply(job.site, changes)
+def patch_locked(layout: Layout, order: Order, changes: list[Edit]) -> None:
+    edits.apply(Job(layout, order).site, changes)
 
 
 def add_wheel(layout: Layout, order: Order, key: str, changes: list[Edit]) -> None:
@@ -77,10 +77,17 @@ def finish(layout: Layout, order: Order, record: dict[str, Any]) -> None:
                 path: after for path, after in hashes if store.digest(job.site / path) == after
             }
     files.write(job.folder / RECORD, json.dumps(record, indent=2).encode() + b"\n")
+    if order["anew"]:
+        swap.prepare(job)
+    job.say("Hashing its files")
+    contents.record(job.folder)
     # After a power cut the mark must not stand over files that never reached the disk.
     subprocess.run(["sync", "--file-system", job.folder], check=True)
     files.write(job.folder / MARK, b"")
     job.say("Complete")
+    if order["anew"]:
+        swap.replace(job)
+    contents.restamp_releases(layout)
 
 
 def unpack(job: Job, tree: Tree, folder: Path) -> Path:
@@ -92,14 +99,14 @@ def unpack(job: Job, tree: Tree, folder: Path) -> Path:
     return folder / tree["subdirectory"]
 
 
-def _install_lock(job: Job, doing: str, *more: str) -> None:
+def _install_lock(job: Job, doing: str) -> None:
     lock = job.folder / "requirements.lock"
     if lock.stat().st_size:
-        options = ["--require-hashes", "--no-deps", "--only-binary=:all:", *more]
+        options = ["--require-hashes", "--no-deps", "--only-binary=:all:"]
         options += ["--no-index"] if job.order["no_index"] else []
-        job.uv(doing, "pip", "install", "--python", job.python, *options, "-r", lock)
+        wheels.install(job, doing, *options, "-r", lock)
 
 
 def _install_wheel(job: Job, wheel: Path, *more: str) -> None:
     options = ["--no-deps", "--offline", *more]
-    job.uv(f"Installing {wheel.name}", "pip", "install", "--python", job.python, *options, wheel.as_uri())
+    wheels.install(job, f"Installing {wheel.name}", *options, wheel.as_uri())

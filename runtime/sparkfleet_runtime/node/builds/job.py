@@ -11,17 +11,21 @@ from pathlib import Path
 from typing import TypedDict
 
 from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node import masking
+from sparkfleet_runtime.node.builds import folders
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.process import SYSTEM_PATH, progress, tail
 
 _CERTIFICATES = Path("/etc/ssl/certs/ca-certificates.crt")
 _STEP = re.compile(r"\[\s*(\d+/\d+|\d+%)\]")  # ninja's and make's counters
+_SOURCES = ("UV_DEFAULT_INDEX", "UV_FIND_LINKS", "UV_PYTHON_INSTALL_MIRROR")
 _TAIL_LINES = 25
 _PROGRESS_SECONDS = 15
 
 
 class Order(TypedDict):
     folder: str  # relative to the root
+    anew: bool  # whether to build beside that folder, which may be serving, and take its place at the end
     python: str
     uv: str  # its version
     no_index: bool
@@ -52,10 +56,12 @@ class Job:
         os.umask(0o022)  # the service user must be able to read the result
         self.layout, self.order = layout, order
         self.shared = layout.root / "builds"
-        self.folder = layout.root / order["folder"]
+        self.destination = layout.root / order["folder"]
+        self.folder = folders.beside(self.destination) if order["anew"] else self.destination
         self.python = self.folder / "venv/bin/python"
         self.site = self.folder / f"venv/lib/python{order['python']}/site-packages"
-        self.log = layout.logs / f"build-{order['folder'].replace('/', '-')}.log"
+        self.uv_program = self.shared / f"uv-{order['uv']}"
+        self.log = folders.log(layout, self.folder)
         self.log.parent.mkdir(parents=True, exist_ok=True)
 
     def say(self, text: str) -> None:
@@ -63,10 +69,8 @@ class Job:
         with self.log.open("a", encoding="utf-8") as log:
             log.write(f"== {time.strftime('%F %T')} {text}\n")
 
-    def uv(
-        self, doing: str, *args: str | Path, env: Mapping[str, str] | None = None, heavy: bool = False
-    ) -> None:
-        self.run(doing, [self.shared / f"uv-{self.order['uv']}", *args], env=env, heavy=heavy)
+    def uv(self, doing: str, *args: str | Path) -> None:
+        self.run(doing, [self.uv_program, *args])
 
     def run(
         self,
@@ -74,27 +78,37 @@ class Job:
         argv: Sequence[str | Path],
         env: Mapping[str, str] | None = None,
         heavy: bool = False,
+        user: str | None = None,
     ) -> None:
         """Run one step into the log. A `heavy` one gives way to a model that is serving."""
         self.say(doing)
         last: deque[str] = deque(maxlen=_TAIL_LINES)
         reported = time.monotonic()
+        variables = self.environment(env)
+        secrets = masking.in_variables(variables)
+        if user:
+            # Where packages come from is none of a compiler's business, and may hold a login.
+            variables = {name: value for name, value in variables.items() if name not in _SOURCES}
         with (
             self.log.open("a", encoding="utf-8", buffering=1) as log,
             subprocess.Popen(
                 argv,
                 cwd="/",
-                env=self.environment(env),
+                env=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 encoding="utf-8",
                 errors="replace",
+                user=user,
+                group=user,
+                extra_groups=[] if user else None,
             ) as child,
         ):
             if heavy:
                 _give_way(child.pid)
-            for line in map(hide_credentials, child.stdout or ()):
+            for printed in child.stdout or ():
+                line = masking.masked(printed, secrets)
                 log.write(line)
                 last.append(line)
                 if time.monotonic() - reported > _PROGRESS_SECONDS:
@@ -114,7 +128,7 @@ class Job:
             "PATH": ":".join([str(self.python.parent), *cuda, os.environ.get("PATH") or SYSTEM_PATH]),
             "NO_COLOR": "1",
             "PYTHONUNBUFFERED": "1",
-            "UV_CACHE_DIR": str(self.shared / "uv-cache"),
+            "UV_CACHE_DIR": str(self.layout.package_cache),
             "UV_HTTP_TIMEOUT": "300",
             # A package that two releases share takes its space once, and keeps its bytecode.
             "UV_LINK_MODE": "hardlink",
@@ -131,7 +145,3 @@ def _give_way(pid: int) -> None:
     with suppress(OSError):
         Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
         os.setpriority(os.PRIO_PROCESS, pid, 10)
-
-
-def hide_credentials(line: str) -> str:
-    return re.sub(r"://[^/\s]*@", "://****@", line)

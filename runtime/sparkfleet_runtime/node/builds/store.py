@@ -7,7 +7,11 @@ from collections.abc import Collection
 from pathlib import Path
 
 from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node import files
+from sparkfleet_runtime.node.builds import digests
 from sparkfleet_runtime.node.layout import Layout
+
+_RECEIPT = ".receipt"
 
 
 def folder(layout: Layout) -> Path:
@@ -23,12 +27,27 @@ def digest(path: Path) -> str | None:
 
 
 def find(layout: Layout, key: str) -> Path | None:
-    return next((folder(layout) / key).glob("*"), None)
+    """None also if the file is no longer the one that arrived, so that it is sent or compiled again."""
+    file = next((folder(layout) / key).glob("[!.]*"), None)
+    if file is None:
+        return None
+    # The first sparkfleet kept no receipts.
+    if receipt := files.read(file.with_name(_RECEIPT)):
+        sha256, _, stamp = receipt.partition(" ")
+        if stamp != digests.stamp(file.stat()) and sha256 != digest(file):
+            return None
+    return file
+
+
+def keys(layout: Layout) -> list[str]:
+    return [entry.name for entry in folder(layout).glob("[!.]*") if find(layout, entry.name)]
 
 
 def require(layout: Layout, key: str) -> Path:
     if not (file := find(layout, key)):
-        raise SparkfleetError(f"{folder(layout) / key} has gone since the plan was made. Deploy again.")
+        raise SparkfleetError(
+            f"{folder(layout) / key} has gone or changed since the plan was made. Deploy again."
+        )
     return file
 
 
@@ -49,18 +68,20 @@ def accept(layout: Layout, key: str, sha256: str | None = None) -> None:
     """Move the file that has arrived into the store."""
     incoming = _incoming(layout, key)
     (file,) = incoming.iterdir()
-    if sha256 and digest(file) != sha256:
+    arrived = digest(file)
+    if sha256 and arrived != sha256:
         shutil.rmtree(incoming)
         raise SparkfleetError(f"{file.name} arrived damaged. Check the link and the disk, and deploy again.")
     with file.open("rb") as written:
         os.fsync(written.fileno())
+    files.write(incoming / _RECEIPT, f"{arrived} {digests.stamp(file.stat())}")
     shutil.rmtree(folder(layout) / key, ignore_errors=True)
     incoming.rename(folder(layout) / key)
 
 
-def keep_only(layout: Layout, keys: Collection[str]) -> None:
+def keep_only(layout: Layout, kept: Collection[str]) -> None:
     for entry in list(folder(layout).glob("*")):
-        if entry.name not in keys:
+        if entry.name not in kept and entry.is_dir() and not entry.is_symlink():
             shutil.rmtree(entry)
 
 

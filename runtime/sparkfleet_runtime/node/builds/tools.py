@@ -19,7 +19,7 @@ def install_uv(layout: Layout, order: Order, wheel: str, hashes: list[str]) -> N
         )
     with zipfile.ZipFile(wheel) as archive:
         program = archive.read(f"uv-{order['uv']}.data/scripts/uv")
-    files.write(Job(layout, order).shared / f"uv-{order['uv']}", program, 0o755)
+    files.write(Job(layout, order).uv_program, program, 0o755)
 
 
 def find_python(job: Job) -> Path:

@@ -1,4 +1,4 @@
-"""The two checks that need torch and no vLLM. Each runs a module of the release, and judges its answer."""
+"""The checks that start no engine. Each runs a module of the release, and judges its answer."""
 
 import json
 import re
@@ -6,10 +6,11 @@ import subprocess
 from typing import Any
 
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node.checks.order import Order
+from sparkfleet_runtime.node import state
+from sparkfleet_runtime.node.checks.order import MODEL, Order
 from sparkfleet_runtime.node.checks.stamps import Outcome
 from sparkfleet_runtime.node.layout import Layout
-from sparkfleet_runtime.node.serving.launch import environment, local_environment
+from sparkfleet_runtime.node.serving.launch import command, environment, local_environment
 
 # Only NCCL's log tells which transport it took.
 NCCL_LOG = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET", "NCCL_DEBUG_FILE": "/dev/stdout"}
@@ -17,8 +18,19 @@ NCCL_LOG = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET", "NCCL_DEBUG_F
 _SLOW_GBITS = 40
 
 
+def flags(layout: Layout, order: Order) -> Outcome:
+    launch = state.for_rank(order["launch"], order["rank"])
+    launch["args"] = []
+    base = command(layout, launch, 0, MODEL)[1:]
+    words = ["plugin.flags", json.dumps([base, order["flags"]])]
+    verdict, _ = _ask(layout, order, words, local_environment(layout, launch))
+    if verdict["refusals"]:
+        raise SparkfleetError("vLLM refuses the launch:\n  " + "\n  ".join(verdict["refusals"]))
+    return Outcome(state="passed", text=f"vLLM takes all {len(order['flags'])} flags", backend=None)
+
+
 def backend(layout: Layout, order: Order) -> Outcome:
-    launch = order["launch"]
+    launch = state.for_rank(order["launch"], order["rank"])
     words = ["experts", "check", "--json", f"--backend={launch['backend']}", f"--device={launch['device']}"]
     verdict, _ = _ask(layout, order, words, local_environment(layout, launch))
     if not verdict["ok"]:
@@ -58,9 +70,9 @@ def _ask(
     """The JSON object that the module printed, and all of its output."""
     module, *arguments = map(str, words)
     python = layout.release(order["launch"]["release"]) / "venv/bin/python"
-    command = [str(python), "-m", f"sparkfleet_runtime.{module}", *arguments]
+    program = [str(python), "-m", f"sparkfleet_runtime.{module}", *arguments]
     log = ""
-    with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, errors="replace") as child:
+    with subprocess.Popen(program, env=variables, stdout=subprocess.PIPE, errors="replace") as child:
         for line in child.stdout or ():
             print(line, end="")
             log += line

@@ -13,10 +13,10 @@ from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.state import Launch
 
 FORMAT = 1
-BACKEND, ALL_REDUCE, ENGINE = CHECKS = ("backend", "all-reduce", "engine")
+FLAGS, BACKEND, ALL_REDUCE, ENGINE = CHECKS = ("flags", "backend", "all-reduce", "engine")
 
 _UNPROVED = "exllamav3"  # what `auto` takes on a GPU where `fused` has not passed
-_NO_BEARING = {"artifact", "served_name", "api_host", "api_port", "master_port", "watch_port"}
+_NO_BEARING = {"artifact", "served_name", "api_host", "api_port", "master_port", "watch_port", "by_rank"}
 
 
 class Outcome(TypedDict):
@@ -55,13 +55,19 @@ def tuning(layout: Layout, launch: Launch) -> str | None:
 def _key(layout: Layout, launch: Launch, check: str, subject: Subject | None) -> str:
     """A hash of all that the outcome depends on, since the environment may hold secrets."""
     inputs = {name: value for name, value in launch.items() if name not in _NO_BEARING}
-    if check == BACKEND:
+    parts: dict[str, Any] = dict(subject or {})
+    flags = parts.pop("flags", None)
+    if check == FLAGS:
+        inputs = {"device": launch["device"], "env": launch["env"], "flags": flags}
+    elif check == BACKEND:
         inputs = {name: inputs[name] for name in ("device", "backend", "env")}
     elif check == ALL_REDUCE:
         inputs |= {"args": None, "backend": None, "kernel": os.uname().release}
     else:
         inputs |= {"backend": backend(layout, launch), "toolkit": os.path.realpath(launch["cuda_home"])}
-        inputs |= {"tuning": tuning(layout, launch), "subject": subject}
+        inputs |= {"tuning": tuning(layout, launch), "subject": parts or None}
+        if "by_rank" in launch:
+            inputs["toolkits"] = [os.path.realpath(own["cuda_home"]) for own in launch["by_rank"]]
     inputs["driver"] = files.read("/sys/module/nvidia/version")
     return f"{check}-{hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]}"
 

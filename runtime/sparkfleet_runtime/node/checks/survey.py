@@ -6,9 +6,10 @@ from typing import TypedDict
 from sparkfleet_runtime.node import facts, files, releases, state
 from sparkfleet_runtime.node.checks import stamps
 from sparkfleet_runtime.node.checks.order import Subject
-from sparkfleet_runtime.node.checks.stamps import ALL_REDUCE, BACKEND, CHECKS, ENGINE, Outcome
+from sparkfleet_runtime.node.checks.stamps import ALL_REDUCE, BACKEND, CHECKS, ENGINE, FLAGS, Outcome
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.serving import rank, report
+from sparkfleet_runtime.node.serving.launch import wants_firewall
 from sparkfleet_runtime.node.state import Launch, Policy
 
 GIB = 1 << 30
@@ -17,7 +18,7 @@ _NEEDS = {
     "cuda": {BACKEND: 6 * GIB, ALL_REDUCE: 4 * GIB, ENGINE: 24 * GIB},
     "cpu": {BACKEND: GIB, ALL_REDUCE: GIB, ENGINE: 4 * GIB},
 }
-RESERVE = {"cuda": 4 * GIB, "cpu": GIB}  # what a serving model always keeps free
+_RESERVE = {"cuda": 4 * GIB, "cpu": GIB}
 
 
 class Survey(TypedDict):
@@ -28,7 +29,7 @@ class Survey(TypedDict):
 
 
 def survey(layout: Layout, launch: Launch, policy: Policy, subject: Subject) -> Survey:
-    built = releases.inspect(layout, launch["release"])["complete"]
+    built = releases.is_built(layout, launch["release"])
     found = {check: stamps.find(layout, launch, check, subject) for check in CHECKS if built}
     return Survey(
         passed={check: stamp for check, stamp in found.items() if stamp},
@@ -38,17 +39,22 @@ def survey(layout: Layout, launch: Launch, policy: Policy, subject: Subject) -> 
     )
 
 
+def reserve(check: str, device: str) -> int:
+    """The bytes that stay free beside a serving model. `flags` cannot be put off, so it gets more room."""
+    return GIB // 2 if check == FLAGS else _RESERVE[device]
+
+
 def _obstacle(layout: Layout, launch: Launch, policy: Policy, check: str) -> str | None:
     wanted = state.read(layout)
     serving, walls = state.active(wanted), wanted["policy"]
-    if not (serving and walls):
+    if check == FLAGS or not (serving and walls):
         return None
-    needed = _NEEDS[launch["device"]][check] + RESERVE[launch["device"]]
+    needed = _NEEDS[launch["device"]][check] + reserve(check, launch["device"])
     if (free := facts.meminfo()["MemAvailable"]) < needed:
         return f"it needs {needed // GIB} GiB beside the serving model, and {free / GIB:.0f} are free"
     # The firewall is the watchdog's while ranks run.
-    admitted = not walls["firewall"] or {*serving["addresses"], *walls["peers"]} >= {*launch["addresses"]}
-    if check != BACKEND and (not admitted or policy["firewall"] > walls["firewall"]):
+    admitted = not wants_firewall(walls) or {*serving["addresses"], *walls["peers"]} >= {*launch["addresses"]}
+    if check != BACKEND and (not admitted or wants_firewall(policy) > wants_firewall(walls)):
         return "the serving model's firewall does not suit the new settings"
     return None
 

@@ -9,13 +9,14 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from sparkfleet_runtime.node import files, state
+from sparkfleet_runtime.node import files, masking, state
 from sparkfleet_runtime.node.checks.order import DRAFTER, FOLDER, MODEL, ORDER, OUTCOME, Order, Subject
 from sparkfleet_runtime.node.checks.stamps import Outcome
-from sparkfleet_runtime.node.checks.survey import RESERVE
+from sparkfleet_runtime.node.checks.survey import reserve
 from sparkfleet_runtime.node.layout import USER, Layout
 from sparkfleet_runtime.node.process import essentials, run, tail
 from sparkfleet_runtime.node.serving import firewall, units
+from sparkfleet_runtime.node.serving.launch import wants_firewall
 from sparkfleet_runtime.node.state import Launch, Policy
 
 UNIT = "sparkfleet-check.service"
@@ -37,7 +38,7 @@ def wall(layout: Layout, launch: Launch, policy: Policy) -> None:
     wanted = state.read(layout)
     if (serving := state.active(wanted)) and wanted["policy"]:
         launch, policy = serving, wanted["policy"]
-    if policy["firewall"]:
+    if wants_firewall(policy):
         firewall.load(layout, launch, policy["peers"])
     else:
         firewall.unload()
@@ -46,14 +47,14 @@ def wall(layout: Layout, launch: Launch, policy: Policy) -> None:
 def start(layout: Layout, check: str, launch: Launch, rank: int, subject: Subject) -> None:
     _clear()
     serving = state.active(state.read(layout))
-    reserve = RESERVE[launch["device"]] if serving else 0
     order = Order(
         check=check,
         launch=launch,
         rank=rank,
         workload=subject["workload"],
+        flags=subject.get("flags", []),
         agent=os.getpid(),
-        reserve=reserve,
+        reserve=reserve(check, launch["device"]) if serving else 0,
     )
     files.write(ORDER, json.dumps(order), 0o640, USER)  # the environment may hold secrets
     files.write(MODEL / "config.json", json.dumps(subject["model"]))
@@ -66,7 +67,7 @@ def start(layout: Layout, check: str, launch: Launch, rank: int, subject: Subjec
         "OOMScoreAdjust=1000",
         f"Nice={10 * bool(serving)}",
     ]
-    options = [f"--property={setting}" for setting in (*_service_settings(layout), *own)]
+    options = [f"--property={setting}" for setting in (*units.service_settings(layout), *own)]
     paths = [str(path).replace("$", "$$") for path in (layout.agent, layout.root)]
     worker = ["/usr/bin/python3", "-I", "-B", "-u", *paths, "checks.worker"]
     run(["systemd-run", f"--unit={UNIT}", "--collect", "--quiet", *options, *worker])
@@ -84,14 +85,15 @@ def outcome(layout: Layout, wait: float) -> Outcome | None:
     return None if running else Outcome(state="failed", text="it was killed, or did not start", backend=None)
 
 
-def excerpt(layout: Layout, check: str) -> str:
-    shown = essentials(_log_lines(layout, check), _LAST_LINES)
+def excerpt(layout: Layout, check: str, launch: Launch) -> str:
+    shown = essentials(_log_lines(layout, check, launch), _LAST_LINES)
     return f"{_log(layout, check)}:" + tail("\n".join(shown), len(shown)) if shown else ""
 
 
-def set_aside(layout: Layout, check: str, name: str) -> tuple[str, str | None]:
+def set_aside(layout: Layout, check: str, name: str, launch: Launch) -> tuple[str, str | None]:
     """Moves the log out of the next attempt's way. Returns its new path, and the first error in it."""
-    errors = (_ERROR.search(line) for line in _log_lines(layout, check) if not _HARMLESS.search(line))
+    lines = _log_lines(layout, check, launch)
+    errors = (_ERROR.search(line) for line in lines if not _HARMLESS.search(line))
     first = next(filter(None, errors), None)
     with suppress(FileNotFoundError):
         _log(layout, check).replace(_log(layout, name))
@@ -113,12 +115,8 @@ def _log(layout: Layout, check: str) -> Path:
     return layout.logs / f"check-{check}.log"
 
 
-def _log_lines(layout: Layout, check: str) -> list[str]:
-    lines = (files.read(_log(layout, check)) or "").splitlines()
+def _log_lines(layout: Layout, check: str, launch: Launch) -> list[str]:
+    text = files.read(_log(layout, check)) or ""
+    lines = masking.masked(text, masking.in_variables(launch["env"])).splitlines()
     # vLLM complains that it cannot try the chat template, which is as it should be.
     return [line for line in lines if _BENIGN not in line]
-
-
-def _service_settings(layout: Layout) -> list[str]:
-    section = units.render(layout)[units.SERVE].partition("[Service]")[2].partition("\n[")[0]
-    return re.findall(r"^(?!Exec)\w+=.*", section, re.MULTILINE)

@@ -11,10 +11,15 @@ from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import facts
 from sparkfleet_runtime.node.checks import engine, probes
 from sparkfleet_runtime.node.checks.order import ORDER, OUTCOME, Order
-from sparkfleet_runtime.node.checks.stamps import ALL_REDUCE, BACKEND, ENGINE, Outcome
+from sparkfleet_runtime.node.checks.stamps import ALL_REDUCE, BACKEND, ENGINE, FLAGS, Outcome
 from sparkfleet_runtime.node.layout import Layout
 
-_CHECKS = {BACKEND: probes.backend, ALL_REDUCE: probes.all_reduce, ENGINE: engine.generate}
+_CHECKS = {
+    FLAGS: probes.flags,
+    BACKEND: probes.backend,
+    ALL_REDUCE: probes.all_reduce,
+    ENGINE: engine.generate,
+}
 _concluded = threading.Lock()
 
 

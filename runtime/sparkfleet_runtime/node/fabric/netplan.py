@@ -5,11 +5,12 @@ folders, with our file and without, and only the difference takes effect. The ne
 """
 
 import os
+import re
 import shutil
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from sparkfleet_runtime.errors import SparkfleetError
@@ -56,7 +57,10 @@ def raise_links(layout: Layout, names: list[str]) -> None:
 def configure(
     layout: Layout, text: str, wanted: dict[str, str], retire: list[str], release: list[str]
 ) -> None:
-    """`text` gives each port in `wanted` its address. The files in `retire` are renamed, and kept."""
+    """`text` gives each port in `wanted` its address. The files in `retire` are renamed, and kept.
+
+    If the addresses do not come up, files and ports are put back as they were.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         old, new = Path(scratch, "old"), Path(scratch, "new")
         before, after = _generate(old, None, []), _generate(new, text, retire)
@@ -67,17 +71,81 @@ def configure(
                 f"replacing {', '.join(retire) or OWN} would also change {Path(strangers[0]).name}, which is "
                 "not the fabric's, so nothing was changed. Take the ConnectX ports out of that file by hand."
             )
-        files.write(OWN, text, 0o600)
-        for path in retire:
-            os.rename(path, _free_name(path + RETIRED))
-        for name in before.keys() - after.keys():
-            Path("/", name).unlink(missing_ok=True)
-        for name in (name for name in after if _mentions(after[name], ports)):
-            made = (new / name).stat()
-            files.write(Path("/", name), after[name], made.st_mode & 0o777)
-            os.chown(Path("/", name), made.st_uid, made.st_gid)
-    _activate(list(wanted), release, managed="renderer: NetworkManager" in text)
-    _await_addresses(wanted)
+        managed = "renderer: NetworkManager" in text
+        touched = [port for port in ports if port["name"] in (*wanted, *release)]
+        profiles = _active_profiles() if managed else {}
+        with ExitStack() as undo:
+            undo.callback(_bring_back, touched, profiles, managed)
+            _replace(OWN, text, undo)
+            for path in retire:
+                retired = _free_name(path + RETIRED)
+                os.rename(path, retired)
+                undo.callback(os.rename, retired, path)
+            for name in before.keys() - after.keys():
+                _replace(Path("/", name), None, undo)
+            for name in (name for name in after if _mentions(after[name], ports)):
+                _replace(Path("/", name), after[name], undo)
+                _copy_access((new / name).stat(), Path("/", name))
+            try:
+                _activate(list(wanted), release, managed)
+                _await_addresses(wanted)
+            except SparkfleetError as error:
+                # If a file cannot be put back, that error takes the place of this one.
+                undone = "the fabric's new addresses did not come up, so this host's old ones were put back"
+                raise SparkfleetError(f"{undone}. {error}") from None
+            undo.pop_all()
+
+
+def _replace(path: Path, text: str | None, undo: ExitStack) -> None:
+    """Writes a file for root alone, or with None deletes it."""
+    if path.exists():
+        undo.callback(_copy_access, path.stat(), path)
+        undo.callback(files.write, path, path.read_bytes(), 0o600)
+    else:
+        undo.callback(path.unlink, missing_ok=True)
+    if text is None:
+        path.unlink(missing_ok=True)
+    else:
+        files.write(path, text, 0o600)
+
+
+def _copy_access(model: os.stat_result, path: Path) -> None:
+    os.chown(path, model.st_uid, model.st_gid)
+    path.chmod(model.st_mode & 0o777)
+
+
+def _active_profiles() -> dict[str, str]:
+    """The UUID of the NetworkManager profile that each interface uses, if any."""
+    listing = run(["nmcli", "--terse", "--fields=DEVICE,CON-UUID", "device"]).stdout
+    return dict(line.rpartition(":")[::2] for line in listing.splitlines())
+
+
+def _bring_back(ports: Sequence[Port], profiles: dict[str, str], managed: bool) -> None:
+    """Once the files are as they were. No step may stop the next, as the manager has just failed us."""
+    run(["nmcli", "connection", "reload"] if managed else ["networkctl", "reload"], check=False)
+    for port in ports:
+        name = port["name"]
+        run(["ip", "-4", "address", "flush", "dev", name], check=False)
+        if not managed:
+            run(["networkctl", "reconfigure", name], check=False)
+        elif profile := profiles.get(name):
+            run(["nmcli", f"--wait={_SECONDS}", "connection", "up", "uuid", profile], check=False)
+    old = {port["name"]: port["addresses"] for port in ports}
+    deadline = time.monotonic() + _STRAGGLER_SECONDS
+    while _lacking(old) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    # What the manager has not brought back by now was set by hand.
+    for port in ports:
+        run(["ip", "link", "set", "dev", port["name"], "mtu", str(port["mtu"])], check=False)
+    for name, address in _lacking(old):
+        run(["ip", "address", "add", address, "dev", name], check=False)
+
+
+def _lacking(wanted: dict[str, list[str]]) -> list[tuple[str, str]]:
+    have = {port["name"]: port["addresses"] for port in _ports()}
+    return [
+        (name, address) for name in wanted for address in wanted[name] if address not in have.get(name, [])
+    ]
 
 
 def _generate(root: Path, text: str | None, without: Sequence[str]) -> dict[str, str]:
@@ -122,7 +190,7 @@ def _await_addresses(wanted: dict[str, str]) -> None:
         if time.monotonic() > deadline:
             found = ", ".join(have.get(wrong[0], [])) or "no address"
             raise SparkfleetError(
-                f"{wrong[0]} has {found}, and {OWN} gives it {wanted[wrong[0]]}. "
+                f"{wrong[0]} had {found} in place of {wanted[wrong[0]]}. "
                 "Something else configures it: look at `netplan get`, `networkctl` and `nmcli`."
             )
         time.sleep(0.2)
@@ -133,7 +201,13 @@ def _ports() -> list[Port]:
 
 
 def _mentions(text: str, ports: Sequence[Port]) -> bool:
-    return any(port["name"] in text or (port["mac"] and port["mac"] in text.lower()) for port in ports)
+    for port in ports:
+        # As a whole word, or eth1 would be found in eth10.
+        if re.search(rf"(?<![A-Za-z0-9]){re.escape(port['name'])}(?![A-Za-z0-9])", text):
+            return True
+        if port["mac"] and port["mac"] in text.lower():
+            return True
+    return False
 
 
 def _free_name(path: str) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from ipaddress import ip_address
 
 from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node.fabric.addresses import bare, interfaces
 from sparkfleet_runtime.node.layout import USER, Layout
 from sparkfleet_runtime.node.process import run
 from sparkfleet_runtime.node.state import Launch
@@ -19,7 +20,7 @@ table inet sparkfleet {{
   set peers {{ type ipv4_addr; elements = {{ {peers} }}; }}
   chain input {{
     type filter hook input priority -10; policy accept;
-    iifname != "lo" tcp dport {{ {master_port}, {watch_port} }} tcp flags & (syn | ack) == syn jump callers
+    iifname != "lo" tcp dport {{ {ports} }} tcp flags & (syn | ack) == syn jump callers
   }}
   chain callers {{
     ip saddr @peers return
@@ -39,7 +40,16 @@ table inet sparkfleet {{
 
 def load(layout: Layout, launch: Launch, peers: Iterable[str]) -> None:
     addresses = sorted({a for a in (*launch["addresses"], *peers) if ip_address(a).version == 4})
-    rules = _RULES.format_map({**launch, "peers": ", ".join(addresses), "uid": pwd.getpwnam(USER).pw_uid})
+    ports = [launch["watch_port"]]
+    # Only rank 0 listens on the master port. On a worker it may be another program's.
+    if not _is_worker(launch):
+        ports.append(launch["master_port"])
+    rules = _RULES.format(
+        peers=", ".join(addresses),
+        ports=", ".join(map(str, ports)),
+        api_port=launch["api_port"],
+        uid=pwd.getpwnam(USER).pw_uid,
+    )
     try:
         run(["nft", "--file", "-"], input=_DELETE + rules)
     except SparkfleetError as error:
@@ -49,3 +59,8 @@ def load(layout: Layout, launch: Launch, peers: Iterable[str]) -> None:
 
 def unload() -> None:
     run(["nft", "--file", "-"], input=_DELETE, check=False)
+
+
+def _is_worker(launch: Launch) -> bool:
+    own = {bare(address) for interface in interfaces() for address in interface["addresses"]}
+    return not own.isdisjoint(launch["addresses"][1:])

@@ -13,20 +13,31 @@ from sparkfleet_runtime.node.fabric import environment as fabric
 from sparkfleet_runtime.node.layout import USER, Layout
 from sparkfleet_runtime.node.process import SYSTEM_PATH
 from sparkfleet_runtime.node.serving import api, control
-from sparkfleet_runtime.node.state import Launch
+from sparkfleet_runtime.node.state import Launch, Policy
 
 _GUARD = "sparkfleet_runtime.plugin.guard.Guard"
 
 
 def own_rank(launch: Launch) -> int:
     for rank, address in enumerate(launch["addresses"]):
-        with suppress(OSError), socket.socket() as probe:
-            probe.bind((address, 0))
+        if _is_own(address):
             return rank
     raise SparkfleetError(
         f"this node has none of the cluster's addresses ({', '.join(launch['addresses'])}). "
         "Check the cable, or run deploys/serve.py if the addresses have changed."
     )
+
+
+def wants_firewall(policy: Policy) -> bool:
+    """Whether this node has one."""
+    return policy["firewall"] and not any(map(_is_own, policy.get("unwalled", [])))
+
+
+def _is_own(address: str) -> bool:
+    with suppress(OSError), socket.socket() as probe:
+        probe.bind((address, 0))
+        return True
+    return False
 
 
 def command(layout: Layout, launch: Launch, rank: int, model: Path | None = None) -> list[str]:
@@ -41,14 +52,20 @@ def command(layout: Layout, launch: Launch, rank: int, model: Path | None = None
         "served-model-name": launch["served_name"],
     }
     if rank == 0:
-        flags |= {"host": launch["api_host"], "port": launch["api_port"], "middleware": _GUARD}
+        flags |= {"port": launch["api_port"], "middleware": _GUARD}
     program = layout.release(launch["release"]) / "venv/bin/vllm"
     own = [f"--{name}={value}" for name, value in flags.items()] + ["--headless"] * (rank > 0)
-    return [str(program), "serve", str(model or layout.artifact(launch["artifact"])), *own, *launch["args"]]
+    folder = model or layout.artifact(launch["artifact"])
+    words = [str(program), "serve", str(folder), *own, *launch["args"]]
+    if rank == 0:
+        # Last, so that it wins: the guard goes by `api_host`, and a stored launch may have a stack's --host.
+        words.append(f"--host={launch['api_host']}")
+    return words
 
 
 def environment(layout: Layout, launch: Launch, rank: int) -> dict[str, str]:
     """The whole of it: nothing is inherited."""
+    launch = state.for_rank(launch, rank)
     variables = local_environment(layout, launch) | fabric.for_rank(layout, launch, rank) | launch["env"]
     # vLLM's other server runs no middleware, and so would not ask for the key.
     return variables | api.guard_variables(layout, launch) | {"VLLM_USE_RUST_FRONTEND": "0"}
@@ -82,7 +99,7 @@ def main(layout: Layout, arguments: list[str]) -> NoReturn:
     if not (launch := state.active(wanted)):
         raise SparkfleetError("the cluster is stopped. Run deploys/serve.py.")
     if missing := control.lacking(layout, launch):
-        raise SparkfleetError(f"{missing[0]} is not complete. Run deploys/serve.py.")
+        raise SparkfleetError(f"{missing[0]}. Run deploys/serve.py, which repairs it.")
     rank = own_rank(launch)
     words = command(layout, launch, rank)
     # Nothing serves just now, and on a Spark cached files count against the GPU's memory.

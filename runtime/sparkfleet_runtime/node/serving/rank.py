@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from sparkfleet_runtime.node import files
+from sparkfleet_runtime.node import files, masking, state
 from sparkfleet_runtime.node.layout import USER, Layout
 from sparkfleet_runtime.node.process import essentials, run
 from sparkfleet_runtime.node.serving import api, report, units
@@ -70,5 +70,15 @@ def log(layout: Layout) -> list[str]:
     since = report.load().started
     options = [f"--unit={units.SERVE}", f"--since=@{since:.6f}", "--lines=3000", "--output=cat", "--quiet"]
     run(["journalctl", "--sync"], check=False)
-    lines = run(["journalctl", *options], check=False).stdout.splitlines()
-    return essentials(lines, _LAST_LINES)
+    text = run(["journalctl", *options], check=False).stdout
+    return essentials(masking.masked(text, _secrets(layout)).splitlines(), _LAST_LINES)
+
+
+def _secrets(layout: Layout) -> list[str]:
+    """An engine may print its environment. They are masked here, before a line is cut short."""
+    stored = state.read(layout)
+    found = [files.read(api.key_file(layout)) or ""]
+    for deployment in filter(None, (stored["trial"], stored["current"], stored["previous"])):
+        found += masking.in_variables(deployment["env"])
+        found += masking.in_arguments(deployment["args"])
+    return found

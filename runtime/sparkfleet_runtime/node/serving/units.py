@@ -9,6 +9,7 @@ from sparkfleet_runtime.node.process import run
 
 SERVE, WATCH = "sparkfleet-serve.service", "sparkfleet-watch.service"
 _FOLDER = Path("/etc/systemd/system")
+NEEDRESTART = "/etc/needrestart/conf.d/sparkfleet.conf"
 _UNITS = {
     SERVE: """\
 [Unit]
@@ -25,6 +26,8 @@ LimitMEMLOCK=infinity
 LimitNOFILE=524288
 PrivateTmp=yes
 ProtectSystem=full
+# That makes /usr and /etc read-only, and the root may lie there.
+ReadWritePaths={cache}
 # Requests have drained by then, and a rank whose peers have gone may never end by itself.
 KillSignal=SIGKILL
 # Its shared memory would outlive it.
@@ -47,15 +50,29 @@ OOMScoreAdjust=-900
 WantedBy=multi-user.target
 """,
 }
+# Written also where needrestart is not installed, since it may be later.
+_NO_RESTARTS = """\
+# After an update of a library, needrestart would restart one rank alone, and so stop the whole cluster.
+$nrconf{override_rc}{qr(^sparkfleet-)} = 0;
+"""
 
 
 def render(layout: Layout) -> dict[str, str]:
-    agent = f"/usr/bin/python3 -I -B -u {_quoted(layout.agent)} {_quoted(layout.root)}"
-    return {name: text.format(user=USER, agent=agent) for name, text in _UNITS.items()}
+    """The text of each file, by the unit's name or by its path."""
+    agent = f"/usr/bin/python3 -I -B -u {_argument(layout.agent)} {_argument(layout.root)}"
+    cache = _quoted(f"-{layout.cache}")
+    texts = {name: text.format(user=USER, agent=agent, cache=cache) for name, text in _UNITS.items()}
+    return texts | {NEEDRESTART: _NO_RESTARTS}
+
+
+def service_settings(layout: Layout) -> list[str]:
+    """A rank's user and limits, as properties for systemd-run, which expands no specifiers."""
+    section = render(layout)[SERVE].partition("[Service]")[2]
+    return re.findall(r"^(?!Exec)\w+=.*", section.replace("%%", "%"), re.MULTILINE)
 
 
 def installed() -> dict[str, str]:
-    return {name: files.read(_FOLDER / name) or "" for name in _UNITS}
+    return {name: files.read(_FOLDER / name) or "" for name in (*_UNITS, NEEDRESTART)}
 
 
 def watching() -> bool:
@@ -76,6 +93,11 @@ def show(unit: str, *properties: str) -> dict[str, str]:
     return dict(line.split("=", 1) for line in listing.splitlines())
 
 
-def _quoted(path: Path) -> str:
-    escaped = re.sub(r'[\\"]', r"\\\g<0>", str(path)).replace("%", "%%").replace("$", "$$")
+def _argument(path: Path) -> str:
+    """systemd expands variables in a command, and in no other setting."""
+    return _quoted(str(path)).replace("$", "$$")
+
+
+def _quoted(text: str) -> str:
+    escaped = re.sub(r'[\\"]', r"\\\g<0>", text).replace("%", "%%")
     return f'"{escaped}"'

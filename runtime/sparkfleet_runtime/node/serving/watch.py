@@ -13,7 +13,7 @@ from sparkfleet_runtime.node import state
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.serving import firewall, rank, report
 from sparkfleet_runtime.node.serving.head import Head
-from sparkfleet_runtime.node.serving.launch import own_rank
+from sparkfleet_runtime.node.serving.launch import own_rank, wants_firewall
 from sparkfleet_runtime.node.serving.report import Publisher, Report
 from sparkfleet_runtime.node.state import Deployment, Policy
 
@@ -72,7 +72,7 @@ class Watchdog:
     def _wall(self, deployment: Deployment, policy: Policy) -> None:
         due = (policy, int(time.monotonic() // _FIREWALL_SECONDS))
         if self._walled != due:
-            if policy["firewall"]:
+            if wants_firewall(policy):
                 firewall.load(self.layout, deployment, policy["peers"])
             else:
                 firewall.unload()

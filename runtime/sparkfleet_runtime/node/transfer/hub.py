@@ -14,17 +14,20 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypedDict
 from urllib.parse import quote, urlsplit
 
+from sparkfleet_runtime.artifact import downloads
 from sparkfleet_runtime.artifact.files import inside
+from sparkfleet_runtime.artifact.walk import MOST_FILES
 from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node import masking
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.transfer import copies, store
 from sparkfleet_runtime.node.transfer.manifest import Files, sha256
 from sparkfleet_runtime.node.transfer.pool import Pool, Receipt, listing, writing
-from sparkfleet_runtime.node.transfer.survey import MOST_FILES
 
 GIT = "git-"  # before the id of a file that the Hub keeps in git, and so knows no sha256 of
 _TIMEOUT = 30
 _LISTING_LIMIT = 64 << 20
+_NEXT_PAGE = re.compile(r'<([^>]*)>;\s*rel="?next')
 _ADVICE = {
     401: "If the repository is private or gated, set sparkfleet_hub_token to a token that may read it.",
     403: "Accept the repository's terms on the Hub, as the owner of sparkfleet_hub_token.",
@@ -59,19 +62,11 @@ class _Redirects(urllib.request.HTTPRedirectHandler):
 
 def list_files(layout: Layout, repository: Repository, folders: Sequence[str]) -> Files:
     """A file kept in git stands under its git id, unless this node has a copy to take the sha256 from."""
-    route = f"api/models/{repository['name']}/revision/{repository['revision']}?blobs=true"
-    with _get(repository, route) as response:
-        text = response.read(_LISTING_LIMIT)
-    try:
-        rows = json.loads(text)["siblings"]
-        files = {inside(row["rfilename"], repository["name"]): _entry(row) for row in rows[: MOST_FILES + 1]}
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        cause = error if isinstance(error, SparkfleetError) else "Check sparkfleet_hub_endpoint."
-        raise SparkfleetError(f"{repository['endpoint']} sent no usable list of files. {cause}") from None
-    if len(files) > MOST_FILES:
-        raise SparkfleetError(f"{repository['name']} holds over {MOST_FILES:,} files. Name a model.")
+    files = _tree(repository)
     pooled = listing(Pool(layout).verified)
-    nearby = [*store.folders(layout), *map(Path, folders)]
+    nearby = store.folders(layout)
+    for folder in folders:
+        nearby += copies.model_folders(folder)
     for path, (size, digest) in files.items():
         if digest.startswith(GIT):
             places = [folder / path for folder in nearby]
@@ -172,25 +167,53 @@ def _get(repository: Repository, route: str, offset: int = 0) -> Iterator[HTTPRe
         with opener.open(urllib.request.Request(url, headers=headers), timeout=_TIMEOUT) as response:
             yield response
     except urllib.error.HTTPError as error:
-        answer = f"{url} answered {error.code} {error.reason}"
+        answer = f"{_shown(repository)}/{route.partition('?')[0]} answered {error.code}"
         if error.code in _ADVICE:
             raise SparkfleetError(f"{answer}. {_ADVICE[error.code]}") from None
         raise _Interrupted(answer) from None
     except (OSError, HTTPException) as error:
-        cause = getattr(error, "reason", error)
+        cause = masking.masked(str(getattr(error, "reason", error)), [repository["token"] or ""])
         raise _Interrupted(
-            f"cannot read from {repository['endpoint']} ({cause}). Check the node's network"
+            f"cannot read from {_shown(repository)} ({cause}). Check the node's network"
         ) from None
 
 
+def _tree(repository: Repository) -> dict[str, tuple[int, str]]:
+    """The `siblings` of the model's own route may be cut short, or empty. The tree is whole."""
+    route = f"api/models/{repository['name']}/tree/{repository['revision']}"
+    query, files, count = "recursive=true", {}, 0
+    while query:
+        with _get(repository, f"{route}?{query}") as response:
+            text = response.read(_LISTING_LIMIT)
+            following = _NEXT_PAGE.search(response.headers.get("Link", ""))
+        try:
+            rows = json.loads(text)
+            for row in rows:
+                if row["type"] == "file":
+                    files[inside(row["path"], repository["name"])] = _entry(row)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            advice = "Check sparkfleet_hub_endpoint, and for a gated repository sparkfleet_hub_token."
+            cause = error if isinstance(error, SparkfleetError) else advice
+            raise SparkfleetError(f"{_shown(repository)} sent no usable list of files. {cause}") from None
+        count += len(rows)
+        if count > MOST_FILES:
+            raise SparkfleetError(f"{repository['name']} holds over {MOST_FILES:,} files. Name a model.")
+        # Only the query is taken, so that the token goes to no other host than the one that was set.
+        query = urlsplit(following[1]).query if following and rows else ""
+    return files
+
+
 def _entry(row: dict[str, Any]) -> tuple[int, str]:
-    digest = row["lfs"]["sha256"] if row.get("lfs") else GIT + row["blobId"]
+    digest = row["lfs"]["oid"] if row.get("lfs") else GIT + row["oid"]
     if not re.fullmatch(f"[0-9a-f]{{64}}|{GIT}[0-9a-f]{{40}}", digest):
         raise ValueError(digest)
     return int(row["size"]), digest
 
 
+def _shown(repository: Repository) -> str:
+    """A mirror's URL may hold a token in its path."""
+    return masking.masked_url(repository["endpoint"])
+
+
 def _git_id(path: Path) -> str:
-    with path.open("rb") as file:
-        header = b"blob %d\0" % path.stat().st_size
-        return GIT + hashlib.file_digest(file, lambda: hashlib.sha1(header)).hexdigest()
+    return GIT + downloads.git_id(path)

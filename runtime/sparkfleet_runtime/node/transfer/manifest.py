@@ -3,8 +3,12 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
+
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node.files import write
 
 VERSION = 1
 RECORD = ".sparkfleet-manifest.json"
@@ -18,6 +22,11 @@ class Record(TypedDict):
     version: int
     files: Files
     mtimes: dict[str, int]  # of the files that were sound when last hashed
+    ctimes: NotRequired[dict[str, int]]  # of the same files; absent in older records
+
+
+class NewerFormat(SparkfleetError):
+    """A later sparkfleet wrote the file, so it is neither read nor replaced."""
 
 
 def identify(files: Files) -> str:
@@ -36,15 +45,36 @@ def sha256(path: Path) -> str:
 
 
 def read_versioned(path: Path) -> Any:
-    """None if it is missing, damaged or of another version: all that we store can be worked out again."""
+    """None if it is missing or damaged: all that we store can be worked out again."""
     try:
         stored = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return None
-    return stored if isinstance(stored, dict) and stored.get("version") == VERSION else None
+    version = stored.get("version") if isinstance(stored, dict) else None
+    if isinstance(version, int) and version > VERSION:
+        raise NewerFormat(
+            f"{path} has format {version}, and this sparkfleet reads {VERSION}. Upgrade sparkfleet."
+        )
+    return stored if version == VERSION else None
 
 
 def read_record(folder: Path) -> Record | None:
+    """Only a folder that we made has a record whose hash is the folder's name."""
     record: Record | None = read_versioned(folder / RECORD)
-    sound = record and identify(record.get("files", {})) == folder.name and "mtimes" in record
-    return record if sound else None
+    if not record or folder.is_symlink() or not isinstance(record.get("mtimes"), dict):
+        return None
+    return record if identify(record.get("files", {})) == folder.name else None
+
+
+def records(home: Path) -> dict[Path, Record]:
+    """Our artifacts in `home`, complete or not. Those of a later sparkfleet are not ours to touch."""
+    found = {}
+    for folder in sorted(home.glob("[!.]*")):
+        with suppress(NewerFormat):
+            if record := read_record(folder):
+                found[folder] = record
+    return found
+
+
+def write_record(folder: Path, record: Record) -> None:
+    write(folder / RECORD, json.dumps(record).encode())

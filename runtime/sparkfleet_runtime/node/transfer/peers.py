@@ -99,6 +99,16 @@ def serve(layout: Layout, addresses: Sequence[str], port: int, password: str) ->
     return {address: listener.getsockname()[1] for address, listener in sockets.items()}
 
 
+def own_addresses(layout: Layout, addresses: Sequence[str]) -> list[str]:
+    """Those that this node has."""
+    found = []
+    for address in addresses:
+        if listener := _listen(address, 0):
+            listener.close()
+            found.append(address)
+    return found
+
+
 def heartbeat(layout: Layout) -> pool.Status:
     for server in _servers:
         server.expires = time.monotonic() + _LEASE

@@ -1,7 +1,9 @@
 """Where files wait, named by their hash, until an artifact is whole. It outlives a failed run."""
 
 import os
+import pwd
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,7 +11,7 @@ from typing import TypedDict
 
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.layout import Layout
-from sparkfleet_runtime.node.transfer import store
+from sparkfleet_runtime.node.transfer import stamps, store
 from sparkfleet_runtime.node.transfer.manifest import sha256
 
 
@@ -28,20 +30,32 @@ class Status(TypedDict):
 class Pool:
     def __init__(self, layout: Layout) -> None:
         self.root = store.home(layout) / ".incoming"
-        self.verified = self.root / "verified"  # may be hard links to anything, so never written to
+        self.verified = self.root / "verified"  # may be hard links to our artifacts, so never written to
         self.partial = self.root / "partial"  # ours alone, and appended to
         self.scratch = self.root / "scratch"  # worthless after a run
 
     def create(self) -> None:
-        for folder in (self.root, self.verified, self.partial, self.scratch):
+        for folder in (self.root, self.verified, self.partial):
             make_folder(folder)
+        # Others' files are copied here before their hash has shown them to be the model's.
+        self.scratch.mkdir(0o700, exist_ok=True)
+        if self.partial.lstat().st_uid != os.geteuid():
+            self._take_back()
+
+    def remove(self) -> None:
+        with stamps.carried(self.root.parent):
+            shutil.rmtree(self.root)
+
+    def remove_if_empty(self) -> None:
+        if not listing(self.verified) and not self.received():
+            self.remove()
 
     def received(self) -> dict[str, int]:
         return listing(self.partial)
 
     def admit(self, path: Path, digest: str) -> None:
-        link(path, self.verified / digest, self.scratch)
-        path.unlink()
+        with stamps.carried(self.root.parent):
+            link(path, self.verified / digest, self.scratch)
 
     def settle(self, wanted: dict[str, int], before: dict[str, int], error: str | None) -> Receipt:
         """Verifies those of the `wanted` files that have arrived whole."""
@@ -53,7 +67,7 @@ class Pool:
             # Without an error, a short file is all that the sender has.
             if error and now.get(digest, -1) < size:
                 continue
-            if digest in now and sha256(path) == digest:
+            if digest in now and _reclaim(path) and sha256(path) == digest:
                 self.keep(path, digest)
                 receipt["good"].append(digest)
             else:
@@ -63,10 +77,17 @@ class Pool:
 
     def keep(self, path: Path, digest: str) -> None:
         """Admits a file that is ours alone."""
-        os.chown(path, os.geteuid(), os.getegid())
         path.chmod(0o644)
         store.forget(path)
-        self.admit(path, digest)
+        link(path, self.verified / digest, self.scratch)
+        path.unlink()
+
+    def _take_back(self) -> None:
+        """An older sparkfleet lent the whole folder, so anything may have been put in it."""
+        os.chown(self.partial, os.geteuid(), os.getegid())
+        self.partial.chmod(0o755)
+        for path in self.partial.iterdir():
+            _reclaim(path)
 
 
 def status(layout: Layout) -> Status:
@@ -74,12 +95,19 @@ def status(layout: Layout) -> Status:
 
 
 def lend(layout: Layout, user: str, digests: list[str]) -> dict[str, int]:
-    """Lets the login user write these partial files. Returns the bytes so far."""
-    pool = Pool(layout)
-    for path, mode in ((pool.partial, 0o700), *((pool.partial / digest, 0o600) for digest in digests)):
-        with suppress(FileNotFoundError):
-            path.chmod(mode)
-            shutil.chown(path, user)
+    """Lets the login user write these partial files. Returns the bytes so far.
+
+    The folder stays ours, so that nobody can put a link where root will write.
+    """
+    pool, account = Pool(layout), pwd.getpwnam(user)
+    with writing():
+        pool.create()
+        for digest in digests:
+            path = pool.partial / digest
+            if not _reclaim(path):
+                path.touch(exist_ok=False)
+            path.chmod(0o600)
+            os.chown(path, account.pw_uid, -1, follow_symlinks=False)
     return pool.received()
 
 
@@ -97,13 +125,14 @@ def listing(folder: Path) -> dict[str, int]:
     found = {}
     for path in folder.glob("*"):
         with suppress(FileNotFoundError):  # other threads are at work here
-            found[path.name] = path.stat().st_size
+            if stat.S_ISREG((status := path.lstat()).st_mode):
+                found[path.name] = status.st_size
     return found
 
 
 def link(source: Path, target: Path, scratch: Path) -> None:
     """Makes `target` another name of `source`. Whoever has the old `target` open keeps reading it."""
-    if not (target.exists() and target.samefile(source)):
+    if target.is_symlink() or not (target.exists() and target.samefile(source)):
         temporary = scratch / os.urandom(8).hex()
         os.link(source, temporary)
         temporary.replace(target)
@@ -131,3 +160,19 @@ def settle(layout: Layout, wanted: dict[str, int], before: dict[str, int], error
     """Ends an upload from the controller."""
     with writing():
         return Pool(layout).settle(wanted, before, error)
+
+
+def _reclaim(path: Path) -> bool:
+    """Makes a partial file ours again. Anything but a plain file with this one name is removed instead."""
+    try:
+        status = path.lstat()
+    except FileNotFoundError:
+        return False
+    if stat.S_ISREG(status.st_mode) and status.st_nlink == 1:
+        os.chown(path, os.geteuid(), os.getegid(), follow_symlinks=False)
+        return True
+    if stat.S_ISDIR(status.st_mode):
+        shutil.rmtree(path)
+    else:
+        path.unlink()
+    return False

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
+from sparkfleet_runtime.artifact import own
 from sparkfleet_runtime.artifact.contents import Contents
 from sparkfleet_runtime.artifact.files import JSON_LIMIT, parse_object, require_size
 from sparkfleet_runtime.artifact.summary import Summary, foresee
@@ -14,14 +15,18 @@ from sparkfleet_runtime.node.transfer.manifest import Files, sha256
 
 class Preview(TypedDict):
     files: Files  # those that serving needs
+    left_out: list[str]
     summary: Summary
 
 
-def preview(layout: Layout, repository: hub.Repository, folders: Sequence[str]) -> Preview:
+def preview(
+    layout: Layout, repository: hub.Repository, folders: Sequence[str], include: Sequence[str]
+) -> Preview:
     files = hub.list_files(layout, repository, folders)
     contents = _HubContents(layout, repository, files, folders)
     summary = foresee(contents, {path: size for path, (size, _) in files.items()})
-    return Preview(files={path: files[path] for path in contents.needed(files)}, summary=summary)
+    taken = {path: files[path] for path in own.of_repository(contents, files, include)}
+    return Preview(files=taken, left_out=own.left_out(files, taken), summary=summary)
 
 
 class _HubContents(Contents):

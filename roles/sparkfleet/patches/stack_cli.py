@@ -4,10 +4,12 @@ from pathlib import Path
 
 import click
 
+from sparkfleet.patches.stack_check import check_stack
 from sparkfleet.release import archives, locking, wheelhouse
 from sparkfleet.release.index import Platform
-from sparkfleet.site.lock import load_lock, parse_lock, read_lock
-from sparkfleet.site.stack import find_stack
+from sparkfleet.site.files import Snapshot
+from sparkfleet.site.lock import parse_lock, read_lock
+from sparkfleet.site.stack import find_stack, load_stack, locate_stack
 from sparkfleet_runtime.errors import InputError
 
 
@@ -15,21 +17,24 @@ from sparkfleet_runtime.errors import InputError
 def stack() -> None:
     """Check a stack, lock it, or collect its wheels.
 
-    STACK is a name in inventories/stacks, or the path of a .toml file.
+    STACK is a name in the lab's inventories/stacks, or the path of a .toml file.
     """
 
 
 @stack.command()
 @click.argument("name", metavar="STACK")
 def check(name: str) -> None:
-    """Check the stack file, and that its lock still suits it."""
+    """Refuse what a deploy would: in the file, its lock, its sources, its patches and its engine flags."""
     found = find_stack(name)
-    pins = load_lock(found)
-    click.echo(f"{found.name}: {len(pins)} packages locked for {Platform.of(found)}")
+    click.echo(f"Stack: {found.path}")
+    findings = check_stack(found)
+    if findings.pins is not None:
+        click.echo(f"{found.name}: {len(findings.pins)} packages locked for {Platform.of(found)}")
     for key, source in found.sources.items():
         click.echo(f"  source {key} {source.pin}")
-    for patch in found.patches:
-        click.echo(f"  patch {patch.name or patch.path}, expected: {patch.expect}")
+    for item in findings.patches:
+        click.echo(f"  patch {item.outcome.name}: {item.outcome.verdict}")
+    findings.raise_any()
 
 
 @stack.command()
@@ -37,16 +42,16 @@ def check(name: str) -> None:
 @click.option("--upgrade", is_flag=True, help="Also move the packages that could stay where they are.")
 def lock(name: str, upgrade: bool) -> None:
     """Resolve the stack for the nodes' platform and write its lock."""
-    found = find_stack(name, to_write=True)
+    path = locate_stack(name, to_write=True)
+    snapshot = Snapshot(path)
+    found = load_stack(path)
     try:
         before = {pin.name: pin.version for pin in read_lock(found).values()}
     except InputError:
         before = {}
     text = locking.resolve(found, upgrade=upgrade)
     after = {pin.name: pin.version for pin in parse_lock(text).values()}
-    partial = found.lock_path.with_name(f".{found.lock_path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(found.lock_path)
+    snapshot.write({found.lock_path: text.encode()})
     for package in sorted(before | after) if before else ():
         if before.get(package) != after.get(package):
             click.echo(f"  {package} {before.get(package, '(new)')} -> {after.get(package, '(dropped)')}")
@@ -62,6 +67,7 @@ def fill_wheelhouse(name: str, folder: Path) -> None:
     It also caches the stack's sources, so that this machine can then deploy with no route out.
     """
     found = find_stack(name)
+    click.echo(f"Stack: {found.path}")
     files = wheelhouse.fill(found, folder, verify=True, say=click.echo)
     for source in found.sources:
         archives.fetch(found, source)

@@ -1,0 +1,40 @@
+"""What rollbacks have left behind, so that no deploy returns to it without being told to."""
+
+from collections.abc import Mapping, Sequence
+
+from sparkfleet_runtime.node.state import Launch
+
+Trait = dict[str, object]  # fields of a launch, with their values
+
+RETRY = "--data sparkfleet_release_retry=true"
+
+
+def trait(left: Launch, taken: Launch) -> Trait:
+    """What set the launch that was left apart: its release, or else its model, or else its settings."""
+    old: Mapping[str, object] = left
+    new: Mapping[str, object] = taken
+    for name in ("release", "artifact"):
+        if old[name] != new[name]:
+            return {name: old[name]}
+    return {name: old.get(name) for name in sorted({*old, *new}) if old.get(name) != new.get(name)}
+
+
+def find(traits: Sequence[Trait], launch: Launch) -> Trait | None:
+    return next((found for found in traits if _has(launch, found)), None)
+
+
+def without(traits: Sequence[Trait], launch: Launch) -> list[Trait]:
+    """For when that launch is started after all."""
+    return [found for found in traits if not _has(launch, found)]
+
+
+def describe(found: Trait) -> str:
+    """Names settings and not their values, which may be secrets."""
+    for name in ("release", "artifact"):
+        if name in found:
+            return f"{name} {found[name]}"
+    return f"the launch with other {', '.join(found)}"
+
+
+def _has(launch: Mapping[str, object], found: Trait) -> bool:
+    return all(launch.get(name) == value for name, value in found.items())

@@ -1,0 +1,47 @@
+"""What sparkfleet_skip_checks may name. tests/site/test_check_names.py holds the list to the code."""
+
+from sparkfleet.site.wording import closest
+
+CHECK_NAMES = (
+    "access",
+    "all-reduce",
+    "architecture",
+    "arp",
+    "backend",
+    "cable",
+    "disk",
+    "drift",
+    "driver",
+    "engine",
+    "firewall",
+    "flags",
+    "gpu",
+    "gpu-busy",
+    "hold",
+    "kernel",
+    "kho",
+    "link-speed",
+    "management",
+    "memory",
+    "mtu",
+    "nccl",
+    "netplan",
+    "os",
+    "ping",
+    "port",
+    "rdma",
+    "reboot",
+    "rendezvous",
+    "subnet",
+    "toolkit",
+    "wheelhouse",
+    "wiring",
+)
+
+
+def known_check(name: str) -> str:
+    if name in CHECK_NAMES:
+        return name
+    if meant := closest(name, CHECK_NAMES):
+        raise ValueError(f"there is no check {name!r:.60}. Did you mean {meant}?")
+    raise ValueError(f"there is no check {name!r:.60}. The checks are {', '.join(CHECK_NAMES)}")

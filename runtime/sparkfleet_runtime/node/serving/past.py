@@ -1,0 +1,52 @@
+"""What earlier deploys left on this node, as far as a run must know it before it plans."""
+
+import shlex
+from contextlib import suppress
+from pathlib import Path
+from typing import TypedDict
+
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node import state
+from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.serving import units
+from sparkfleet_runtime.node.serving.launch import own_rank
+from sparkfleet_runtime.node.state import Deployment
+
+
+class Past(TypedDict):
+    root: str | None  # that the units run from
+    rank: int | None  # in the last launch
+    args: list[list[str]]  # of each launch on record
+    env: list[dict[str, str]]
+
+
+def survey(layout: Layout) -> Past:
+    root = root_in(units.installed()[units.WATCH])
+    deployments = _deployments(Layout(Path(root)) if root else layout)
+    rank = None
+    if deployments:
+        with suppress(SparkfleetError):  # Its address has changed since.
+            rank = own_rank(deployments[0])
+    return Past(
+        root=root,
+        rank=rank,
+        args=[deployment["args"] for deployment in deployments],
+        env=[deployment["env"] for deployment in deployments],
+    )
+
+
+def root_in(unit: str) -> str | None:
+    """The root is the last word before the agent's module."""
+    for line in unit.splitlines():
+        if line.startswith("ExecStart=") and line.endswith(" serving.watch"):
+            with suppress(ValueError):
+                return shlex.split(line)[-2].replace("%%", "%").replace("$$", "$")
+    return None
+
+
+def _deployments(layout: Layout) -> list[Deployment]:
+    try:
+        record = state.read(layout)
+    except (SparkfleetError, OSError):
+        return []  # The role that needs the record says what is wrong with it.
+    return [found for found in (record["current"], record["trial"], record["previous"]) if found]
