@@ -56,7 +56,7 @@ def test_only_the_host_that_skips_rdma_starts_without_it(without_connectx):
 @pytest.mark.parametrize(("skipping", "expected"), [("spark-1", "unload"), ("spark-2", "load")])
 def test_only_the_host_that_skips_the_firewall_goes_without(skipping, expected, monkeypatch):
     run, cluster = run_with([skipping], skip_checks=["firewall"])
-    monkeypatch.setattr(launch, "_is_own", lambda address: address == ADDRESSES["spark-1"])
+    monkeypatch.setattr(launch, "is_own", lambda address: address == ADDRESSES["spark-1"])
     done = []
     monkeypatch.setattr(firewall, "load", lambda *_: done.append("load"))
     monkeypatch.setattr(firewall, "unload", lambda: done.append("unload"))

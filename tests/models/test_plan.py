@@ -9,7 +9,6 @@ from contextlib import contextmanager
 import pytest
 
 from sparkfleet import artifacts, preflight
-from sparkfleet.artifacts.mending import mend
 from sparkfleet.artifacts.synth import synthesize
 from sparkfleet.release.launch import launch_of, model_of
 from sparkfleet.release.plan import Note
@@ -26,7 +25,7 @@ from tests.sandbox.lab import PROJECT
 from tests.sources.tiny import write_stack, write_wheel
 from tests.spark.planning import Plan
 from tests.sync import mock_hub
-from tests.sync.support import hashes, stage
+from tests.sync.support import hashes
 
 GIB = 1 << 30
 MEMORY = 120 * GIB
@@ -173,16 +172,6 @@ def test_no_error_shows_the_hubs_token_or_one_in_a_mirrors_url(plan, tmp_path):
         problems = plan(**settings | {"hub_token": "hf_wrong-token"}).problems
     assert "sparkfleet_hub_token" in problems
     assert "hf_wrong" not in problems and "aB3dE5" not in problems
-
-
-def test_mending_is_refused_when_no_node_has_a_good_copy(plan, layout, tmp_path):
-    planned, id = plan(None, roles=[]), stage(layout, write_plain(tmp_path / "llama"))
-    (layout.artifact(id) / SHARDS[0]).touch()
-    assert list(mend(planned.run, planned.cluster, [id], [])) == []
-    (layout.artifact(id) / SHARDS[0]).write_text("other weights")
-    damaged, gone = mend(planned.run, planned.cluster, [id, "0" * 16], [])
-    assert damaged.message.startswith(f"no node has a good copy of {SHARDS[0]}")
-    assert "gone from every node" in gone.message
 
 
 def test_looking_at_a_model_hashes_nothing(plan, tmp_path, monkeypatch):

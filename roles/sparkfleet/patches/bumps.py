@@ -17,7 +17,7 @@ from sparkfleet.release.archives import fetch
 from sparkfleet.release.locking import resolve
 from sparkfleet.site.engine_rules import stack_mistakes
 from sparkfleet.site.files import Snapshot
-from sparkfleet.site.lock import Pin, parse_lock, read_lock
+from sparkfleet.site.lock import Pin, former_pins, parse_lock
 from sparkfleet.site.stack import Stack
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 
@@ -91,7 +91,7 @@ def try_bump(stack: Stack, texts: tuple[str, ...]) -> Bump:
         candidate = stack_edit.with_pins(stack, _as_locked(stack, pins, lock))
         candidate = stack_edit.with_requirements(candidate, {name: lock[name].version for name in followed})
         lock_problems = _unmoved(candidate, pins, lock)
-        moves = _moves(_versions(stack, _locked(stack)), _versions(candidate, lock))
+        moves = _moves(_versions(stack, former_pins(stack)), _versions(candidate, lock))
 
     # With the new lock's hashes, the patches meet the very wheels that nodes will install.
     for name, source in candidate.sources.items():
@@ -188,13 +188,6 @@ def _plugin_imports(stack: Stack, patches: list[Planned], lock: Mapping[str, Pin
     found = {name: imports.exists(tree, name) for name in sorted(imports.imported(_PLUGIN, "vllm"))}
     # An attribute of something that is missing says nothing new.
     return {name: there for name, there in found.items() if found.get(name.rpartition(".")[0], True)}
-
-
-def _locked(stack: Stack) -> dict[str, Pin]:
-    try:
-        return read_lock(stack)
-    except InputError:  # There is none yet, or a damaged one that the bump replaces.
-        return {}
 
 
 def _versions(stack: Stack, lock: dict[str, Pin]) -> dict[str, str]:

@@ -3,14 +3,12 @@
 import base64
 import hashlib
 import json
-import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Any
 
 from sparkfleet.patches.compiled import NO_STACK, Installation
@@ -21,6 +19,7 @@ from sparkfleet.patches.scripts import Script
 from sparkfleet.patches.trees import open_tree, walk
 from sparkfleet.patches.verdicts import Outcome, Patch, Verdict
 from sparkfleet.release.cache import cache_dir
+from sparkfleet_runtime.node.files import write
 
 _MOST_NEIGHBOURS = 5000
 
@@ -43,9 +42,7 @@ def plan(
     # A conflict may be a passing one, such as a time limit on a busy machine.
     if key and series.fits:
         body = json.dumps([_encode(*result) for result in results]).encode()
-        with NamedTemporaryFile(dir=path.parent, delete=False) as stream:
-            stream.write(_seal(body) + b"\n" + body)
-        os.replace(stream.name, path)
+        write(path, _seal(body) + b"\n" + body, 0o600)
     return results
 
 

@@ -8,9 +8,8 @@ from sparkfleet.patches.stack_check import check_stack
 from sparkfleet.release import archives, locking, wheelhouse
 from sparkfleet.release.index import Platform
 from sparkfleet.site.files import Snapshot
-from sparkfleet.site.lock import parse_lock, read_lock
+from sparkfleet.site.lock import former_pins, parse_lock
 from sparkfleet.site.stack import find_stack, load_stack, locate_stack
-from sparkfleet_runtime.errors import InputError
 
 
 @click.group()
@@ -45,10 +44,7 @@ def lock(name: str, upgrade: bool) -> None:
     path = locate_stack(name, to_write=True)
     snapshot = Snapshot(path)
     found = load_stack(path)
-    try:
-        before = {pin.name: pin.version for pin in read_lock(found).values()}
-    except InputError:
-        before = {}
+    before = {pin.name: pin.version for pin in former_pins(found).values()}
     text = locking.resolve(found, upgrade=upgrade)
     after = {pin.name: pin.version for pin in parse_lock(text).values()}
     snapshot.write({found.lock_path: text.encode()})

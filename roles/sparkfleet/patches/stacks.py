@@ -12,7 +12,7 @@ from sparkfleet.patches.planner import Series
 from sparkfleet.patches.scripts import TIME_LIMIT, Script
 from sparkfleet.patches.verdicts import Outcome, Patch, Verdict
 from sparkfleet.release.archives import fetch
-from sparkfleet.site.lock import Pin, read_lock
+from sparkfleet.site.lock import Pin, read_lock_if_any
 from sparkfleet.site.stack import PatchEntry, Stack
 from sparkfleet_runtime.errors import InputError
 
@@ -56,7 +56,7 @@ def plan_stack(stack: Stack, settings: object = None, lock: Mapping[str, Pin] | 
     """In the stack's order. Each source's patches are one series. `lock` stands in for the stack's own."""
     listed = listed_patches(stack)
     if lock is None:
-        lock = read_lock(stack) if stack.lock_path.exists() else {}
+        lock = read_lock_if_any(stack)
     packages = tuple(sorted({*lock, *map(stack.distribution, stack.sources)}))
     results = {}
     for source in dict.fromkeys(item.source for item in listed):

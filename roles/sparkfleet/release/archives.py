@@ -21,7 +21,7 @@ from sparkfleet.release.cache import cache_dir
 from sparkfleet.release.checkout import check_out
 from sparkfleet.release.hashes import tree_hash
 from sparkfleet.release.index import Origin, Platform, wheel
-from sparkfleet.site.lock import Pin, read_lock
+from sparkfleet.site.lock import Pin, read_lock_if_any
 from sparkfleet.site.stack import Source, Stack
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 from sparkfleet_runtime.node import masking
@@ -63,7 +63,7 @@ def fetch(
         folder = _cached(f"{source.pin}-wheel", lambda folder: _download(source, stack.path.parent, folder))
         return next(folder.iterdir())
     if lock is None:
-        lock = read_lock(stack) if stack.lock_path.exists() else {}
+        lock = read_lock_if_any(stack)
     pin = Pin(stack.distribution(source_name), source.version)
     locked = lock.get(pin.name)
     if locked and Specifier(f"=={pin.version}").contains(locked.version, prereleases=True):

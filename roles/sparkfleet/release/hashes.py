@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 
 from sparkfleet.release.cache import cache_dir
+from sparkfleet_runtime.node.files import write
 from sparkfleet_runtime.node.transfer.manifest import sha256
 
 # File systems keep times in ticks, so a second write within one tick would leave no trace.
@@ -58,9 +58,7 @@ def _remembered(place: Path, paths: Sequence[Path], read: Callable[[], str]) -> 
     if all(now - stat.st_ctime_ns > _SETTLED_NS for stat in stats):
         # Without the record, the next run is only slower.
         with suppress(OSError):
-            with NamedTemporaryFile("w", dir=record.parent, delete=False) as draft:
-                draft.write(f"{stamp} {found}\n")
-            os.replace(draft.name, record)
+            write(record, f"{stamp} {found}\n", 0o600)
     return found
 
 

@@ -20,10 +20,10 @@ from sparkfleet.site.lock import (
     Pin,
     exact_version,
     format_lock,
+    former_pins,
     lock_header,
     package_of,
     parse_lock,
-    read_lock,
     require_agreement,
 )
 from sparkfleet.site.stack import Stack
@@ -52,7 +52,8 @@ def resolve(stack: Stack, *, upgrade: bool = False) -> str:
             "overrides": overrides,
         }.items():
             (folder / f"{name}.txt").write_text("".join(f"{line}\n" for line in lines))
-        (folder / "lock.txt").write_text("" if upgrade else _current(stack))
+        preferred = {} if upgrade else former_pins(stack)
+        (folder / "lock.txt").write_text(format_lock(preferred.values()))
         argv = _command(stack, platform)
         failure = _run(argv, folder)
         if "+cpu" in failure:
@@ -85,13 +86,6 @@ def _not_found(lines: list[str], failure: str) -> Iterator[Pin]:
         version = exact_version(Requirement(line))
         if version and f"no version of {package_of(line)}" in " ".join(failure.split()):
             yield Pin(package_of(line), version)
-
-
-def _current(stack: Stack) -> str:
-    try:
-        return format_lock(read_lock(stack).values())
-    except InputError:  # none yet, or the damaged one that this run is to replace
-        return ""
 
 
 def _source_requirement(stack: Stack, name: str, scratch: Path) -> str | None:

@@ -59,6 +59,19 @@ def read_lock(stack: Stack) -> dict[str, Pin]:
     return parse_lock(_text(stack), stack.lock_path)
 
 
+def read_lock_if_any(stack: Stack) -> dict[str, Pin]:
+    """No pins if the stack has no lock yet. A damaged one is refused."""
+    return read_lock(stack) if stack.lock_path.exists() else {}
+
+
+def former_pins(stack: Stack) -> dict[str, Pin]:
+    """For a command that writes a new lock, and so can do without one that is missing or damaged."""
+    try:
+        return read_lock(stack)
+    except InputError:
+        return {}
+
+
 def load_lock(stack: Stack) -> dict[str, Pin]:
     """The pins, refused if the stack has moved on without them."""
     text = _text(stack)

@@ -1,6 +1,8 @@
 """This node's network interfaces and routes."""
 
 import json
+import socket
+from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
@@ -45,6 +47,13 @@ def routes() -> list[tuple[str, str]]:
         for hop in route.get("nexthops", [route])
         if "dev" in hop
     ]
+
+
+def is_own(address: str) -> bool:
+    with suppress(OSError), socket.socket() as probe:
+        probe.bind((address, 0))
+        return True
+    return False
 
 
 def bare(address: str) -> str:

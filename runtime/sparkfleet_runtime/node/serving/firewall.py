@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from ipaddress import ip_address
 
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node.fabric.addresses import bare, interfaces
+from sparkfleet_runtime.node.fabric.addresses import is_own
 from sparkfleet_runtime.node.layout import USER, Layout
 from sparkfleet_runtime.node.process import run
 from sparkfleet_runtime.node.state import Launch
@@ -62,5 +62,4 @@ def unload() -> None:
 
 
 def _is_worker(launch: Launch) -> bool:
-    own = {bare(address) for interface in interfaces() for address in interface["addresses"]}
-    return not own.isdisjoint(launch["addresses"][1:])
+    return any(map(is_own, launch["addresses"][1:]))

@@ -1,8 +1,6 @@
 """The unit `sparkfleet-serve`: becomes `vllm serve` for this node's rank."""
 
 import os
-import socket
-from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -10,6 +8,7 @@ from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import state, transfer
 from sparkfleet_runtime.node.checks import stamps
 from sparkfleet_runtime.node.fabric import environment as fabric
+from sparkfleet_runtime.node.fabric.addresses import is_own
 from sparkfleet_runtime.node.layout import USER, Layout
 from sparkfleet_runtime.node.process import SYSTEM_PATH
 from sparkfleet_runtime.node.serving import api, control
@@ -20,7 +19,7 @@ _GUARD = "sparkfleet_runtime.plugin.guard.Guard"
 
 def own_rank(launch: Launch) -> int:
     for rank, address in enumerate(launch["addresses"]):
-        if _is_own(address):
+        if is_own(address):
             return rank
     raise SparkfleetError(
         f"this node has none of the cluster's addresses ({', '.join(launch['addresses'])}). "
@@ -30,14 +29,7 @@ def own_rank(launch: Launch) -> int:
 
 def wants_firewall(policy: Policy) -> bool:
     """Whether this node has one."""
-    return policy["firewall"] and not any(map(_is_own, policy.get("unwalled", [])))
-
-
-def _is_own(address: str) -> bool:
-    with suppress(OSError), socket.socket() as probe:
-        probe.bind((address, 0))
-        return True
-    return False
+    return policy["firewall"] and not any(map(is_own, policy.get("unwalled", [])))
 
 
 def command(layout: Layout, launch: Launch, rank: int, model: Path | None = None) -> list[str]:

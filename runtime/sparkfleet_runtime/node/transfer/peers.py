@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node.fabric.addresses import is_own
 from sparkfleet_runtime.node.layout import RUN, Layout
 from sparkfleet_runtime.node.process import SYSTEM_PATH
 from sparkfleet_runtime.node.transfer import pool
@@ -101,12 +102,7 @@ def serve(layout: Layout, addresses: Sequence[str], port: int, password: str) ->
 
 def own_addresses(layout: Layout, addresses: Sequence[str]) -> list[str]:
     """Those that this node has."""
-    found = []
-    for address in addresses:
-        if listener := _listen(address, 0):
-            listener.close()
-            found.append(address)
-    return found
+    return list(filter(is_own, addresses))
 
 
 def heartbeat(layout: Layout) -> pool.Status:
