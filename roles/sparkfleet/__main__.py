@@ -14,13 +14,13 @@ from sparkfleet_runtime.errors import InputError, SparkfleetError
 
 # Imported on use, so that one subcommand does not pay for the others' libraries.
 _COMMANDS = {
-    "artifact": "sparkfleet.artifacts.cli",
-    "bump": "sparkfleet.patches.bump_cli",
-    "demo": "sparkfleet.sandbox.cli",
-    "init": "sparkfleet.site.cli",
-    "patch": "sparkfleet.patches.cli",
-    "sandbox": "sparkfleet.sandbox.cli",
-    "stack": "sparkfleet.patches.stack_cli",
+    "artifact": "sparkfleet.commands.artifact",
+    "bump": "sparkfleet.commands.bump",
+    "demo": "sparkfleet.commands.sandbox",
+    "init": "sparkfleet.commands.init",
+    "patch": "sparkfleet.commands.patch",
+    "sandbox": "sparkfleet.commands.sandbox",
+    "stack": "sparkfleet.commands.stack",
 }
 # These say that a path in the call is wrong, and not that the machine has failed.
 _WRONG_PATH = (errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR)

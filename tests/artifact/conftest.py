@@ -3,7 +3,7 @@ from functools import cache
 
 import pytest
 
-from sparkfleet.artifacts.synth import synthesize
+from sparkfleet.synth import synthesize
 from tests.artifact.support import SMALL
 
 

@@ -2,8 +2,8 @@
 
 import json
 
-from sparkfleet.artifacts.synth.shards import Tensor, write_shard
-from sparkfleet.artifacts.synth.tokenizer import tokenizer_files
+from sparkfleet.synth.shards import Tensor, write_shard
+from sparkfleet.synth.tokenizer import tokenizer_files
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],

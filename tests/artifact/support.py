@@ -9,8 +9,8 @@ from unittest import mock
 
 import pytest
 
-from sparkfleet.artifacts.synth import synthesize, tree
-from sparkfleet.artifacts.synth.shards import Tensor, encode_header, write_shard
+from sparkfleet.synth import synthesize, tree
+from sparkfleet.synth.shards import Tensor, encode_header, write_shard
 from sparkfleet_runtime.artifact import ArtifactError, check, open_artifact
 from sparkfleet_runtime.artifact.shard import read_header
 

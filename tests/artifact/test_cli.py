@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from sparkfleet.__main__ import main
-from sparkfleet.artifacts.synth import synthesize, tree
+from sparkfleet.synth import synthesize, tree
 from sparkfleet_runtime.artifact import check
 from sparkfleet_runtime.errors import InputError
 from tests.artifact.support import SMALL, editing, part

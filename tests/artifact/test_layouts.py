@@ -7,7 +7,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from sparkfleet.artifacts.synth import LAYOUTS, synthesize
+from sparkfleet.synth import LAYOUTS, synthesize
 from sparkfleet_runtime.artifact import check, open_artifact
 from sparkfleet_runtime.experts import TPRankEXL3Experts, dense_weight
 from tests.artifact.support import BITMAP, INDEX, SMALL, TIERS, editing, part, read, tensor_name

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from sparkfleet.artifacts.synth import synthesize
+from sparkfleet.synth import synthesize
 from sparkfleet_runtime.artifact import ArtifactError, check, open_artifact
 from sparkfleet_runtime.artifact.mtp import mtp_by_names
 from tests.artifact.support import CONFIG, INDEX, SMALL, editing, editing_tensors, read, rename_tensors
@@ -105,7 +105,7 @@ def test_real_heads_are_written_without_the_controllers_libraries(tmp_path):
     script = (
         "import sys\n"
         "sys.modules.update(dict.fromkeys(['pyinfra', 'ansible', 'gevent', 'click']))\n"
-        "from sparkfleet.artifacts.synth import synthesize\n"
+        "from sparkfleet.synth import synthesize\n"
         "synthesize(sys.argv[1], 'q4', experts=4, hidden=128, layers=4, mtp='bf16', real_heads=True)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import safetensors
 
-from sparkfleet.artifacts.synth import synthesize
+from sparkfleet.synth import synthesize
 from sparkfleet_runtime.artifact import check
 from sparkfleet_runtime.artifact.integrity import NO_CHAT_TEMPLATE
 from tests.artifact.plain import NAMES, SHARDS, TENSOR_BYTES, add_other_formats, write_plain, write_tensors

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from sparkfleet.artifacts.synth import synthesize
+from sparkfleet.synth import synthesize
 from sparkfleet_runtime.artifact import check
 from tests.artifact.support import CONFIG, MANIFEST, assert_refused, editing, rename_tensors
 

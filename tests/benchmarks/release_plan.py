@@ -6,8 +6,9 @@ python -m tests.benchmarks.release_plan [STACK]
 import sys
 import time
 
+from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.release.apply import apply  # noqa: F401  (every deploy pays for this)
-from sparkfleet.release.plan import Cluster, Run
+from sparkfleet.release.plan import Run
 from sparkfleet.site.settings import Settings
 from sparkfleet.site.stack import find_stack
 

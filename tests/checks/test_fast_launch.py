@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from sparkfleet.artifacts.synth import synthesize
+from sparkfleet.synth import synthesize
 from tests.checks.fleet import ROOT, checked_fleet
 from tests.plugin.drafters import write_dflash2
 from tests.serving.fleet import HOSTS

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sparkfleet.release.launch import launch_of, policy_of
+from sparkfleet.cluster.launch import launch_of, policy_of
 from sparkfleet.site.settings import Settings
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.checks import unit

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from sparkfleet.checks.small_launch import small_launch
+from sparkfleet.cluster import speedups
 from sparkfleet.models import assumed
-from sparkfleet.release import speedups
 from sparkfleet.site.engine_flags import last_value
 from sparkfleet_runtime.plugin import launch
 from tests.plugin.launches import gb10_launch

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from sparkfleet.checks.trial import Trial
+from sparkfleet.cluster.launch import launch_of
+from sparkfleet.cluster.speedups import DRAFTING, EIGHT_BITS
+from sparkfleet.cluster.values import KnownModel
 from sparkfleet.models import assumed
-from sparkfleet.release.launch import launch_of
-from sparkfleet.release.speedups import DRAFTING, EIGHT_BITS
-from sparkfleet.release.values import KnownModel
 from sparkfleet.serving import fast_launch
 from sparkfleet.site.host_settings import read_settings
 from sparkfleet.site.settings import Settings

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from sparkfleet import cuda
+from sparkfleet.cluster.values import Cell
 from sparkfleet.cuda.wants import GRUB, PINS, RDMA, TUNING
-from sparkfleet.release.values import Cell
 from sparkfleet_runtime.node.cuda.setup import to_hold
 from tests.spark.planning import Plan
 

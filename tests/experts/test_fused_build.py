@@ -128,7 +128,7 @@ def test_a_failed_build_says_why_and_leaves_nothing(
 
 
 def test_the_sources_travel_in_the_wheel_and_name_the_release():
-    files = pytest.importorskip("sparkfleet.release.build_runtime").runtime().hashes
+    files = pytest.importorskip("sparkfleet.builds.runtime_wheel").runtime().hashes
     sources = {f"sparkfleet_runtime/experts/fused/cuda/{source.name}" for source in library.SOURCES.iterdir()}
     assert sources
     assert sources <= set(files)

@@ -1,9 +1,9 @@
 """Four Sparks' networks as data, which answer the fabric role as nodes would."""
 
 from sparkfleet import fabric
+from sparkfleet.cluster.values import Network
 from sparkfleet.fabric import netplan
 from sparkfleet.release.plan import Change
-from sparkfleet.release.values import Network
 from sparkfleet_runtime.node.fabric import arp
 from tests.spark.host.firmware import PORTS
 from tests.spark.planning import Plan

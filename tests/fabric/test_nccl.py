@@ -3,7 +3,7 @@ import zipfile
 import pytest
 
 from sparkfleet.fabric.nccl import problems
-from sparkfleet.release import index
+from sparkfleet.packages import index
 from sparkfleet.site.lock import read_lock
 from sparkfleet.site.stack import find_stack
 from sparkfleet_runtime.node.fabric import nccl

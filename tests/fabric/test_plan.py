@@ -2,9 +2,9 @@
 
 import pytest
 
+from sparkfleet.cluster.values import Cell, Network
 from sparkfleet.fabric.cabling import block
 from sparkfleet.release.plan import Change
-from sparkfleet.release.values import Cell, Network
 from sparkfleet.site.settings import Settings
 from sparkfleet_runtime.errors import SparkfleetError
 from tests.fabric.cables import Cables, interface, ring, switch

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 from sparkfleet import fusions
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.values import Cell
 from sparkfleet.fusions.recipe import inputs, recipe_for
-from sparkfleet.release.plan import Change, Cluster, Note, Run
-from sparkfleet.release.values import Cell
+from sparkfleet.release.plan import Change, Note, Run
 from sparkfleet.site.host_settings import read_settings
 from sparkfleet.site.settings import Settings
 

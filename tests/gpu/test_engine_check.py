@@ -5,8 +5,8 @@ import json
 import pytest
 
 from sparkfleet.checks.small_launch import small_launch
+from sparkfleet.cluster.speedups import DRAFTING, EIGHT_BITS
 from sparkfleet.models import assumed
-from sparkfleet.release.speedups import DRAFTING, EIGHT_BITS
 from sparkfleet_runtime.node.checks.workload import judge
 from sparkfleet_runtime.plugin.launch import DUMMY_MTP_EXPERTS
 from tests.gpu import launches

@@ -11,7 +11,7 @@ import math
 
 import torch
 
-from sparkfleet.artifacts.synth import synthesize
+from sparkfleet.synth import synthesize
 from sparkfleet_runtime.artifact import open_artifact
 from sparkfleet_runtime.artifact.shard import read_header
 

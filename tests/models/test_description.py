@@ -1,8 +1,8 @@
 import pytest
 
-from sparkfleet.artifacts.synth import synthesize
 from sparkfleet.models import assumed, describe
 from sparkfleet.models.description import folder_name
+from sparkfleet.synth import synthesize
 from sparkfleet_runtime.artifact import check
 from sparkfleet_runtime.artifact.contents import FolderContents
 from sparkfleet_runtime.artifact.summary import summarize

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 import pytest
 
 from sparkfleet import artifacts, preflight
-from sparkfleet.artifacts.synth import synthesize
-from sparkfleet.release.launch import launch_of, model_of
+from sparkfleet.cluster.launch import launch_of, model_of
+from sparkfleet.cluster.values import KnownDrafter, Network, StagedArtifact, StagedRelease
 from sparkfleet.release.plan import Note
-from sparkfleet.release.values import KnownDrafter, Network, StagedArtifact, StagedRelease
 from sparkfleet.site.stack import load_stack
+from sparkfleet.synth import synthesize
 from sparkfleet_runtime.node import gpu, wire
 from sparkfleet_runtime.node.layout import MARK, Layout
 from sparkfleet_runtime.node.transfer import origins, survey

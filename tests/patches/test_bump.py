@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from sparkfleet.packages import locking
+from sparkfleet.packages.locking import resolve
 from sparkfleet.patches import bumps, imports
 from sparkfleet.patches.stacks import plan_stack
 from sparkfleet.patches.trees import Folder
-from sparkfleet.release import locking
-from sparkfleet.release.locking import resolve
 from sparkfleet.site.lock import load_lock
 from sparkfleet.site.stack import load_stack
 from tests.patches.support import CORE, RAISED, diff, make_tree, make_wheel, refused, snapshot, sparkfleet

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from sparkfleet.packages.index import Platform, wheel
 from sparkfleet.patches.catalog import load_file
 from sparkfleet.patches.compiled import Installation
 from sparkfleet.patches.files import Edit, File
 from sparkfleet.patches.planner import plan_series
 from sparkfleet.patches.trees import Folder, open_tree
-from sparkfleet.release.index import Platform, wheel
 from sparkfleet.site.lock import read_lock
 from sparkfleet.site.stack import find_stack
 from tests.patches import releases

@@ -125,7 +125,9 @@ def test_a_newer_or_damaged_record_is_refused(root, save):
 
 
 def test_the_command_does_not_import_pyinfra():
-    code = "import sys, sparkfleet.patches.cli, sparkfleet.patches.bumps; sys.exit('pyinfra' in sys.modules)"
+    code = (
+        "import sys, sparkfleet.commands.patch, sparkfleet.patches.bumps; sys.exit('pyinfra' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -3,9 +3,10 @@
 from pathlib import Path
 from types import SimpleNamespace
 
-from sparkfleet.release.launch import launch_of
-from sparkfleet.release.plan import Cluster, Run
-from sparkfleet.release.values import Network, StagedRelease
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.launch import launch_of
+from sparkfleet.cluster.values import Network, StagedRelease
+from sparkfleet.release.plan import Run
 from sparkfleet.site.settings import Settings
 from sparkfleet.site.stack import load_stack
 from sparkfleet_runtime.node.layout import Layout

@@ -20,10 +20,10 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from sparkfleet.release.archives import fetch
-from sparkfleet.release.build_runtime import runtime
-from sparkfleet.release.cache import cache_dir
-from sparkfleet.release.index import Platform, cached_wheel, download
+from sparkfleet.builds.runtime_wheel import runtime
+from sparkfleet.packages.archives import fetch
+from sparkfleet.packages.cache import cache_dir
+from sparkfleet.packages.index import Platform, cached_wheel, download
 from sparkfleet.site.lock import load_lock
 from sparkfleet.site.stack import load_stack
 

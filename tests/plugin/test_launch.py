@@ -6,12 +6,13 @@ from unittest.mock import patch
 
 import pytest
 
-from sparkfleet.artifacts.synth import synthesize
 from sparkfleet.checks.small_launch import small_launch
+from sparkfleet.cluster import speedups
 from sparkfleet.models import assumed
-from sparkfleet.release import index, speedups
+from sparkfleet.packages import index
 from sparkfleet.site.lock import load_lock
 from sparkfleet.site.stack import load_stack
+from sparkfleet.synth import synthesize
 from sparkfleet_runtime.node.checks import workload
 from sparkfleet_runtime.node.checks.probes import NCCL_LOG
 from sparkfleet_runtime.node.fabric import addresses, connectx

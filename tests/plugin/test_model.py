@@ -9,10 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from sparkfleet.artifacts.synth import LAYOUTS, synthesize
 from sparkfleet.checks.small_launch import small_launch
+from sparkfleet.cluster.speedups import DRAFTING, EIGHT_BITS
 from sparkfleet.models import assumed
-from sparkfleet.release.speedups import DRAFTING, EIGHT_BITS
+from sparkfleet.synth import LAYOUTS, synthesize
 from sparkfleet_runtime.artifact import open_artifact
 from sparkfleet_runtime.experts import TPRankEXL3Experts
 from sparkfleet_runtime.experts.samples import relative_error

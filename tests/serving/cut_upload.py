@@ -2,9 +2,9 @@
 
 import os
 
-from sparkfleet.release import channel
 from sparkfleet.release.apply import apply
 from sparkfleet.release.plan import Change, role
+from sparkfleet.remote import channel
 from sparkfleet_runtime.node import files
 from tests.sandbox.lab import Lab
 

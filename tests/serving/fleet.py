@@ -7,7 +7,7 @@ import subprocess
 import zipfile
 from pathlib import Path
 
-from sparkfleet.release.archives import fetch
+from sparkfleet.packages.archives import fetch
 from sparkfleet.site import engine_flags
 from sparkfleet.site.stack import load_stack
 from tests.sandbox.lab import PROJECT, wait_until

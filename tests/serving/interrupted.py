@@ -9,8 +9,9 @@ import signal
 
 import gevent
 
-from sparkfleet.release import channel, steps
-from sparkfleet.release.agent import Node
+from sparkfleet.release import steps
+from sparkfleet.remote import channel
+from sparkfleet.remote.node import Node
 from tests.sandbox.lab import Lab
 
 HOW, _, NUMBER = os.environ["INTERRUPT"].partition(":")

@@ -9,8 +9,8 @@ import subprocess
 
 import pytest
 
-from sparkfleet.artifacts.synth import synthesize
 from sparkfleet.serving.switch import launch_part
+from sparkfleet.synth import synthesize
 from tests.sandbox.lab import PROJECT
 from tests.serving.fleet import HOSTS, Fleet, standin_stack
 from tests.spark.simulation import P0, Sparks, switch

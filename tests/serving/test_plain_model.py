@@ -2,7 +2,7 @@
 
 import pytest
 
-from sparkfleet.artifacts.synth import synthesize
+from sparkfleet.synth import synthesize
 from tests.artifact.plain import SHARDS, write_huge, write_plain
 from tests.artifact.support import SMALL
 from tests.serving.fleet import standin_fleet, standin_stack

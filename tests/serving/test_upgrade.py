@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sparkfleet.release.index import UV
+from sparkfleet.packages.index import UV
 from tests.sandbox.lab import wait_until
 from tests.serving.fleet import HOSTS, standin_fleet, standin_stack
 

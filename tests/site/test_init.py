@@ -71,5 +71,5 @@ def test_a_wheel_works_in_a_clean_environment_without_torch(tmp_path):
     run(venv / "bin/sparkfleet", "init", project)
     assert contents(project) == expected
     assert "192.0.2.14" in run(venv / "bin/pyinfra", "inventories/lab.py", "debug-inventory", cwd=project)
-    node_wheel = "from sparkfleet.release.build_runtime import runtime; print(runtime().filename)"
+    node_wheel = "from sparkfleet.builds.runtime_wheel import runtime; print(runtime().filename)"
     assert run(venv / "bin/python", "-c", node_wheel).startswith("sparkfleet_runtime-")

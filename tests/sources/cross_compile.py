@@ -22,8 +22,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+from sparkfleet.packages import archives, index
 from sparkfleet.patches.stacks import changes_by_source, plan_stack
-from sparkfleet.release import archives, index
 from sparkfleet.site.lock import load_lock
 from sparkfleet.site.stack import load_stack
 

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from sparkfleet.release import build_runtime
-from sparkfleet.release.build_recipe import Recipe
+from sparkfleet.builds import runtime_wheel
+from sparkfleet.builds.recipe import Recipe
 from sparkfleet.site.stack import load_stack
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.builds import compilers
@@ -63,12 +63,12 @@ def test_the_extension_is_reused_while_its_own_inputs_stand(recipe, change, reco
 
 
 def test_a_release_is_named_after_the_runtime_that_it_holds_which_lacks_the_agent(recipe, monkeypatch):
-    real = build_runtime.runtime()
+    real = runtime_wheel.runtime()
     assert not [path for path in real.files if path.startswith("sparkfleet_runtime/node/")]
     assert not [path for path, text in real.files.items() if b"from sparkfleet_runtime.node" in text]
     before = recipe().id
     edited = dataclasses.replace(real, files=real.files | {"sparkfleet_runtime/errors.py": b""})
-    monkeypatch.setattr("sparkfleet.release.build_recipe.runtime", lambda: edited)
+    monkeypatch.setattr("sparkfleet.builds.recipe.runtime", lambda: edited)
     assert recipe().id != before
 
 

@@ -12,8 +12,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from click.testing import CliRunner
 
-from sparkfleet.patches.stack_cli import stack as stack_command
-from sparkfleet.release import archives, hashes, index, locking, wheelhouse
+from sparkfleet.commands.stack import stack as stack_command
+from sparkfleet.packages import archives, hashes, index, locking, wheelhouse
 from sparkfleet.site.lock import format_lock, parse_lock
 from sparkfleet.site.stack import load_stack
 from sparkfleet_runtime.errors import SparkfleetError

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from sparkfleet.release import index
+from sparkfleet.packages import index
 from sparkfleet.site.lock import Pin, format_lock
 from sparkfleet.site.stack import load_stack
 from tests.sources.repositories import PROJECT, commit, git

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from packaging.utils import parse_wheel_filename
 
-from sparkfleet.release import index, wheelhouse
-from sparkfleet.release.build_runtime import metadata, pack_wheel
+from sparkfleet.builds.runtime_wheel import metadata, pack_wheel
+from sparkfleet.packages import index, wheelhouse
 from sparkfleet.site.lock import Pin, format_lock
 from sparkfleet.site.stack import load_stack
 from sparkfleet_runtime.node.transfer.manifest import sha256

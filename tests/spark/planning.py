@@ -1,8 +1,9 @@
 """Nodes that answer from data, for planning a role without hosts."""
 
-from sparkfleet.release.agent import Node
-from sparkfleet.release.plan import Change, Cluster, Problem, Run
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.release.plan import Change, Problem, Run
 from sparkfleet.release.steps import problem_lines
+from sparkfleet.remote.node import Node
 from sparkfleet.site.settings import Settings
 from sparkfleet.site.stack import find_stack
 

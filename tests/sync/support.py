@@ -14,7 +14,7 @@ from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
-from sparkfleet.artifacts.synth import synthesize
+from sparkfleet.synth import synthesize
 from sparkfleet_runtime.node.layout import MARK
 from sparkfleet_runtime.node.transfer import copies, staging
 from sparkfleet_runtime.node.transfer.manifest import RECORD, identify

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from sparkfleet.artifacts.synth import LAYOUTS, synthesize
+from sparkfleet.synth import LAYOUTS, synthesize
 from sparkfleet_runtime.node.transfer.survey import survey
 from tests.artifact.plain import SHARDS, add_other_formats, write_plain
 from tests.artifact.support import SMALL, as_downloaded

@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from sparkfleet.artifacts.synth import synthesize
 from sparkfleet.site.host_settings import read_settings
+from sparkfleet.synth import synthesize
 from sparkfleet_runtime.node.transfer import survey as module
 from sparkfleet_runtime.node.transfer.manifest import identify
 from sparkfleet_runtime.node.transfer.survey import survey

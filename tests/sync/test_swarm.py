@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from sparkfleet.artifacts.routes import find_routes
 from sparkfleet.artifacts.swarm import Kind, Swarm, streams_for
-from sparkfleet.release.values import Network
+from sparkfleet.cluster.values import Network
 
 NODES = list("abcd")
 FILES = {f"file {number}": 1 << 30 for number in range(60)}

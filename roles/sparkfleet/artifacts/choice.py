@@ -6,9 +6,10 @@ from functools import partial
 
 from sparkfleet.artifacts import refusals
 from sparkfleet.artifacts.origin import Origin, open_origin
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.values import KnownDrafter, KnownModel, Value
 from sparkfleet.models import Model, assumed, describe
-from sparkfleet.release.plan import Cluster, Item, Note, Problem, Run, Value, role
-from sparkfleet.release.values import KnownDrafter, KnownModel
+from sparkfleet.release.plan import Item, Note, Problem, Run, role
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 
 

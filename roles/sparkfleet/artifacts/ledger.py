@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from sparkfleet.artifacts.origin import Origin
 from sparkfleet.artifacts.progress import amount, count_files
 from sparkfleet.artifacts.swarm import Swarm
-from sparkfleet.release.agent import Node
+from sparkfleet.remote.node import Node
 
 _RESUME = "What has arrived is kept, and the next run resumes from there."
 

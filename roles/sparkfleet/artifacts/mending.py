@@ -6,9 +6,10 @@ from functools import partial
 from sparkfleet.artifacts.origin import Origin
 from sparkfleet.artifacts.routes import find_routes
 from sparkfleet.artifacts.spread import Spread
-from sparkfleet.release.agent import each
-from sparkfleet.release.plan import Change, Cluster, Item, Problem, Run
-from sparkfleet.release.values import Network
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.values import Network
+from sparkfleet.release.plan import Change, Item, Problem, Run
+from sparkfleet.remote.parallel import each
 from sparkfleet.site.wording import some
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.layout import MARK

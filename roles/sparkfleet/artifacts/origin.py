@@ -10,10 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from sparkfleet.artifacts.upload import Uploader
+from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.models.description import folder_name
-from sparkfleet.release.agent import Node, blocking, each
-from sparkfleet.release.cache import cache_dir
-from sparkfleet.release.plan import Cluster
+from sparkfleet.packages.cache import cache_dir
+from sparkfleet.remote.node import Node
+from sparkfleet.remote.parallel import blocking, each
 from sparkfleet.site.settings.model import HUB
 from sparkfleet_runtime.artifact.downloads import snapshot_in
 from sparkfleet_runtime.artifact.summary import Summary

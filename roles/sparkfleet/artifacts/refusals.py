@@ -6,9 +6,10 @@ from typing import Any
 from sparkfleet.artifacts import remote_code
 from sparkfleet.artifacts.origin import Origin
 from sparkfleet.artifacts.progress import amount
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.launch import TRUST, own_arguments
 from sparkfleet.models import Model, glm, sizes
-from sparkfleet.release.launch import TRUST, own_arguments
-from sparkfleet.release.plan import Cluster, Problem
+from sparkfleet.release.plan import Problem
 from sparkfleet.site import engine_flags
 from sparkfleet_runtime.artifact.config import CONFIG
 from sparkfleet_runtime.artifact.integrity import MARKED

@@ -9,9 +9,9 @@ import zipfile
 from functools import cached_property
 from pathlib import Path
 
-from sparkfleet.release.archives import fetch, origin_of
-from sparkfleet.release.index import Platform, wheel
-from sparkfleet.release.plan import Cluster
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.packages.archives import fetch, origin_of
+from sparkfleet.packages.index import Platform, wheel
 from sparkfleet.site.lock import read_lock
 from sparkfleet_runtime.artifact.summary import Summary
 

@@ -9,10 +9,12 @@ from sparkfleet.artifacts.origin import Origin, copies_on
 from sparkfleet.artifacts.progress import amount, count_files, duration
 from sparkfleet.artifacts.routes import find_routes
 from sparkfleet.artifacts.spread import Spread
-from sparkfleet.release.agent import Node, each
-from sparkfleet.release.launch import own_arguments
-from sparkfleet.release.plan import Change, Cluster, Item, Note, Problem, Run, role
-from sparkfleet.release.values import Network, StagedArtifact
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.launch import own_arguments
+from sparkfleet.cluster.values import Network, StagedArtifact
+from sparkfleet.release.plan import Change, Item, Note, Problem, Run, role
+from sparkfleet.remote.node import Node
+from sparkfleet.remote.parallel import each
 from sparkfleet.site import engine_flags
 from sparkfleet.site.wording import some
 from sparkfleet_runtime.artifact.integrity import NO_CHAT_TEMPLATE, NO_TOKENIZER

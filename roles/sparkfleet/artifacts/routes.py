@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import permutations
 
 from sparkfleet.artifacts.swarm import Routes
-from sparkfleet.release.agent import Node
-from sparkfleet.release.values import Network
+from sparkfleet.cluster.values import Network
+from sparkfleet.remote.node import Node
 
 
 def find_routes(nodes: Sequence[Node], network: Network | None) -> Routes:

@@ -7,12 +7,14 @@ from contextlib import contextmanager, suppress
 
 import gevent
 
+from sparkfleet import console
 from sparkfleet.artifacts.ledger import Ledger, shortfall
 from sparkfleet.artifacts.origin import Origin
 from sparkfleet.artifacts.progress import Meter
 from sparkfleet.artifacts.swarm import Kind, Move, Routes, Swarm
-from sparkfleet.release import console
-from sparkfleet.release.agent import Node, Unreachable, each
+from sparkfleet.remote.channel import Unreachable
+from sparkfleet.remote.node import Node
+from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.transfer import copies, peers, pool, staging
 from sparkfleet_runtime.node.transfer.manifest import sizes

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from gevent import subprocess
 
-from sparkfleet.release.agent import Node
-from sparkfleet.release.openssh import ssh_command
+from sparkfleet.remote.node import Node
+from sparkfleet.remote.openssh import ssh_command
 from sparkfleet_runtime.node import files
 from sparkfleet_runtime.node.transfer import pool
 

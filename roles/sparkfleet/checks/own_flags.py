@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.launch import own_arguments, own_commands
 from sparkfleet.models import Model
-from sparkfleet.release.launch import own_arguments, own_commands
-from sparkfleet.release.plan import Cluster, Item, Note, Problem
+from sparkfleet.release.plan import Item, Note, Problem
 from sparkfleet.site import engine_flags
 from sparkfleet.site.settings.model import HUB
 from sparkfleet_runtime.plugin.launch import ARGUMENTS

@@ -3,11 +3,13 @@ from functools import partial
 
 from sparkfleet.checks import own_flags
 from sparkfleet.checks.trial import Trial, grouped
-from sparkfleet.release.agent import Node, each
-from sparkfleet.release.plan import Change, Cluster, Item, Note, Run, role
-from sparkfleet.release.speedups import Failures, Verdict
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.speedups import Failures, Verdict
+from sparkfleet.cluster.values import Cell
+from sparkfleet.release.plan import Change, Item, Note, Run, role
 from sparkfleet.release.steps import names
-from sparkfleet.release.values import Cell
+from sparkfleet.remote.node import Node
+from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.node.checks.stamps import ALL_REDUCE, BACKEND, CHECKS, ENGINE, FLAGS, Outcome
 
 _CLAIMS = {

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sparkfleet.cluster import speedups
 from sparkfleet.models import Model, SmallModel
-from sparkfleet.release import speedups
 from sparkfleet.site import engine_flags
 from sparkfleet.site.engine_flags import Flag
 from sparkfleet_runtime.artifact.config import text_section

@@ -7,12 +7,14 @@ from itertools import combinations
 from typing import cast
 
 from sparkfleet.checks.small_launch import small_launch
-from sparkfleet.release import speedups
-from sparkfleet.release.agent import Node, each
-from sparkfleet.release.launch import launch_of, model_of, policy_of
-from sparkfleet.release.plan import Cluster, Run
+from sparkfleet.cluster import speedups
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.launch import launch_of, model_of, policy_of
+from sparkfleet.cluster.values import KnownDrafter
+from sparkfleet.release.plan import Run
 from sparkfleet.release.steps import names
-from sparkfleet.release.values import KnownDrafter
+from sparkfleet.remote.node import Node
+from sparkfleet.remote.parallel import each
 from sparkfleet.site import engine_flags
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.checks import stamps, survey, unit

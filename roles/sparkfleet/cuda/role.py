@@ -1,12 +1,14 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.values import Cell
 from sparkfleet.cuda import checks
 from sparkfleet.cuda.wants import GRUB, LIMITS, PINS, SYSCTLS, TUNING, Wants, repository
-from sparkfleet.release.agent import Node, each
-from sparkfleet.release.plan import Change, Cluster, Item, Problem, Run, role
+from sparkfleet.release.plan import Change, Item, Problem, Run, role
 from sparkfleet.release.steps import problem_lines
-from sparkfleet.release.values import Cell
+from sparkfleet.remote.node import Node
+from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import apt, files
 from sparkfleet_runtime.node.cuda import repository as node_repository

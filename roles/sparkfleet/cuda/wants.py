@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sparkfleet.release.agent import Node
+from sparkfleet.remote.node import Node
 from sparkfleet.site.stack import Stack
 from sparkfleet_runtime.node.cuda import survey
 from sparkfleet_runtime.node.cuda.survey import Host

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from ipaddress import IPv4Network
 
+from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.fabric.topology import Surveys, misordered
-from sparkfleet.release.agent import Node
-from sparkfleet.release.plan import Cluster, Problem
+from sparkfleet.release.plan import Problem
+from sparkfleet.remote.node import Node
 from sparkfleet.site.settings import Settings
 from sparkfleet_runtime.node.fabric.survey import Survey
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from ipaddress import IPv4Interface, IPv4Network
 
+from sparkfleet.cluster.values import Network
 from sparkfleet.fabric import netplan
 from sparkfleet.fabric.cabling import Assignment, block, sockets
 from sparkfleet.fabric.topology import Surveys, misordered, neighbouring
-from sparkfleet.release.agent import Node
 from sparkfleet.release.plan import Problem
-from sparkfleet.release.values import Network
+from sparkfleet.remote.node import Node
 from sparkfleet_runtime.node.fabric.addresses import bare
 from sparkfleet_runtime.node.fabric.connectx import Port
 from sparkfleet_runtime.node.fabric.probes import MTU, Echo

@@ -6,12 +6,13 @@ from functools import partial
 
 import gevent
 
+from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.fabric import checks, netplan
 from sparkfleet.fabric.cabling import Assignment
 from sparkfleet.fabric.observed import Links
-from sparkfleet.release.agent import each
-from sparkfleet.release.plan import Change, Cluster, Problem, Run
+from sparkfleet.release.plan import Change, Problem, Run
 from sparkfleet.release.steps import problem_lines
+from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import apt
 from sparkfleet_runtime.node.fabric import arp

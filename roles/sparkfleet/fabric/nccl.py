@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from packaging.version import Version
 
-from sparkfleet.release.agent import each
-from sparkfleet.release.plan import Cluster, Problem
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.release.plan import Problem
+from sparkfleet.remote.parallel import each
 from sparkfleet.site.lock import read_lock
 from sparkfleet_runtime.node.fabric import nccl
 

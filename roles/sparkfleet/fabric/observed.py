@@ -3,11 +3,13 @@
 import secrets
 from functools import cached_property
 
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.values import Network
 from sparkfleet.fabric import checks, netplan, topology
 from sparkfleet.fabric.cabling import TWINS, Assignment, Cabling
-from sparkfleet.release.agent import Node, each
-from sparkfleet.release.plan import Cluster, Problem
-from sparkfleet.release.values import Network
+from sparkfleet.release.plan import Problem
+from sparkfleet.remote.node import Node
+from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.node.fabric import probes, survey
 
 _LISTEN_SECONDS = (1.5, 6)  # the second try allows for a busy node, or a slow switch

@@ -1,10 +1,12 @@
 from collections.abc import Iterator
 
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.values import Cell, Network
 from sparkfleet.fabric import checks, configure, nccl, netplan, topology
 from sparkfleet.fabric.observed import Links
-from sparkfleet.release.agent import Node, each
-from sparkfleet.release.plan import Change, Cluster, Item, Note, Problem, Run, role
-from sparkfleet.release.values import Cell, Network
+from sparkfleet.release.plan import Change, Item, Note, Problem, Run, role
+from sparkfleet.remote.node import Node
+from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.node.fabric.addresses import bare
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from ipaddress import IPv4Interface, IPv4Network
 from itertools import permutations
 
-from sparkfleet.release.agent import Node
-from sparkfleet.release.plan import Cluster
-from sparkfleet.release.values import Network
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.values import Network
+from sparkfleet.remote.node import Node
 from sparkfleet_runtime.node.fabric.addresses import Interface, bare
 from sparkfleet_runtime.node.fabric.survey import Survey
 

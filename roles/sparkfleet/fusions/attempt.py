@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from sparkfleet import console
+from sparkfleet.builds.build import Build
+from sparkfleet.builds.recipe import Recipe
 from sparkfleet.fusions import wording
 from sparkfleet.fusions.recipe import inputs
-from sparkfleet.release import console
-from sparkfleet.release.agent import Node, each
-from sparkfleet.release.build import Build
-from sparkfleet.release.build_recipe import Recipe
 from sparkfleet.release.steps import names
+from sparkfleet.remote.node import Node
+from sparkfleet.remote.parallel import each
 from sparkfleet.site import secrets
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import fusions

@@ -3,8 +3,8 @@
 import hashlib
 import json
 
-from sparkfleet.release.archives import origin_of
-from sparkfleet.release.build_recipe import Recipe
+from sparkfleet.builds.recipe import Recipe
+from sparkfleet.packages.archives import origin_of
 from sparkfleet.site.fleet import lab_folder
 from sparkfleet.site.project import stack_path
 from sparkfleet.site.settings import Settings

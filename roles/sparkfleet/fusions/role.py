@@ -1,14 +1,16 @@
 from collections.abc import Iterator
 from functools import partial
 
+from sparkfleet.builds.recipe import Recipe
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.values import Cell
 from sparkfleet.fusions import wording
 from sparkfleet.fusions.attempt import Attempt
 from sparkfleet.fusions.recipe import inputs, recipe_for
-from sparkfleet.release.agent import Node, each
-from sparkfleet.release.build_recipe import Recipe
-from sparkfleet.release.plan import Change, Cluster, Item, Note, Run, role
+from sparkfleet.release.plan import Change, Item, Note, Run, role
 from sparkfleet.release.steps import names
-from sparkfleet.release.values import Cell
+from sparkfleet.remote.node import Node
+from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 from sparkfleet_runtime.node import fusions
 from sparkfleet_runtime.node.fusions import Outcome, Survey

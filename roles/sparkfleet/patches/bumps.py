@@ -8,13 +8,13 @@ from pathlib import Path
 
 from packaging.specifiers import Specifier
 
+from sparkfleet.packages.archives import fetch
+from sparkfleet.packages.locking import resolve
 from sparkfleet.patches import imports, stack_edit
 from sparkfleet.patches.report import table
 from sparkfleet.patches.stacks import Planned, changes_by_source, listed_patches, plan_stack, refusal
 from sparkfleet.patches.trees import Overlay, open_tree
 from sparkfleet.patches.verdicts import Verdict
-from sparkfleet.release.archives import fetch
-from sparkfleet.release.locking import resolve
 from sparkfleet.site.engine_rules import stack_mistakes
 from sparkfleet.site.files import Snapshot
 from sparkfleet.site.lock import Pin, former_pins, parse_lock

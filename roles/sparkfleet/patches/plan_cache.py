@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from sparkfleet.packages.cache import cache_dir
 from sparkfleet.patches.compiled import NO_STACK, Installation
 from sparkfleet.patches.files import Edit, File
 from sparkfleet.patches.git import unified_diff
@@ -18,7 +19,6 @@ from sparkfleet.patches.planner import plan_series
 from sparkfleet.patches.scripts import Script
 from sparkfleet.patches.trees import open_tree, walk
 from sparkfleet.patches.verdicts import Outcome, Patch, Verdict
-from sparkfleet.release.cache import cache_dir
 from sparkfleet_runtime.node.files import write
 
 _MOST_NEIGHBOURS = 5000

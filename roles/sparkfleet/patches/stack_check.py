@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from sparkfleet.packages.archives import fetch
+from sparkfleet.packages.index import Platform
+from sparkfleet.packages.locking import build_requirements
 from sparkfleet.patches.stacks import Planned, plan_stack, refusal
-from sparkfleet.release.archives import fetch
-from sparkfleet.release.index import Platform
-from sparkfleet.release.locking import build_requirements
 from sparkfleet.site.engine_rules import stack_mistakes
 from sparkfleet.site.lock import Pin, load_lock
 from sparkfleet.site.stack import Stack

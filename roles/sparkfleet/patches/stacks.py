@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from sparkfleet.packages.archives import fetch
 from sparkfleet.patches import plan_cache
 from sparkfleet.patches.catalog import load_bundled, load_file, switched_on
 from sparkfleet.patches.compiled import Installation
@@ -11,7 +12,6 @@ from sparkfleet.patches.files import ChangeSet
 from sparkfleet.patches.planner import Series
 from sparkfleet.patches.scripts import TIME_LIMIT, Script
 from sparkfleet.patches.verdicts import Outcome, Patch, Verdict
-from sparkfleet.release.archives import fetch
 from sparkfleet.site.lock import Pin, read_lock_if_any
 from sparkfleet.site.stack import PatchEntry, Stack
 from sparkfleet_runtime.errors import InputError

@@ -1,7 +1,7 @@
 """The paths in the settings that a rank reads, as the service user."""
 
-from sparkfleet.release.agent import Node
 from sparkfleet.release.plan import Problem
+from sparkfleet.remote.node import Node
 from sparkfleet_runtime.node import access
 from sparkfleet_runtime.node.layout import USER
 

@@ -1,11 +1,13 @@
 from collections.abc import Iterator
 
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.launch import launch_of, model_of
+from sparkfleet.cluster.values import KnownDrafter, Network, StagedArtifact, StagedRelease
 from sparkfleet.preflight import access
 from sparkfleet.preflight.memory import GIB, shortfalls
-from sparkfleet.release.agent import Node, each
-from sparkfleet.release.launch import launch_of, model_of
-from sparkfleet.release.plan import Cluster, Item, Problem, Run, role
-from sparkfleet.release.values import KnownDrafter, Network, StagedArtifact, StagedRelease
+from sparkfleet.release.plan import Item, Problem, Run, role
+from sparkfleet.remote.node import Node
+from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.node import gpu, ports
 
 

@@ -1,1 +1,1 @@
-"""What roles share: the plan, the agent on each node, archives and builds."""
+"""Bringing a change to the fleet: what a role is, and how pyinfra plans and runs roles."""

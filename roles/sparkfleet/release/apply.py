@@ -11,7 +11,8 @@ from pyinfra.api.operation import operation
 from pyinfra.api.state import State
 from pyinfra.context import ctx_host, ctx_state
 
-from sparkfleet.release import command_line, console, hosts, steps
+from sparkfleet import console
+from sparkfleet.release import command_line, hosts, steps
 from sparkfleet.release.plan import Problem, Role, Run
 from sparkfleet.site import secrets
 from sparkfleet.site.ansible import GROUP

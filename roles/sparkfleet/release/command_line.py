@@ -14,7 +14,8 @@ from pyinfra.api.exceptions import DeployError
 from pyinfra.api.state import StateStage
 from pyinfra.context import state
 
-from sparkfleet.release import console, streams
+from sparkfleet import console
+from sparkfleet.release import streams
 from sparkfleet.site.options import pyinfra_options
 
 _leaving = Semaphore()

@@ -11,10 +11,11 @@ from pyinfra.api.exceptions import PyinfraError
 from pyinfra.api.host import Host
 from pyinfra.api.state import State
 
+from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.release import command_line, past
-from sparkfleet.release.agent import Node, each
-from sparkfleet.release.channel import Channel, Unreachable
-from sparkfleet.release.plan import Cluster
+from sparkfleet.remote.channel import Channel, Unreachable
+from sparkfleet.remote.node import Node
+from sparkfleet.remote.parallel import each
 from sparkfleet.site import secrets
 from sparkfleet.site.ansible import GROUP
 from sparkfleet.site.fleet import ClusterSpec, load_fleet

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from sparkfleet.release import console
-from sparkfleet.release.agent import Node
-from sparkfleet.release.plan import Cluster
+from sparkfleet import console
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.remote.node import Node
 from sparkfleet.site import secrets
 from sparkfleet.site.fleet import ClusterSpec
 from sparkfleet_runtime.node import masking

@@ -2,36 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
 
-from sparkfleet.release import console
-from sparkfleet.release.agent import Node
-from sparkfleet.site.settings import Settings
-from sparkfleet.site.stack import Stack
-
-
-@dataclass(frozen=True, eq=False)
-class Cluster:
-    name: str
-    stack: Stack
-    members: dict[str, Settings]  # all four, by rank
-    nodes: list[Node]  # those that are within --limit and answer
-    unreachable: dict[str, str] = field(default_factory=dict)  # why, by name
-    # Settings that stand at their defaults, since stop.py or status.py runs without the vault or the key.
-    unknown: frozenset[str] = frozenset()
-
-    @property
-    def settings(self) -> Settings:
-        return next(iter(self.members.values()))
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether roles can plan from its settings and its stack."""
-        return "stack" not in self.unknown
-
-    @property
-    def complete(self) -> bool:
-        return len(self.nodes) == len(self.members)
+from sparkfleet import console
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.values import Kind, Value
+from sparkfleet.remote.node import Node
 
 
 @dataclass(frozen=True)
@@ -59,15 +34,7 @@ class Note:
     text: str
 
 
-@dataclass(frozen=True)
-class Value:
-    """What a role hands to later ones."""
-
-    cluster: Cluster
-
-
 Item = Change | Problem | Note | Value
-Kind = TypeVar("Kind", bound=Value)
 
 
 @dataclass

@@ -8,9 +8,10 @@ from itertools import groupby
 
 import click
 
-from sparkfleet.release import console
-from sparkfleet.release.agent import Node, each
+from sparkfleet import console
 from sparkfleet.release.plan import Change, Item, Note, Problem, Role, Run
+from sparkfleet.remote.node import Node
+from sparkfleet.remote.parallel import each
 from sparkfleet.site import secrets
 from sparkfleet_runtime.errors import SparkfleetError
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from sparkfleet.release.cache import cache_dir
+from sparkfleet.packages.cache import cache_dir
 from sparkfleet.sandbox import cgroups, fences
 from sparkfleet.sandbox.machine import KEYRING, locked, output, remove, say, sudo
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from sparkfleet.release.cache import cache_dir
+from sparkfleet.packages.cache import cache_dir
 from sparkfleet.sandbox import access, capacity, cgroups, machine, network, wiring
 from sparkfleet.sandbox.host import Host, generate_key
 from sparkfleet.sandbox.image import Image

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import sparkfleet
-from sparkfleet.release import archives, wheelhouse
-from sparkfleet.release.cache import cache_dir
+from sparkfleet.packages import archives, wheelhouse
+from sparkfleet.packages.cache import cache_dir
 from sparkfleet.sandbox import machine
 from sparkfleet.sandbox.image import Image
 from sparkfleet.sandbox.instance import Sandbox
@@ -60,9 +60,7 @@ def fetch_release_inputs(folder: Path, project: Path) -> Stack:
 def model() -> Path:
     """The output of `sparkfleet artifact synth`, cached for as long as the code that writes it stands."""
     package = Path(sparkfleet.__file__).parent
-    code = sorted(
-        path for path in package.glob("artifacts/**/*.py") if "synth" in str(path.relative_to(package))
-    )
+    code = sorted(package.glob("synth/*.py"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in code)).hexdigest()
     folder = cache_dir("sandbox/models") / digest[:12]
     with machine.locked(folder.parent):

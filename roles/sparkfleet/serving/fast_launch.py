@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sparkfleet.release import speedups
-from sparkfleet.release.launch import model_of
-from sparkfleet.release.plan import Cluster, Run
-from sparkfleet.release.speedups import DRAFTING, EIGHT_BITS, OFF, Failures, Wish
+from sparkfleet.cluster import speedups
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.launch import model_of
+from sparkfleet.cluster.speedups import DRAFTING, EIGHT_BITS, OFF, Failures, Wish
+from sparkfleet.release.plan import Run
 from sparkfleet.site.engine_flags import last_value
 from sparkfleet_runtime.node.checks.stamps import ENGINE
 from sparkfleet_runtime.node.layout import Layout

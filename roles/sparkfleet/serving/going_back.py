@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from functools import partial
 
-from sparkfleet.release import console
-from sparkfleet.release.agent import each
-from sparkfleet.release.observed import Observed
-from sparkfleet.release.plan import Change, Cluster, Item, Problem, Run
+from sparkfleet import console
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.observed import Observed
+from sparkfleet.release.plan import Change, Item, Problem, Run
+from sparkfleet.remote.parallel import each
 from sparkfleet.serving import abandoned, repairs, upkeep, wording
 from sparkfleet.serving.switch import Switch, launch_part, needs_all
 from sparkfleet_runtime.node import root

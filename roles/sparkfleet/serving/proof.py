@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 
 import gevent
 
-from sparkfleet.release import console
-from sparkfleet.release.agent import Node, each
+from sparkfleet import console
+from sparkfleet.remote.node import Node
+from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.process import tail
 from sparkfleet_runtime.node.serving import api, control, rank, report

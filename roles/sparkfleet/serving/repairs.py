@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from sparkfleet.artifacts import mending
-from sparkfleet.release import repair
-from sparkfleet.release.agent import each
-from sparkfleet.release.plan import Cluster, Item, Note, Problem, Run
+from sparkfleet.builds import repair
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.release.plan import Item, Note, Problem, Run
+from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.node import releases, state
 from sparkfleet_runtime.node.state import Launch
 

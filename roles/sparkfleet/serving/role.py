@@ -1,13 +1,14 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from sparkfleet.release import console
-from sparkfleet.release.agent import each
-from sparkfleet.release.launch import launch_of, policy_of
-from sparkfleet.release.observed import Observed
-from sparkfleet.release.plan import Change, Cluster, Item, Note, Problem, Run, role
-from sparkfleet.release.speedups import Failures, Verdict
-from sparkfleet.release.values import Cell, KnownDrafter, StagedArtifact, StagedRelease
+from sparkfleet import console
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.launch import launch_of, policy_of
+from sparkfleet.cluster.observed import Observed
+from sparkfleet.cluster.speedups import Failures, Verdict
+from sparkfleet.cluster.values import Cell, KnownDrafter, StagedArtifact, StagedRelease
+from sparkfleet.release.plan import Change, Item, Note, Problem, Run, role
+from sparkfleet.remote.parallel import each
 from sparkfleet.serving import abandoned, fast_launch, going_back, proof, repairs, upkeep, wording
 from sparkfleet.serving.fast_launch import Choice
 from sparkfleet.serving.switch import Switch, launch_part, needs_all

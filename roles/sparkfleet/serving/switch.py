@@ -4,10 +4,11 @@ import secrets
 from collections.abc import Mapping
 from typing import Any, cast
 
-from sparkfleet.release import console
-from sparkfleet.release.agent import Unreachable, each
-from sparkfleet.release.observed import Observed
-from sparkfleet.release.plan import Cluster
+from sparkfleet import console
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.observed import Observed
+from sparkfleet.remote.channel import Unreachable
+from sparkfleet.remote.parallel import each
 from sparkfleet.serving import abandoned, fast_launch, proof
 from sparkfleet.serving.abandoned import Trait
 from sparkfleet_runtime.errors import SparkfleetError

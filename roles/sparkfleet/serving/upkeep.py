@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from functools import partial
 
-from sparkfleet.release.agent import Node, each
-from sparkfleet.release.observed import Observed
-from sparkfleet.release.plan import Change, Cluster
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.observed import Observed
+from sparkfleet.release.plan import Change
+from sparkfleet.remote.node import Node
+from sparkfleet.remote.parallel import each
 from sparkfleet.serving.wording import text_diff
 from sparkfleet_runtime.node import releases, transfer
 from sparkfleet_runtime.node.serving import control, units

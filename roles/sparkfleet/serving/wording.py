@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from ipaddress import ip_address
 from typing import Any
 
+from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.release.past import is_harmless
-from sparkfleet.release.plan import Cluster
 from sparkfleet.site import secrets
 from sparkfleet.site.engine_flags import last_value, parse, secret_values
 from sparkfleet_runtime.node import masking

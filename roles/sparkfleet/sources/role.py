@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from sparkfleet.release import repair
-from sparkfleet.release.agent import Node
-from sparkfleet.release.build import Build
-from sparkfleet.release.build_recipe import Recipe
-from sparkfleet.release.build_supply import Supply
-from sparkfleet.release.patched import Patched, PlannedPatch
-from sparkfleet.release.plan import Change, Cluster, Item, Note, Run, role
-from sparkfleet.release.values import StagedRelease
+from sparkfleet.builds import repair
+from sparkfleet.builds.build import Build
+from sparkfleet.builds.recipe import Recipe
+from sparkfleet.builds.supply import Supply
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.patched import Patched, PlannedPatch
+from sparkfleet.cluster.values import StagedRelease
+from sparkfleet.release.plan import Change, Item, Note, Run, role
+from sparkfleet.remote.node import Node
 from sparkfleet_runtime.errors import InputError
 from sparkfleet_runtime.node import releases
 

@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from sparkfleet.release.agent import Node, each
-from sparkfleet.release.observed import Observed
-from sparkfleet.release.plan import Change, Cluster, Problem, Run
-from sparkfleet.release.repair import named
+from sparkfleet.builds.repair import named
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.observed import Observed
+from sparkfleet.cluster.values import Cell, StagedArtifact, StagedRelease
+from sparkfleet.release.plan import Change, Problem, Run
 from sparkfleet.release.steps import names, problem_lines
-from sparkfleet.release.values import Cell, StagedArtifact, StagedRelease
+from sparkfleet.remote.node import Node
+from sparkfleet.remote.parallel import each
 from sparkfleet.site import secrets
 from sparkfleet.site.wording import some
 from sparkfleet_runtime.errors import SparkfleetError

@@ -4,9 +4,9 @@ from dataclasses import asdict
 
 import click
 
-from sparkfleet.release import console
-from sparkfleet.release.agent import each
+from sparkfleet import console
 from sparkfleet.release.plan import Item, Run, role
+from sparkfleet.remote.parallel import each
 from sparkfleet.site import secrets
 from sparkfleet.site.options import pyinfra_options
 from sparkfleet.status.findings import examine

@@ -2,9 +2,9 @@ import hashlib
 from collections.abc import Iterator
 from functools import partial
 
-from sparkfleet.release.agent import each
-from sparkfleet.release.bundle import bundle
 from sparkfleet.release.plan import Change, Item, Problem, Run, role
+from sparkfleet.remote.bundle import bundle
+from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.node import apt
 from sparkfleet_runtime.node import base as node_base
 from sparkfleet_runtime.node.layout import USER

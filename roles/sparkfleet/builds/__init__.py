@@ -1,0 +1,1 @@
+"""Building a release, or any other environment, on nodes."""

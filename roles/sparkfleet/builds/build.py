@@ -1,0 +1,178 @@
+"""Building a recipe on nodes. Any role that needs an environment of its own can use this:
+
+build = Build(Recipe(stack, group="fusions"), nodes)
+yield from build.problems()
+if build.lacking:
+    yield Change(build.lacking, build.summary(), build.run, disk_bytes=build.disk_bytes())
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from sparkfleet.builds.recipe import Recipe
+from sparkfleet.builds.runtime_wheel import runtime
+from sparkfleet.builds.supply import Supply
+from sparkfleet.packages.archives import fetch, origin_of, whole_tree
+from sparkfleet.packages.index import UV, Origin, Platform
+from sparkfleet.release.plan import Problem
+from sparkfleet.remote.node import Node
+from sparkfleet.remote.parallel import each
+from sparkfleet_runtime.node import releases
+from sparkfleet_runtime.node.builds import compilers, environment
+from sparkfleet_runtime.node.builds.compilers import GIB
+from sparkfleet_runtime.node.builds.job import Order, Tree
+
+
+class Build:
+    """Making one surveys the nodes and writes nothing; `run` writes."""
+
+    def __init__(self, recipe: Recipe, nodes: Sequence[Node], supply: Supply | None = None) -> None:
+        self.recipe, self.stack = recipe, recipe.stack
+        self.platform = Platform.of(recipe.stack)
+        self.surveys = dict(zip(nodes, each(nodes, self._survey), strict=True))
+        self.supply = supply or Supply()
+        self.supply.surveys |= self.surveys
+        self.lacking = [node for node in nodes if not self.surveys[node]["state"]["complete"]]
+        self.warnings: dict[Node, str] = {}  # of this run
+
+    def problems(self) -> Iterator[Problem]:
+        for node in self.lacking:
+            folder, wheels = _wheel_folder(node), self.surveys[node]["wheelhouse"]
+            remedy = f"Fill it with `sparkfleet stack wheelhouse {self.stack.name} FOLDER`."
+            if folder and wheels is None:
+                yield Problem(
+                    node, "wheelhouse", f"there is no folder {folder} (sparkfleet_wheelhouse). {remedy}"
+                )
+            elif folder and not origin_of(node.settings).index_url and (missing := self._missing(node)):
+                more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
+                yield Problem(node, "wheelhouse", f"{folder} lacks {', '.join(missing[:3])}{more}. {remedy}")
+
+    def summary(self) -> str:
+        sources = [
+            f"{name} {source.version or source.pin[:12]}" for name, source in self.stack.sources.items()
+        ]
+        parts = [", ".join([*sources, f"{len(self.recipe.pins)} locked packages"])]
+        for name, key in self.recipe.products.items():
+            holders = self.supply.holders(key)
+            maker = holders[0] if holders else self.supply.makers.setdefault(key, self._builder())
+            compiles = not holders and maker in self.lacking
+            parts += [
+                f"compile {name} on {maker.name}" if compiles else f"reuse {maker.name}'s build of {name}"
+            ]
+        return "; ".join(parts)
+
+    def disk_bytes(self) -> int:
+        """An estimate. Packages that a node has are hard-linked; the others unpack to about four times."""
+        cold = [self.surveys[node] for node in self.lacking if not self.surveys[node]["warm"]]
+        typical = (12 if self.stack.device == "cuda" else 3) * GIB
+        sizes = [
+            min(4 * sum(s["wheelhouse"].values()), typical) if s["wheelhouse"] else typical for s in cold
+        ]
+        compiling = any(not self.supply.holders(key) for key in self.recipe.products.values())
+        return max(sizes, default=0) + GIB // 4 + (typical // 3 if compiling else 0)
+
+    def run(self) -> None:
+        with self.supply.turn:
+            each(self.lacking, self._create)
+            # Builds come last, so that they see the other sources.
+            for name in sorted(self.stack.sources, key=lambda name: self.stack.sources[name].needs_build):
+                self._add_source(name)
+        each(self.lacking, self._finish)
+
+    def _survey(self, node: Node) -> releases.Survey:
+        survey: releases.Survey = node.call(
+            releases.survey, self.recipe.folder, UV.version, _wheel_folder(node)
+        )
+        return survey
+
+    def _missing(self, node: Node) -> list[str]:
+        offered = self.platform.offered(map(Path, self.surveys[node]["wheelhouse"] or ()))
+        return [str(pin) for pin in self.recipe.pins.values() if pin.key not in offered]
+
+    def _builder(self) -> Node:
+        """The first of those with the most memory free, in steps that a passing process does not tip."""
+        return max(self.lacking, key=lambda node: self.surveys[node]["free_memory"] // (8 * GIB))
+
+    def _create(self, node: Node) -> None:
+        self.supply.install_uv(node, self._order(node), self.platform)
+        node.call(environment.create, self._order(node), self.recipe.lock)
+
+    def _add_source(self, name: str) -> None:
+        source, changes = self.stack.sources[name], self.recipe.changes(name)
+        if source.version and changes:
+            self._everywhere(environment.patch_locked, changes)
+        elif source.archive and not source.is_tree:
+            self.supply.send_file(self.lacking, source.pin, fetch(self.stack, name), source.sha256)
+            self._everywhere(environment.add_wheel, source.pin, changes)
+        elif not source.build:
+            self._everywhere(environment.add_checkout, self._send_tree(self.lacking, name))
+        if key := self.recipe.products.get(name):
+            if not self.supply.holders(key):
+                self._compile(self._builder(), name, key)
+            self.supply.share(self.lacking, key)
+            if source.needs_build:
+                self._everywhere(environment.add_wheel, key, [])
+            else:
+                self._everywhere(environment.add_extension, key)
+
+    def _compile(self, node: Node, name: str, key: str) -> None:
+        source, order = self.stack.sources[name], self._order(node)
+        if source.needs_build and (version := source.based_on):
+            # The tree comes without its history, where setuptools-scm would look for a version.
+            order["env"]["SETUPTOOLS_SCM_PRETEND_VERSION"] = f"{version.partition('+')[0]}+g{source.pin[:9]}"
+        order["env"] |= source.env
+        if source.needs_build:
+            node.call(compilers.wheel, order, self._send_tree([node], name), key, node.settings.build_job_gib)
+        else:
+            node.call(compilers.exllamav3_extension, order, key, node.settings.build_job_gib)
+        self.supply.note(node, key)
+
+    def _send_tree(self, nodes: Sequence[Node], name: str) -> Tree:
+        source = self.stack.sources[name]
+        self.supply.send_tree(nodes, source.pin, whole_tree(self.stack, name))
+        return Tree(
+            name=name, key=source.pin, subdirectory=source.subdirectory, changes=self.recipe.changes(name)
+        )
+
+    def _finish(self, node: Node) -> None:
+        order, warning = self._order(node), None
+        node.call(environment.add_runtime, order, runtime().filename, runtime().wheel())
+        if self.recipe.builds_fused_kernel and (
+            warning := node.call(compilers.fused_kernel, order, node.settings.build_job_gib)
+        ):
+            self.warnings[node] = warning
+        node.call(environment.finish, order, self.recipe.record([warning] if warning else []))
+
+    def _everywhere(self, step: Callable[..., None], *args: object) -> None:
+        each(self.lacking, lambda node: node.call(step, self._order(node), *args))
+
+    def _order(self, node: Node) -> Order:
+        origin = origin_of(node.settings)
+        return Order(
+            folder=self.recipe.folder,
+            anew=self.surveys[node]["occupied"],
+            python=self.stack.python,
+            uv=UV.version,
+            no_index=bool(origin.wheelhouse and not origin.index_url),
+            env=self._variables(node),
+        )
+
+    def _variables(self, node: Node) -> dict[str, str]:
+        """They travel as the environment, since an index's URL may hold credentials."""
+        settings, origin, folder = node.settings, origin_of(node.settings), _wheel_folder(node)
+        variables = {
+            "UV_DEFAULT_INDEX": origin.index_url,
+            "UV_FIND_LINKS": Path(folder).as_uri() if folder else origin.wheelhouse,
+            "UV_PYTHON_INSTALL_MIRROR": settings.python_mirror and settings.python_mirror.get_secret_value(),
+        }
+        if origin == Origin() and any(pin.version.endswith("+cpu") for pin in self.recipe.pins.values()):
+            variables["UV_TORCH_BACKEND"] = "cpu"
+        if self.stack.device == "cuda":
+            variables["CUDA_HOME"] = str(settings.cuda_home)
+            variables["TORCH_CUDA_ARCH_LIST"] = variables["FLASHINFER_CUDA_ARCH_LIST"] = self.stack.cuda.arch
+        return {name: value for name, value in variables.items() if value}
+
+
+def _wheel_folder(node: Node) -> str | None:
+    wheelhouse = origin_of(node.settings).wheelhouse
+    return wheelhouse if wheelhouse and "://" not in wheelhouse else None

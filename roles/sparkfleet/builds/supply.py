@@ -1,0 +1,88 @@
+"""Getting a build's inputs to the nodes, and its results from one node to the others."""
+
+import tarfile
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from gevent.lock import Semaphore
+
+from sparkfleet.packages.archives import origin_of
+from sparkfleet.packages.index import UV, Platform, wheel
+from sparkfleet.remote.node import Node
+from sparkfleet.remote.parallel import blocking, each
+from sparkfleet_runtime.node.builds import store, tools
+from sparkfleet_runtime.node.builds.job import Order
+from sparkfleet_runtime.node.releases import Survey
+from sparkfleet_runtime.node.transfer.manifest import sha256
+
+
+class Supply:
+    """Knows what each surveyed node's store holds, and sends only what is missing."""
+
+    def __init__(self) -> None:
+        self.surveys: dict[Node, Survey] = {}
+        self.makers: dict[str, Node] = {}  # by key, the node that the plan has compile it
+        self.turn = Semaphore()  # one build at a time, since a later one may count on its results
+
+    def holders(self, key: str) -> list[Node]:
+        return [node for node, survey in self.surveys.items() if key in survey["stored"]]
+
+    def note(self, node: Node, key: str) -> None:
+        self.surveys[node]["stored"].append(key)
+
+    def send_file(self, nodes: Sequence[Node], key: str, file: Path, digest: str | None = None) -> None:
+        if not (needy := self._without(nodes, key)):
+            return
+        expected = digest or blocking(lambda: sha256(file))
+
+        def send(node: Node) -> None:
+            node.put(file, Path(node.call(store.expect, key), file.name))
+            node.call(store.accept, key, expected)
+            self.note(node, key)
+
+        each(needy, send)
+
+    def send_tree(self, nodes: Sequence[Node], key: str, tree: Path) -> None:
+        if self._without(nodes, key):
+            with tempfile.TemporaryDirectory(prefix="sparkfleet-") as scratch:
+                archive = Path(scratch, "tree.tar.gz")
+                blocking(lambda: _pack(tree, archive))
+                self.send_file(nodes, key, archive)
+
+    def share(self, nodes: Sequence[Node], key: str) -> None:
+        """By way of the controller: nodes need not be able to log in to each other."""
+        if self._without(nodes, key):
+            holder = self.holders(key)[0]
+            held = holder.call(store.describe, key)
+            with tempfile.TemporaryDirectory(prefix="sparkfleet-") as scratch:
+                copy = Path(scratch, Path(held["path"]).name)
+                holder.get(Path(held["path"]), copy)
+                self.send_file(nodes, key, copy, held["sha256"])
+
+    def install_uv(self, node: Node, order: Order, platform: Platform) -> None:
+        """From the node's wheelhouse if it is there, else from the controller."""
+        survey = self.surveys[node]
+        if survey["has_uv"]:
+            return
+        origin = origin_of(node.settings)
+        if near := platform.best(UV, map(Path, survey["wheelhouse"] or ())):
+            path = str(Path(str(origin.wheelhouse), near))
+        else:
+            self.send_file([node], "uv-wheel-" + UV.version, wheel(UV, platform, origin))
+            path = node.call(store.describe, "uv-wheel-" + UV.version)["path"]
+        node.call(tools.install_uv, order, path, list(UV.hashes))
+        survey["has_uv"] = True
+
+    def _without(self, nodes: Sequence[Node], key: str) -> list[Node]:
+        return [node for node in nodes if node not in self.holders(key)]
+
+
+def _pack(tree: Path, archive: Path) -> None:
+    def readable(member: tarfile.TarInfo) -> tarfile.TarInfo:
+        # Whatever the controller's umask was.
+        member.mode = 0o755 if member.isdir() or member.mode & 0o100 else 0o644
+        return member
+
+    with tarfile.open(archive, "w:gz", compresslevel=1) as tar:
+        tar.add(tree, ".", filter=readable)

@@ -1,0 +1,31 @@
+"""The nodes that serve one model together."""
+
+from dataclasses import dataclass, field
+
+from sparkfleet.remote.node import Node
+from sparkfleet.site.settings import Settings
+from sparkfleet.site.stack import Stack
+
+
+@dataclass(frozen=True, eq=False)
+class Cluster:
+    name: str
+    stack: Stack
+    members: dict[str, Settings]  # all four, by rank
+    nodes: list[Node]  # those that are within --limit and answer
+    unreachable: dict[str, str] = field(default_factory=dict)  # why, by name
+    # Settings that stand at their defaults, since stop.py or status.py runs without the vault or the key.
+    unknown: frozenset[str] = frozenset()
+
+    @property
+    def settings(self) -> Settings:
+        return next(iter(self.members.values()))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether roles can plan from its settings and its stack."""
+        return "stack" not in self.unknown
+
+    @property
+    def complete(self) -> bool:
+        return len(self.nodes) == len(self.members)

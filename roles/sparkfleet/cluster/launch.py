@@ -1,0 +1,85 @@
+"""From settings and staged parts to what nodes store: a launch, and the watchdog's policy."""
+
+from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.values import KnownModel, Network, StagedRelease, Values
+from sparkfleet.models import Model, assumed
+from sparkfleet.site import recipes
+from sparkfleet_runtime.errors import InputError
+from sparkfleet_runtime.node.state import Launch, Policy, RankSettings
+from sparkfleet_runtime.plugin.launch import ARGUMENTS
+
+TRUST = "--trust-remote-code"
+
+
+def model_of(run: Values, cluster: Cluster) -> Model:
+    known = run.find(KnownModel, cluster)
+    return known.describe() if known else assumed(cluster.stack.device)
+
+
+def own_arguments(cluster: Cluster) -> list[str]:
+    """The lab's own. They come last, and so win."""
+    return [word for command in own_commands(cluster) for word in command.args]
+
+
+def own_commands(cluster: Cluster) -> list[recipes.Command]:
+    return [recipes.command(cluster.stack.engine.args), recipes.command(cluster.settings.engine_args)]
+
+
+def launch_of(run: Values, cluster: Cluster, artifact: str) -> Launch:
+    """Without drafting and 8 bits, which `speedups` adds."""
+    release, network = run.find(StagedRelease, cluster), run.find(Network, cluster)
+    if not (release and network):
+        raise InputError("This deploy needs fabric.links and sources.release among its earlier roles.")
+    settings, model = cluster.settings, model_of(run, cluster)
+    arguments = list(ARGUMENTS) if model.exl3 else []
+    if not model.family.parsers_in(cluster.stack.engine.args):
+        arguments += model.defaults
+    if settings.trust_remote_code:
+        arguments.append(TRUST)
+    arguments += own_arguments(cluster)
+    by_rank = _rank_settings(cluster)
+    launch = Launch(
+        release=release.id,
+        artifact=artifact,
+        device=cluster.stack.device,
+        cuda_home=by_rank[0]["cuda_home"],
+        addresses=[network.rendezvous[node.name] for node in cluster.nodes],
+        ring=network.ring,
+        rdma=all(own["rdma"] for own in by_rank),
+        nccl=str(settings.nccl_library) if settings.nccl_library else None,
+        served_name=settings.served_name or model.served_name,
+        api_host=settings.api_host,
+        api_port=settings.api_port,
+        master_port=settings.master_port,
+        watch_port=settings.watch_port,
+        backend=settings.backend,
+        args=arguments,
+        env={**cluster.stack.engine.env, **settings.engine_env},
+    )
+    if any(own != by_rank[0] for own in by_rank):
+        launch["by_rank"] = by_rank
+    return launch
+
+
+def policy_of(run: Values, cluster: Cluster) -> Policy:
+    network, settings = run.find(Network, cluster), cluster.settings
+    peers = set(network.sources).union(*network.routes.values()) if network else set()
+    unwalled = [name for name, member in cluster.members.items() if "firewall" in member.skip_checks]
+    policy = Policy(
+        start_timeout=settings.start_timeout,
+        hang_timeout=settings.hang_timeout,
+        max_restarts=settings.max_restarts,
+        peers=sorted(peers),
+        firewall=len(unwalled) < len(cluster.members),
+    )
+    if network and unwalled and policy["firewall"]:
+        policy["unwalled"] = [network.rendezvous[name] for name in unwalled if name in network.rendezvous]
+    return policy
+
+
+def _rank_settings(cluster: Cluster) -> list[RankSettings]:
+    on_gpus = cluster.stack.device == "cuda"
+    return [
+        RankSettings(cuda_home=str(member.cuda_home), rdma=on_gpus and "rdma" not in member.skip_checks)
+        for member in cluster.members.values()
+    ]

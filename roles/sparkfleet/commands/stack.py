@@ -1,0 +1,72 @@
+"""`sparkfleet stack`: what a stack needs done on the controller."""
+
+from pathlib import Path
+
+import click
+
+from sparkfleet.packages import archives, locking, wheelhouse
+from sparkfleet.packages.index import Platform
+from sparkfleet.patches.stack_check import check_stack
+from sparkfleet.site.files import Snapshot
+from sparkfleet.site.lock import former_pins, parse_lock
+from sparkfleet.site.stack import find_stack, load_stack, locate_stack
+
+
+@click.group()
+def stack() -> None:
+    """Check a stack, lock it, or collect its wheels.
+
+    STACK is a name in the lab's inventories/stacks, or the path of a .toml file.
+    """
+
+
+@stack.command()
+@click.argument("name", metavar="STACK")
+def check(name: str) -> None:
+    """Refuse what a deploy would: in the file, its lock, its sources, its patches and its engine flags."""
+    found = find_stack(name)
+    click.echo(f"Stack: {found.path}")
+    findings = check_stack(found)
+    if findings.pins is not None:
+        click.echo(f"{found.name}: {len(findings.pins)} packages locked for {Platform.of(found)}")
+    for key, source in found.sources.items():
+        click.echo(f"  source {key} {source.pin}")
+    for item in findings.patches:
+        click.echo(f"  patch {item.outcome.name}: {item.outcome.verdict}")
+    findings.raise_any()
+
+
+@stack.command()
+@click.argument("name", metavar="STACK")
+@click.option("--upgrade", is_flag=True, help="Also move the packages that could stay where they are.")
+def lock(name: str, upgrade: bool) -> None:
+    """Resolve the stack for the nodes' platform and write its lock."""
+    path = locate_stack(name, to_write=True)
+    snapshot = Snapshot(path)
+    found = load_stack(path)
+    before = {pin.name: pin.version for pin in former_pins(found).values()}
+    text = locking.resolve(found, upgrade=upgrade)
+    after = {pin.name: pin.version for pin in parse_lock(text).values()}
+    snapshot.write({found.lock_path: text.encode()})
+    for package in sorted(before | after) if before else ():
+        if before.get(package) != after.get(package):
+            click.echo(f"  {package} {before.get(package, '(new)')} -> {after.get(package, '(dropped)')}")
+    click.echo(f"{found.lock_path}: {len(after)} packages")
+
+
+@stack.command("wheelhouse")
+@click.argument("name", metavar="STACK")
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+def fill_wheelhouse(name: str, folder: Path) -> None:
+    """Put every wheel that the nodes need into FOLDER, and check those that are there.
+
+    It also caches the stack's sources, so that this machine can then deploy with no route out.
+    """
+    found = find_stack(name)
+    click.echo(f"Stack: {found.path}")
+    files = wheelhouse.fill(found, folder, verify=True, say=click.echo)
+    for source in found.sources:
+        archives.fetch(found, source)
+    size = sum(file.stat().st_size for file in files)
+    click.echo(f"{folder}: {len(files)} wheels, {size / 1e9:.2f} GB")
+    click.echo("Copy it to each node, or serve it, and name it in sparkfleet_wheelhouse.")
