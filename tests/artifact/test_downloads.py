@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from sparkfleet.__main__ import main
 from sparkfleet_runtime.artifact import ArtifactError, check
 from sparkfleet_runtime.artifact.downloads import snapshot_in
-from sparkfleet_runtime.node.transfer.survey import survey
+from sparkfleet_runtime.node.artifacts.survey import survey
 from tests.artifact.plain import SHARDS, write_plain
 from tests.artifact.support import CONFIG, as_cached, as_downloaded, assert_listed, editing
 

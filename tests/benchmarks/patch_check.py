@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from sparkfleet.patches.catalog import bundled_names
+from sparkfleet.patches.kinds.catalog import bundled_names
 from tests.patches import releases
 
 RUNS = 7

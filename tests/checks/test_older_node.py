@@ -10,7 +10,7 @@ import pytest
 from sparkfleet.serving.switch import launch_part
 from sparkfleet.site.engine_flags import last_value
 from sparkfleet_runtime.node import files, state
-from sparkfleet_runtime.node.checks import stamps
+from sparkfleet_runtime.node.builds import stamps
 from sparkfleet_runtime.node.fabric import environment
 from sparkfleet_runtime.node.layout import MARK, Layout
 from sparkfleet_runtime.node.serving import control, launch

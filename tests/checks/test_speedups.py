@@ -16,8 +16,8 @@ from sparkfleet.site.host_settings import read_settings
 from sparkfleet.site.settings import Settings
 from sparkfleet.site.stack import load_stack
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import releases
-from sparkfleet_runtime.node.checks import stamps, unit
+from sparkfleet_runtime.node.builds import releases, stamps
+from sparkfleet_runtime.node.checks import unit
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.plugin.launch import PREFILL_CHUNK, QUANTIZATION_INT8
 from tests.plugin.launches import ADDRESSES, gb10_run

@@ -13,7 +13,8 @@ from sparkfleet.checks.trial import Trial
 from sparkfleet.site.settings import Settings
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import files
-from sparkfleet_runtime.node.checks import probes, stamps, unit
+from sparkfleet_runtime.node.builds import stamps
+from sparkfleet_runtime.node.checks import probes, unit
 from sparkfleet_runtime.node.fabric import environment
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.serving.launch import local_environment

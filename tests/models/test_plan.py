@@ -14,10 +14,11 @@ from sparkfleet.cluster.values import KnownDrafter, Network, StagedArtifact, Sta
 from sparkfleet.release.plan import Note
 from sparkfleet.site.stack import load_stack
 from sparkfleet.synth import synthesize
-from sparkfleet_runtime.node import gpu, wire
+from sparkfleet_runtime.node import wire
+from sparkfleet_runtime.node.artifacts import origins, survey
+from sparkfleet_runtime.node.artifacts.manifest import identify
 from sparkfleet_runtime.node.layout import MARK, Layout
-from sparkfleet_runtime.node.transfer import origins, survey
-from sparkfleet_runtime.node.transfer.manifest import identify
+from sparkfleet_runtime.node.system import gpu
 from sparkfleet_runtime.plugin.launch import ARGUMENTS
 from tests.artifact.plain import SHARDS, add_other_formats, write_huge, write_plain
 from tests.artifact.support import INDEX, SMALL, as_cached, editing, rename_tensors
@@ -52,7 +53,7 @@ def plan(layout, tmp_path, monkeypatch):
     monkeypatch.setattr("sparkfleet.artifacts.origin.cache_dir", lambda name: tmp_path)
     monkeypatch.setattr("sparkfleet.artifacts.upload.ssh_command", lambda node: [])
     # On a node, what a plan has read from the Hub ends with the agent.
-    monkeypatch.setattr("sparkfleet_runtime.node.transfer.hub._read", {})
+    monkeypatch.setattr("sparkfleet_runtime.node.artifacts.hub._read", {})
 
     def answer(node, function, *args):
         if function is gpu.usage:

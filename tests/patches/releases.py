@@ -13,7 +13,7 @@ from pip._internal.models.index import PyPI
 
 from sparkfleet.packages.cache import cache_dir
 from sparkfleet.packages.index import Platform, wheel
-from sparkfleet.patches.trees import open_tree
+from sparkfleet.patches.tree.views import open_tree
 from sparkfleet.site.lock import Pin
 
 # vLLM's older wheels are six times the size of its sdists.

@@ -11,9 +11,9 @@ import pytest
 
 from sparkfleet.packages import locking
 from sparkfleet.packages.locking import resolve
-from sparkfleet.patches import bumps, imports
-from sparkfleet.patches.stacks import plan_stack
-from sparkfleet.patches.trees import Folder
+from sparkfleet.patches.stacks import bumps, imports
+from sparkfleet.patches.stacks.series import plan_stack
+from sparkfleet.patches.tree.views import Folder
 from sparkfleet.site.lock import load_lock
 from sparkfleet.site.stack import load_stack
 from tests.patches.support import CORE, RAISED, diff, make_tree, make_wheel, refused, snapshot, sparkfleet

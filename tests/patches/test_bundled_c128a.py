@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from sparkfleet.patches import soundness
-from sparkfleet.patches.catalog import Bundled
-from sparkfleet.patches.planner import plan_series
+from sparkfleet.patches.kinds.catalog import Bundled
+from sparkfleet.patches.planning import soundness
+from sparkfleet.patches.planning.planner import plan_series
 from tests.patches import releases
 from tests.patches.support import RAISE, make_tree, patches, refused, verdicts
 

@@ -10,10 +10,10 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from sparkfleet.patches.catalog import Bundled
-from sparkfleet.patches.files import File
-from sparkfleet.patches.planner import plan_series
-from sparkfleet.patches.trees import Overlay
+from sparkfleet.patches.kinds.catalog import Bundled
+from sparkfleet.patches.planning.planner import plan_series
+from sparkfleet.patches.tree.files import File
+from sparkfleet.patches.tree.views import Overlay
 from tests.patches import releases
 
 pytestmark = pytest.mark.slow

@@ -33,7 +33,7 @@ OPTIONAL = {"setxattr", "read file flags", "ptrace", "io_uring", "tcp fast open"
 
 RUN_ATTEMPTS = """
 import json, os, sys
-from sparkfleet.patches import script_files
+from sparkfleet.patches.kinds.scripts import readable
 from sparkfleet.patches.confinement import landlock, runners
 from sparkfleet.patches.confinement.job import Job
 
@@ -46,7 +46,7 @@ job = Job(
     time_limit=120,
     output=f"{home}/output",
     writable=[f"{home}/scratch"],
-    readable=[*script_files.installed(), f"{home}/shown"],
+    readable=[*readable.installed(), f"{home}/shown"],
 )
 (runners.run_confined if int(abi) else runners.run_unconfined)(job)
 print(open(job.output).read())

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from sparkfleet.packages.index import Platform, wheel
-from sparkfleet.patches.catalog import load_file
-from sparkfleet.patches.compiled import Installation
-from sparkfleet.patches.files import Edit, File
-from sparkfleet.patches.planner import plan_series
-from sparkfleet.patches.trees import Folder, open_tree
+from sparkfleet.patches.kinds.catalog import load_file
+from sparkfleet.patches.planning.compiled import Installation
+from sparkfleet.patches.planning.planner import plan_series
+from sparkfleet.patches.tree.files import Edit, File
+from sparkfleet.patches.tree.views import Folder, open_tree
 from sparkfleet.site.lock import read_lock
 from sparkfleet.site.stack import find_stack
 from tests.patches import releases

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from sparkfleet.patches import local
-from sparkfleet.patches.catalog import load_file
+from sparkfleet.patches.kinds.catalog import load_file
+from sparkfleet.patches.local import actions
 from sparkfleet.patches.verdicts import Verdict
 from tests.patches.repositories import Developer, Repository, files_of, write_files
 from tests.patches.support import make_tree, seeds
@@ -49,15 +49,15 @@ def check_both_ways(history, texts, before, after):
     """It applies and gives `after`. A tree that has no journal then has it, and gives `before` again."""
     patches = history.load(texts)
     root = write_files(history.folder / "before", before)
-    series = local.apply(root, patches, "aarch64")
+    series = actions.apply(root, patches, "aarch64")
     assert verdicts(series) == {Verdict.APPLIES}, series.outcomes
     assert files_of(root) == after
 
     upstream = write_files(history.folder / "after", after)
-    series = local.apply(upstream, patches, "aarch64")
+    series = actions.apply(upstream, patches, "aarch64")
     assert verdicts(series) == {Verdict.APPLIED}, series.outcomes
     assert files_of(upstream) == after
-    assert local.revert(upstream, patches, "aarch64").fits
+    assert actions.revert(upstream, patches, "aarch64").fits
     assert files_of(upstream) == before
 
 
@@ -110,7 +110,7 @@ def test_on_a_tree_that_has_moved_on_it_applies_exactly_when_git_am_does(tmp_pat
     git_applies = repository.git("am", "--keep-cr", stdin=mails, check=False) is not None
 
     root = write_files(tmp_path / "ours", moved_on)
-    [outcome] = local.apply(root, history.load([mails]), "aarch64").outcomes
+    [outcome] = actions.apply(root, history.load([mails]), "aarch64").outcomes
     if git_applies:
         assert (outcome.verdict, files_of(root)) == (Verdict.APPLIES, repository.files()), outcome.reason
     elif outcome.verdict is Verdict.CONFLICT:
@@ -131,8 +131,8 @@ def test_a_tree_with_some_of_the_commits_is_never_taken_for_whole(tmp_path, seed
     mails, steps = history.mails(), history.steps()
     for count in range(1, len(steps)):
         root = write_files(tmp_path / str(count), history.states[count])
-        assert verdicts(local.check(root, history.load([mails]), "aarch64")) == {Verdict.CONFLICT}
-        series = local.apply(root, history.load(steps), "aarch64")
+        assert verdicts(actions.check(root, history.load([mails]), "aarch64")) == {Verdict.CONFLICT}
+        series = actions.apply(root, history.load(steps), "aarch64")
         expected = [Verdict.APPLIED] * count + [Verdict.APPLIES] * (len(steps) - count)
         assert [outcome.verdict for outcome in series.outcomes] == expected, series.outcomes
         assert files_of(root) == history.states[-1]
@@ -157,11 +157,11 @@ def test_a_wheel_ends_as_the_wheel_of_gits_tree_or_stays_as_it_was(tmp_path, see
     before, after = as_wheel(history.states[0]), as_wheel(history.states[-1])
     patches = history.load([history.mails()])
     root = write_files(tmp_path / "wheel", before)
-    [outcome] = local.apply(root, patches, "aarch64").outcomes
+    [outcome] = actions.apply(root, patches, "aarch64").outcomes
     if outcome.verdict is Verdict.CONFLICT:
         assert outcome.reason.startswith(("tests/", "tools/")), outcome.reason
         assert files_of(root) == before
     else:
         assert (outcome.verdict, files_of(root)) == (Verdict.APPLIES, after)
         merged = write_files(tmp_path / "merged", after)
-        assert verdicts(local.check(merged, patches, "aarch64")) == {Verdict.APPLIED}
+        assert verdicts(actions.check(merged, patches, "aarch64")) == {Verdict.APPLIED}

@@ -11,7 +11,7 @@ import sys
 
 import pytest
 
-from sparkfleet.patches.journal import Journal
+from sparkfleet.patches.local.journal import Journal
 from tests.patches.support import (
     CORE,
     RAISE,
@@ -125,9 +125,8 @@ def test_a_newer_or_damaged_record_is_refused(root, save):
 
 
 def test_the_command_does_not_import_pyinfra():
-    code = (
-        "import sys, sparkfleet.commands.patch, sparkfleet.patches.bumps; sys.exit('pyinfra' in sys.modules)"
-    )
+    modules = "sparkfleet.commands.patch, sparkfleet.patches.stacks.bumps"
+    code = f"import sys, {modules}; sys.exit('pyinfra' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

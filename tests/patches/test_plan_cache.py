@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from sparkfleet.patches import plan_cache
-from sparkfleet.patches.catalog import load_file
+from sparkfleet.patches.kinds.catalog import load_file
+from sparkfleet.patches.stacks import plan_cache
 from tests.patches.support import RAISE, RAISED, make_tree
 
 
@@ -26,8 +26,8 @@ def plan(root, save, tmp_path, monkeypatch):
 
 
 def test_another_versions_plan_is_not_reused(plan, tmp_path, monkeypatch):
-    code = shutil.copytree(Path(plan_cache.__file__).parent, tmp_path / "code")
-    monkeypatch.setattr(plan_cache, "__file__", str(code / "plan_cache.py"))
+    code = shutil.copytree(Path(plan_cache.__file__).parents[1], tmp_path / "code")
+    monkeypatch.setattr(plan_cache, "__file__", str(code / "stacks/plan_cache.py"))
     assert plan() == "applies"
     make_tree(code, {"diffs/replay.py": "# Another version.\n"})
     assert plan() == "applied"

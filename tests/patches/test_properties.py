@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from sparkfleet.patches import local
-from sparkfleet.patches.catalog import load_file
-from sparkfleet.patches.files import File
+from sparkfleet.patches.kinds.catalog import load_file
+from sparkfleet.patches.local import actions
+from sparkfleet.patches.tree.files import File
 from sparkfleet.patches.verdicts import Proposal, Verdict
 from sparkfleet_runtime.errors import SparkfleetError
 from tests.patches.support import diff, make_tree, seeds, snapshot
@@ -85,17 +85,19 @@ def test_twice_equals_once_and_revert_restores(tmp_path, seed):
     before = snapshot(root)
 
     # Some of it first, as when an operator adds patches over time.
-    assert local.apply(root, series[: rng.randrange(len(series))], "aarch64").fits
-    assert local.apply(root, series, "aarch64").fits
+    assert actions.apply(root, series[: rng.randrange(len(series))], "aarch64").fits
+    assert actions.apply(root, series, "aarch64").fits
     once = snapshot(root)
     assert {path: state for path, state in snapshot(root, state=False).items() if state[0]} == {
         path: (text.replace("\n", endings.get(path, "\n")).encode(), before.get(path, (None, 0o644))[1])
         for path, text in states[-1].items()
     }
-    assert {outcome.verdict for outcome in local.apply(root, series, "aarch64").outcomes} == {Verdict.APPLIED}
+    assert {outcome.verdict for outcome in actions.apply(root, series, "aarch64").outcomes} == {
+        Verdict.APPLIED
+    }
     assert snapshot(root) == once
 
-    assert local.revert(root, rng.sample(series, len(series)), "aarch64").fits
+    assert actions.revert(root, rng.sample(series, len(series)), "aarch64").fits
     assert snapshot(root) == before
 
 
@@ -145,27 +147,27 @@ def run_failing(work, root, series, fatal_write, failure):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("failure", ["kill", "one-error", "lasting-error"])
-@pytest.mark.parametrize("work", [local.apply, local.revert])
+@pytest.mark.parametrize("work", [actions.apply, actions.revert])
 @pytest.mark.parametrize("seed", [1, 3])
 def test_a_failure_at_any_write_loses_nothing(tmp_path, monkeypatch, seed, work, failure):
     monkeypatch.setattr(os, "fsync", fsync)
     states = history(random.Random(seed), 2)
     series = [Strict(f"step-{number}", step) for number, step in enumerate(steps(states))]
     plain, patched = make_tree(tmp_path / "plain", states[0]), make_tree(tmp_path / "patched", states[0])
-    local.apply(patched, series, "aarch64")
+    actions.apply(patched, series, "aarch64")
     whole = [snapshot(plain), snapshot(patched, state=False)]
 
     for fatal_write in itertools.count():
-        root = shutil.copytree(plain if work is local.apply else patched, tmp_path / str(fatal_write))
+        root = shutil.copytree(plain if work is actions.apply else patched, tmp_path / str(fatal_write))
         if not run_failing(work, root, series, fatal_write, failure):
             break
         left = snapshot(root)
         if failure == "one-error":
             assert snapshot(root, state=False) in whole
-        assert local.check(root, series, "aarch64").fits and snapshot(root) == left
+        assert actions.check(root, series, "aarch64").fits and snapshot(root) == left
         if fatal_write % 2:
-            assert local.apply(root, series, "aarch64").fits and snapshot(root) == snapshot(patched)
-        assert local.revert(root, series, "aarch64").fits and snapshot(root) == snapshot(plain)
+            assert actions.apply(root, series, "aarch64").fits and snapshot(root) == snapshot(patched)
+        assert actions.revert(root, series, "aarch64").fits and snapshot(root) == snapshot(plain)
     assert fatal_write > 15
 
 

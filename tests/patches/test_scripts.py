@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from sparkfleet.patches.catalog import load_file
-from sparkfleet.patches.planner import plan_series
-from sparkfleet.patches.trees import Folder
+from sparkfleet.patches.kinds.catalog import load_file
+from sparkfleet.patches.planning.planner import plan_series
+from sparkfleet.patches.tree.views import Folder
 from tests.patches.support import CORE, RAISE, RAISED, make_tree, patches, refused, snapshot, verdicts
 
 HEAD = "import os, platform, subprocess, sys\nfrom pathlib import Path\n"

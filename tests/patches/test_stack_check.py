@@ -3,7 +3,7 @@
 import pytest
 
 from sparkfleet.site.project import stack_path, template_dir
-from sparkfleet_runtime.node.transfer.manifest import sha256
+from sparkfleet_runtime.node.artifacts.manifest import sha256
 from tests.patches.support import CORE, RAISED, diff, make_tree, refused, sparkfleet
 from tests.sources.repositories import commit
 from tests.sources.tiny import write_stack, write_wheel

@@ -9,7 +9,7 @@ import pytest
 
 from sparkfleet import preflight
 from sparkfleet.site.stack import find_stack
-from sparkfleet_runtime.node import access
+from sparkfleet_runtime.node.system import access
 from tests.spark.planning import Plan
 
 pytestmark = pytest.mark.skipif(

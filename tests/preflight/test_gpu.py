@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from sparkfleet_runtime.node import gpu, process
+from sparkfleet_runtime.node import process
+from sparkfleet_runtime.node.system import gpu
 
 
 @pytest.fixture

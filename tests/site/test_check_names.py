@@ -5,7 +5,7 @@ from pathlib import Path
 
 import sparkfleet
 from sparkfleet.site.check_names import CHECK_NAMES
-from sparkfleet_runtime.node.checks.stamps import CHECKS
+from sparkfleet_runtime.node.builds.stamps import CHECKS
 
 NAME = r'"([a-z][a-z-]*)"'
 USES = (

@@ -195,7 +195,8 @@ ansible_become_password: {lab.inline(SECRET)}
 
 def test_a_stop_that_reaches_no_host_fails(lab):
     refusal = """
-from sparkfleet.release import channel, hosts
+from sparkfleet.release import hosts
+from sparkfleet.remote import channel
 def refuse(*arguments):
     raise channel.Unreachable("sudo wants a password")
 hosts._channel = refuse

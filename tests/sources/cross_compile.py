@@ -23,7 +23,7 @@ from pathlib import Path
 from unittest import mock
 
 from sparkfleet.packages import archives, index
-from sparkfleet.patches.stacks import changes_by_source, plan_stack
+from sparkfleet.patches.stacks.series import changes_by_source, plan_stack
 from sparkfleet.site.lock import load_lock
 from sparkfleet.site.stack import load_stack
 

@@ -10,8 +10,8 @@ import sys
 import pytest
 
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import fusions, releases, state
-from sparkfleet_runtime.node.builds import contents, mending, store
+from sparkfleet_runtime.node import fusions, state
+from sparkfleet_runtime.node.builds import contents, mending, releases, store
 from sparkfleet_runtime.node.builds.job import Job
 from sparkfleet_runtime.node.layout import MARK, Layout
 

@@ -21,7 +21,8 @@ SETUPTOOLS = Pin("setuptools", "80.10.2")
 ENGINE = {"engine/__init__.py": "SPEED = 1\n", "engine/old.py": "OLD = 1\n", "engine/same.py": "SAME = 1\n"}
 PRUNE = """
 import pathlib, sys
-from sparkfleet_runtime.node import layout, releases
+from sparkfleet_runtime.node import layout
+from sparkfleet_runtime.node.builds import releases
 releases.prune(layout.Layout(pathlib.Path.cwd()), sys.argv[1:])
 """
 

@@ -15,9 +15,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sparkfleet.synth import synthesize
+from sparkfleet_runtime.node.artifacts import copies, staging
+from sparkfleet_runtime.node.artifacts.manifest import RECORD, identify
 from sparkfleet_runtime.node.layout import MARK
-from sparkfleet_runtime.node.transfer import copies, staging
-from sparkfleet_runtime.node.transfer.manifest import RECORD, identify
 from tests.sources.tiny import write_stack, write_wheel
 
 MIB = 1 << 20

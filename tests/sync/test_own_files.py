@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from sparkfleet.synth import LAYOUTS, synthesize
-from sparkfleet_runtime.node.transfer.survey import survey
+from sparkfleet_runtime.node.artifacts.survey import survey
 from tests.artifact.plain import SHARDS, add_other_formats, write_plain
 from tests.artifact.support import SMALL, as_downloaded
 from tests.sync.support import hashes

@@ -10,8 +10,7 @@ import pytest
 
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import state
-from sparkfleet_runtime.node.layout import MARK, Layout
-from sparkfleet_runtime.node.transfer import (
+from sparkfleet_runtime.node.artifacts import (
     copies,
     drop_page_cache,
     inspect,
@@ -22,8 +21,9 @@ from sparkfleet_runtime.node.transfer import (
     upkeep,
     verify,
 )
-from sparkfleet_runtime.node.transfer.manifest import RECORD, identify
-from sparkfleet_runtime.node.transfer.pool import Pool
+from sparkfleet_runtime.node.artifacts.manifest import RECORD, identify
+from sparkfleet_runtime.node.artifacts.pool import Pool
+from sparkfleet_runtime.node.layout import MARK, Layout
 from tests.sync.support import edit_in_secret, hashes, manifest, rot, stage
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")

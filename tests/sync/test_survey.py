@@ -5,9 +5,9 @@ import pytest
 
 from sparkfleet.site.host_settings import read_settings
 from sparkfleet.synth import synthesize
-from sparkfleet_runtime.node.transfer import survey as module
-from sparkfleet_runtime.node.transfer.manifest import identify
-from sparkfleet_runtime.node.transfer.survey import survey
+from sparkfleet_runtime.node.artifacts import survey as module
+from sparkfleet_runtime.node.artifacts.manifest import identify
+from sparkfleet_runtime.node.artifacts.survey import survey
 from tests.artifact.support import SMALL, editing
 from tests.sync.support import INCLUDE, edit_in_secret, flip_last_byte, hashes
 

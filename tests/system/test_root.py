@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from sparkfleet_runtime.node import root
 from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.system import root
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to give folders away")
 LOGIN, STRANGER = 54321, 54322

@@ -19,12 +19,12 @@ from sparkfleet.site.settings.model import HUB
 from sparkfleet_runtime.artifact.downloads import snapshot_in
 from sparkfleet_runtime.artifact.summary import Summary
 from sparkfleet_runtime.errors import InputError, SparkfleetError
+from sparkfleet_runtime.node.artifacts import hub, origins, survey
+from sparkfleet_runtime.node.artifacts.manifest import Files, identify, read_versioned
+from sparkfleet_runtime.node.artifacts.pool import Receipt
+from sparkfleet_runtime.node.artifacts.preview import preview
+from sparkfleet_runtime.node.artifacts.survey import Survey
 from sparkfleet_runtime.node.files import write
-from sparkfleet_runtime.node.transfer import hub, origins, survey
-from sparkfleet_runtime.node.transfer.manifest import Files, identify, read_versioned
-from sparkfleet_runtime.node.transfer.pool import Receipt
-from sparkfleet_runtime.node.transfer.preview import preview
-from sparkfleet_runtime.node.transfer.survey import Survey
 
 _ENDPOINT = "https://huggingface.co"
 _MOST_PROBLEMS = 20

@@ -19,7 +19,7 @@ from sparkfleet.site import engine_flags
 from sparkfleet.site.wording import some
 from sparkfleet_runtime.artifact.integrity import NO_CHAT_TEMPLATE, NO_TOKENIZER
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node.transfer import staging, upkeep
+from sparkfleet_runtime.node.artifacts import staging, upkeep
 
 _MOST_LEFT_OUT = 20
 

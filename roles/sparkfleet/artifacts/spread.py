@@ -16,8 +16,8 @@ from sparkfleet.remote.channel import Unreachable
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node.transfer import copies, peers, pool, staging
-from sparkfleet_runtime.node.transfer.manifest import sizes
+from sparkfleet_runtime.node.artifacts import copies, peers, pool, staging
+from sparkfleet_runtime.node.artifacts.manifest import sizes
 
 _TRIES = 3
 _STAGGER = 0.5  # seconds

@@ -10,7 +10,7 @@ from gevent import subprocess
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.openssh import ssh_command
 from sparkfleet_runtime.node import files
-from sparkfleet_runtime.node.transfer import pool
+from sparkfleet_runtime.node.artifacts import pool
 
 # Ends the command when our end of its standard input closes, so also when we are killed.
 _TETHER = 'exec 3<&0; (read -r _ <&3; kill 0) >/dev/null 2>&1 & exec "$@"'

@@ -17,8 +17,7 @@ from sparkfleet.packages.index import UV, Origin, Platform
 from sparkfleet.release.plan import Problem
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
-from sparkfleet_runtime.node import releases
-from sparkfleet_runtime.node.builds import compilers, environment
+from sparkfleet_runtime.node.builds import compilers, environment, releases
 from sparkfleet_runtime.node.builds.compilers import GIB
 from sparkfleet_runtime.node.builds.job import Order, Tree
 

@@ -19,7 +19,7 @@ from sparkfleet.packages.locking import build_requirements
 from sparkfleet.site.lock import Pin, format_lock, load_lock
 from sparkfleet.site.stack import Stack
 from sparkfleet_runtime.node.builds.job import Edit
-from sparkfleet_runtime.node.releases import FORMAT
+from sparkfleet_runtime.node.builds.releases import FORMAT
 
 _FUSED_BUILD = "sparkfleet_runtime/experts/fused/build.py"
 

@@ -11,10 +11,10 @@ from sparkfleet.packages.archives import origin_of
 from sparkfleet.packages.index import UV, Platform, wheel
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import blocking, each
+from sparkfleet_runtime.node.artifacts.manifest import sha256
 from sparkfleet_runtime.node.builds import store, tools
 from sparkfleet_runtime.node.builds.job import Order
-from sparkfleet_runtime.node.releases import Survey
-from sparkfleet_runtime.node.transfer.manifest import sha256
+from sparkfleet_runtime.node.builds.releases import Survey
 
 
 class Supply:

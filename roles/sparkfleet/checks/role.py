@@ -10,7 +10,7 @@ from sparkfleet.release.plan import Change, Item, Note, Run, role
 from sparkfleet.release.steps import names
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
-from sparkfleet_runtime.node.checks.stamps import ALL_REDUCE, BACKEND, CHECKS, ENGINE, FLAGS, Outcome
+from sparkfleet_runtime.node.builds.stamps import ALL_REDUCE, BACKEND, CHECKS, ENGINE, FLAGS, Outcome
 
 _CLAIMS = {
     FLAGS: "this release's vLLM takes every flag of the launch",

@@ -17,9 +17,10 @@ from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet.site import engine_flags
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node.checks import stamps, survey, unit
+from sparkfleet_runtime.node.builds import stamps
+from sparkfleet_runtime.node.builds.stamps import ALL_REDUCE, BACKEND, ENGINE, FLAGS, Outcome
+from sparkfleet_runtime.node.checks import survey, unit
 from sparkfleet_runtime.node.checks.order import Subject
-from sparkfleet_runtime.node.checks.stamps import ALL_REDUCE, BACKEND, ENGINE, FLAGS, Outcome
 from sparkfleet_runtime.node.state import Launch
 
 _SECONDS = {FLAGS: 600, BACKEND: 900, ALL_REDUCE: 300}  # the engine has sparkfleet_start_timeout

@@ -4,7 +4,7 @@ import json
 
 import click
 
-from sparkfleet.patches.bumps import try_bump
+from sparkfleet.patches.stacks.bumps import try_bump
 from sparkfleet.site.files import Snapshot
 from sparkfleet.site.stack import load_stack, locate_stack
 

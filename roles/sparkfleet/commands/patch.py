@@ -9,13 +9,14 @@ from pathlib import Path
 
 import click
 
-from sparkfleet.patches import local, script_env
-from sparkfleet.patches.catalog import bundled_names, load_bundled, load_file, switched_on
-from sparkfleet.patches.git import unified_diff
-from sparkfleet.patches.planner import MACHINES, Series
-from sparkfleet.patches.report import table
-from sparkfleet.patches.scripts import TIME_LIMIT, Script
-from sparkfleet.patches.trees import open_tree
+from sparkfleet.patches.kinds.catalog import bundled_names, load_bundled, load_file, switched_on
+from sparkfleet.patches.kinds.scripts import environment
+from sparkfleet.patches.kinds.scripts.script import TIME_LIMIT, Script
+from sparkfleet.patches.local import actions
+from sparkfleet.patches.planning.planner import MACHINES, Series
+from sparkfleet.patches.planning.report import table
+from sparkfleet.patches.tree.git import unified_diff
+from sparkfleet.patches.tree.views import open_tree
 from sparkfleet.patches.verdicts import Patch
 from sparkfleet_runtime.errors import InputError
 
@@ -94,7 +95,7 @@ def _load(text: str, subdir: str, timeout: float, given: dict[str, str]) -> Patc
     loaded = load_file(path, text, subdir, given, timeout)
     if not isinstance(loaded, Script):
         return loaded
-    inherited, doubtful = script_env.from_shell(os.environ, loaded.source)
+    inherited, doubtful = environment.from_shell(os.environ, loaded.source)
     withheld = tuple(name for name in doubtful if name not in given)
     return replace(loaded, env=inherited | given, withheld=withheld)
 
@@ -119,7 +120,7 @@ def _show(command: str, series: Series, as_json: bool) -> None:
         click.echo("Nothing to change." if series.fits else "Nothing was written.")
 
 
-_subcommand("check", local.check, "Give each patch's verdict. Writes nothing.")
-_subcommand("diff", local.check, "Print what apply would change, as `git apply` takes it.")
-_subcommand("apply", local.apply, "Apply the whole series or, if one patch conflicts, none of it.")
-_subcommand("revert", local.revert, "Restore the files that these patches changed, byte for byte.")
+_subcommand("check", actions.check, "Give each patch's verdict. Writes nothing.")
+_subcommand("diff", actions.check, "Print what apply would change, as `git apply` takes it.")
+_subcommand("apply", actions.apply, "Apply the whole series or, if one patch conflicts, none of it.")
+_subcommand("revert", actions.revert, "Restore the files that these patches changed, byte for byte.")

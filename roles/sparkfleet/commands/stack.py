@@ -6,7 +6,7 @@ import click
 
 from sparkfleet.packages import archives, locking, wheelhouse
 from sparkfleet.packages.index import Platform
-from sparkfleet.patches.stack_check import check_stack
+from sparkfleet.patches.stacks.checking import check_stack
 from sparkfleet.site.files import Snapshot
 from sparkfleet.site.lock import former_pins, parse_lock
 from sparkfleet.site.stack import find_stack, load_stack, locate_stack

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from sparkfleet.cuda.wants import GRUB, KHO, UBUNTU, Wants
 from sparkfleet.release.plan import Problem
-from sparkfleet_runtime.node import gpu
+from sparkfleet_runtime.node.system import gpu
 
 _OLDEST_KERNEL = (6, 11)
 

@@ -10,9 +10,10 @@ from sparkfleet.release.steps import problem_lines
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import apt, files
+from sparkfleet_runtime.node import files
 from sparkfleet_runtime.node.cuda import repository as node_repository
 from sparkfleet_runtime.node.cuda import setup
+from sparkfleet_runtime.node.system import apt
 
 REBOOT_SECONDS = 900
 _DRIVER_BYTES, _TOOLKIT_BYTES = 3 << 30, 8 << 30  # downloaded and unpacked, roughly

@@ -14,9 +14,9 @@ from sparkfleet.release.plan import Change, Problem, Run
 from sparkfleet.release.steps import problem_lines
 from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import apt
 from sparkfleet_runtime.node.fabric import arp
 from sparkfleet_runtime.node.fabric import netplan as node_netplan
+from sparkfleet_runtime.node.system import apt
 
 _TRIES = 3  # a new MTU may take the link down for a moment
 

@@ -13,7 +13,7 @@ from sparkfleet.site.lock import Pin, load_lock
 from sparkfleet.site.stack import Stack
 from sparkfleet.site.wording import some
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node.transfer.manifest import sha256
+from sparkfleet_runtime.node.artifacts.manifest import sha256
 
 _DOWNLOADS = 4
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sparkfleet.cluster.patched import Patched, PlannedPatch
-from sparkfleet.patches.files import ChangeSet
-from sparkfleet.patches.stacks import Planned, changes_by_source, plan_stack, refusal
+from sparkfleet.patches.stacks.series import Planned, changes_by_source, plan_stack, refusal
+from sparkfleet.patches.tree.files import ChangeSet
 from sparkfleet.release.plan import Item, Problem, Run, role
 from sparkfleet_runtime.node.builds.job import Edit
 

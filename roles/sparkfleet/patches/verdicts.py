@@ -2,14 +2,11 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-from sparkfleet.patches.files import ChangeSet, File
-from sparkfleet_runtime.errors import SparkfleetError
-
-if TYPE_CHECKING:
-    from sparkfleet.patches.scratch import Scratch
-    from sparkfleet.patches.trees import Tree
+from sparkfleet.patches.tree.files import ChangeSet, File
+from sparkfleet.patches.tree.scratch import Scratch
+from sparkfleet.patches.tree.views import Tree
 
 
 class Verdict(StrEnum):
@@ -18,10 +15,6 @@ class Verdict(StrEnum):
     NOT_NEEDED = "not-needed"
     NOT_APPLICABLE = "not-applicable"
     CONFLICT = "conflict"
-
-
-class Conflict(SparkfleetError):
-    """The tree has a shape that the patch does not know. The message is the verdict's reason."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +45,9 @@ class Outcome:
 class Target:
     """What a patch is planned against."""
 
-    tree: "Tree"
+    tree: Tree
     machine: str
-    scratch: "Scratch"
+    scratch: Scratch
 
 
 class Patch(Protocol):

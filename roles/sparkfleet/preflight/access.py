@@ -2,8 +2,8 @@
 
 from sparkfleet.release.plan import Problem
 from sparkfleet.remote.node import Node
-from sparkfleet_runtime.node import access
 from sparkfleet_runtime.node.layout import USER
+from sparkfleet_runtime.node.system import access
 
 
 def problems(node: Node, device: str) -> list[Problem]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from sparkfleet.site.engine_flags import last_value
-from sparkfleet_runtime.node.gpu import Usage
+from sparkfleet_runtime.node.system.gpu import Usage
 
 GIB = 1 << 30
 _VLLM_FRACTION = 0.92  # its default

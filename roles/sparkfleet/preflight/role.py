@@ -8,7 +8,7 @@ from sparkfleet.preflight.memory import GIB, shortfalls
 from sparkfleet.release.plan import Item, Problem, Run, role
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
-from sparkfleet_runtime.node import gpu, ports
+from sparkfleet_runtime.node.system import gpu, ports
 
 
 @role("Hosts")

@@ -11,8 +11,9 @@ from sparkfleet import console
 from sparkfleet.remote.channel import Channel, Unreachable
 from sparkfleet.site.settings import Settings
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import facts, files, lock
+from sparkfleet_runtime.node import files, lock
 from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.system import facts
 
 Result = TypeVar("Result")
 # Opens a channel that reports progress to the given function; on a new connection if the flag is set.

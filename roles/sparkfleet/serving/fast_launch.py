@@ -9,7 +9,7 @@ from sparkfleet.cluster.launch import model_of
 from sparkfleet.cluster.speedups import DRAFTING, EIGHT_BITS, OFF, Failures, Wish
 from sparkfleet.release.plan import Run
 from sparkfleet.site.engine_flags import last_value
-from sparkfleet_runtime.node.checks.stamps import ENGINE
+from sparkfleet_runtime.node.builds.stamps import ENGINE
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.state import Launch
 

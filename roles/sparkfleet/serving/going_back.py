@@ -10,9 +10,9 @@ from sparkfleet.release.plan import Change, Item, Problem, Run
 from sparkfleet.remote.parallel import each
 from sparkfleet.serving import abandoned, repairs, upkeep, wording
 from sparkfleet.serving.switch import Switch, launch_part, needs_all
-from sparkfleet_runtime.node import root
 from sparkfleet_runtime.node.serving import api
 from sparkfleet_runtime.node.state import Deployment, Launch, Policy
+from sparkfleet_runtime.node.system import root
 
 
 def plan(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:

@@ -7,7 +7,8 @@ from sparkfleet.builds import repair
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.release.plan import Item, Note, Problem, Run
 from sparkfleet.remote.parallel import each
-from sparkfleet_runtime.node import releases, state
+from sparkfleet_runtime.node import state
+from sparkfleet_runtime.node.builds import releases
 from sparkfleet_runtime.node.state import Launch
 
 _REMEDY = "Pin that version again and run deploys/upgrade.py, which builds it anew."

@@ -12,9 +12,9 @@ from sparkfleet.release.past import is_harmless
 from sparkfleet.site import secrets
 from sparkfleet.site.engine_flags import last_value, parse, secret_values
 from sparkfleet_runtime.node import masking
+from sparkfleet_runtime.node.artifacts import store
 from sparkfleet_runtime.node.serving import api
 from sparkfleet_runtime.node.state import Launch
-from sparkfleet_runtime.node.transfer import store
 
 
 def text_diff(name: str, old: str, new: str) -> str:

@@ -13,7 +13,7 @@ from sparkfleet.cluster.values import StagedRelease
 from sparkfleet.release.plan import Change, Item, Note, Run, role
 from sparkfleet.remote.node import Node
 from sparkfleet_runtime.errors import InputError
-from sparkfleet_runtime.node import releases
+from sparkfleet_runtime.node.builds import releases
 
 
 @role("Release")

@@ -15,7 +15,8 @@ from sparkfleet.remote.parallel import each
 from sparkfleet.site import secrets
 from sparkfleet.site.wording import some
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import releases, transfer
+from sparkfleet_runtime.node import artifacts
+from sparkfleet_runtime.node.builds import releases
 from sparkfleet_runtime.node.serving import api, rank
 
 COLUMNS = (
@@ -115,7 +116,7 @@ def _release(row: NodeStatus, node: Node, id: str, wanted: StagedRelease | None)
 
 
 def _artifact(row: NodeStatus, node: Node, id: str, wanted: StagedArtifact | None) -> None:
-    found = node.call(transfer.inspect, id)
+    found = node.call(artifacts.inspect, id)
     ok = found["complete"] and not found["drifted"] and (not wanted or wanted.identify() == id)
     row.set("artifact", id, ok, f"changed: {some(found['drifted'])}" if found["drifted"] else "")
 

@@ -5,9 +5,9 @@ from functools import partial
 from sparkfleet.release.plan import Change, Item, Problem, Run, role
 from sparkfleet.remote.bundle import bundle
 from sparkfleet.remote.parallel import each
-from sparkfleet_runtime.node import apt
-from sparkfleet_runtime.node import base as node_base
 from sparkfleet_runtime.node.layout import USER
+from sparkfleet_runtime.node.system import apt
+from sparkfleet_runtime.node.system import base as node_base
 
 PACKAGES = ("iproute2", "nftables", "rsync")
 

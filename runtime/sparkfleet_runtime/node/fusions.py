@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import apt, files
+from sparkfleet_runtime.node import files
 from sparkfleet_runtime.node.builds import folders
 from sparkfleet_runtime.node.builds.contents import FUSIONS_HOOK
 from sparkfleet_runtime.node.layout import USER, Layout
 from sparkfleet_runtime.node.process import progress, run, tail
+from sparkfleet_runtime.node.system import apt
 
 FORMAT = 1
 GROUP = "fusions"

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import base
 from sparkfleet_runtime.node.builds import environment, store
 from sparkfleet_runtime.node.builds.job import Job, Order, Tree
 from sparkfleet_runtime.node.layout import BUILDER, Layout
 from sparkfleet_runtime.node.process import run
+from sparkfleet_runtime.node.system import base
 
 GIB = 1 << 30
 _RESERVE = 2 * GIB  # left to whatever else runs, a serving model above all

@@ -5,9 +5,9 @@ import time
 from contextlib import suppress
 
 from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node.builds.stamps import Outcome
 from sparkfleet_runtime.node.checks.order import FOLDER, MODEL, Order
 from sparkfleet_runtime.node.checks.probes import how_it_ended
-from sparkfleet_runtime.node.checks.stamps import Outcome
 from sparkfleet_runtime.node.checks.workload import judge
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.serving import api

@@ -7,8 +7,8 @@ from typing import Any
 
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import state
+from sparkfleet_runtime.node.builds.stamps import Outcome
 from sparkfleet_runtime.node.checks.order import MODEL, Order
-from sparkfleet_runtime.node.checks.stamps import Outcome
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.serving.launch import command, environment, local_environment
 

@@ -3,14 +3,15 @@
 import re
 from typing import TypedDict
 
-from sparkfleet_runtime.node import facts, files, releases, state
-from sparkfleet_runtime.node.checks import stamps
+from sparkfleet_runtime.node import files, state
+from sparkfleet_runtime.node.builds import releases, stamps
+from sparkfleet_runtime.node.builds.stamps import ALL_REDUCE, BACKEND, CHECKS, ENGINE, FLAGS, Outcome
 from sparkfleet_runtime.node.checks.order import Subject
-from sparkfleet_runtime.node.checks.stamps import ALL_REDUCE, BACKEND, CHECKS, ENGINE, FLAGS, Outcome
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.serving import rank, report
 from sparkfleet_runtime.node.serving.launch import wants_firewall
 from sparkfleet_runtime.node.state import Launch, Policy
+from sparkfleet_runtime.node.system import facts
 
 GIB = 1 << 30
 # Estimates, by device. On a GPU most of the engine's is for the compilers that it starts.

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from sparkfleet_runtime.node import files, masking, state
+from sparkfleet_runtime.node.builds.stamps import Outcome
 from sparkfleet_runtime.node.checks.order import DRAFTER, FOLDER, MODEL, ORDER, OUTCOME, Order, Subject
-from sparkfleet_runtime.node.checks.stamps import Outcome
 from sparkfleet_runtime.node.checks.survey import reserve
 from sparkfleet_runtime.node.layout import USER, Layout
 from sparkfleet_runtime.node.process import essentials, run, tail

@@ -8,11 +8,11 @@ import time
 from pathlib import Path
 
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import facts
+from sparkfleet_runtime.node.builds.stamps import ALL_REDUCE, BACKEND, ENGINE, FLAGS, Outcome
 from sparkfleet_runtime.node.checks import engine, probes
 from sparkfleet_runtime.node.checks.order import ORDER, OUTCOME, Order
-from sparkfleet_runtime.node.checks.stamps import ALL_REDUCE, BACKEND, ENGINE, FLAGS, Outcome
 from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.system import facts
 
 _CHECKS = {
     FLAGS: probes.flags,

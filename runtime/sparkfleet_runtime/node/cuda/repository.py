@@ -6,8 +6,9 @@ from http.client import HTTPException
 from pathlib import Path
 
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import apt, files
+from sparkfleet_runtime.node import files
 from sparkfleet_runtime.node.layout import RUN, Layout
+from sparkfleet_runtime.node.system import apt
 
 APT = Path("/etc/apt")
 _KEY_NAME, _MAX_KEY_BYTES = "3bf863cc.pub", 1 << 16

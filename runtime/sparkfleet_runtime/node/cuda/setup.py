@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import apt, files
+from sparkfleet_runtime.node import files
 from sparkfleet_runtime.node.layout import RUN, Layout
 from sparkfleet_runtime.node.process import progress, run
+from sparkfleet_runtime.node.system import apt
 
 REBOOT_MARK = RUN / "reboot-for"  # which the reboot itself removes
 # The driver's packages, and those that lead to the next kernel. One kernel's own packages never move.

@@ -4,10 +4,11 @@ import re
 from pathlib import Path
 from typing import TypedDict
 
-from sparkfleet_runtime.node import apt, facts, files, gpu
+from sparkfleet_runtime.node import files
 from sparkfleet_runtime.node.cuda import repository, setup
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.process import run
+from sparkfleet_runtime.node.system import apt, facts, gpu
 
 PCI = Path("/sys/bus/pci/devices")
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"

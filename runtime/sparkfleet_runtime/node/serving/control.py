@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import files, releases, state, transfer
+from sparkfleet_runtime.node import artifacts, files, state
+from sparkfleet_runtime.node.artifacts import store
 from sparkfleet_runtime.node.builds import folders as environments
+from sparkfleet_runtime.node.builds import releases
 from sparkfleet_runtime.node.layout import MARK, USER, Layout
 from sparkfleet_runtime.node.serving import api, rank, report, units
 from sparkfleet_runtime.node.state import Launch, State
-from sparkfleet_runtime.node.transfer import store
 
 
 class Survey(TypedDict):
@@ -61,7 +62,7 @@ def lacking(layout: Layout, launch: Launch) -> list[str]:
     release = releases.inspect(layout, launch["release"])
     differing = {layout.release(launch["release"]): list(release["drift"]) if release["complete"] else [MARK]}
     for id in state.artifacts(launch):
-        differing[layout.artifact(id)] = transfer.verify(layout, id)
+        differing[layout.artifact(id)] = artifacts.verify(layout, id)
     found = []
     for folder, paths in differing.items():
         if paths == [MARK]:

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import state, transfer
-from sparkfleet_runtime.node.checks import stamps
+from sparkfleet_runtime.node import artifacts, state
+from sparkfleet_runtime.node.builds import stamps
 from sparkfleet_runtime.node.fabric import environment as fabric
 from sparkfleet_runtime.node.fabric.addresses import is_own
 from sparkfleet_runtime.node.layout import USER, Layout
@@ -97,6 +97,6 @@ def main(layout: Layout, arguments: list[str]) -> NoReturn:
     # Nothing serves just now, and on a Spark cached files count against the GPU's memory.
     for deployment in filter(None, (wanted["trial"], wanted["current"], wanted["previous"])):
         for artifact in state.artifacts(deployment):
-            transfer.drop_page_cache(layout, artifact)
+            artifacts.drop_page_cache(layout, artifact)
     os.chdir(layout.cache)
     os.execve(words[0], words, environment(layout, launch, rank))

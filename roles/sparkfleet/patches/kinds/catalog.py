@@ -1,0 +1,105 @@
+"""Turns what an operator names, a bundled patch or a file, into a patch."""
+
+import difflib
+import os
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path, PurePosixPath
+from types import ModuleType
+
+from sparkfleet.patches.kinds import bundled
+from sparkfleet.patches.kinds.diffs import Diff
+from sparkfleet.patches.kinds.scripts.script import TIME_LIMIT, Script
+from sparkfleet.patches.tree.views import is_source_path
+from sparkfleet.patches.verdicts import Patch, Proposal, Target
+from sparkfleet_runtime.errors import InputError
+
+LARGEST_PATCH = 16 << 20
+_BOOLEANS = {"1": True, "true": True, "yes": True, "on": True}
+_BOOLEANS |= {"": False, "0": False, "false": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True)
+class Bundled:
+    name: str
+
+    @property
+    def origin(self) -> str:
+        return self.name
+
+    @property
+    def digest(self) -> str:
+        return self.name
+
+    @property
+    def module(self) -> ModuleType:
+        return import_module(f"{bundled.__name__}.{self.name.replace('-', '_')}")
+
+    @property
+    def package(self) -> str:
+        return str(self.module.PACKAGE)
+
+    def plan(self, target: Target) -> Proposal:
+        tree, package = target.tree, self.package
+        # The folder above a checkout also has a folder of that name, with the package one level down.
+        if not tree.has_folder(package) or tree.has_folder(f"{package}/{package}"):
+            raise InputError(
+                f"{tree.location} does not hold the package {package}, which {self.name} changes. Give the "
+                f"folder that {package}/ lies in: a checkout, an unpacked wheel or site-packages."
+            )
+        proposal: Proposal = self.module.plan(tree, target.machine)
+        return proposal
+
+
+def bundled_names() -> list[str]:
+    return sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(bundled.__path__))
+
+
+def load_bundled(name: str) -> Bundled:
+    names = bundled_names()
+    if name.lower() not in names:
+        close = difflib.get_close_matches(name.lower(), names, 1)
+        hint = f"Did you mean {close[0]}?" if close else f"The bundled ones are {', '.join(names)}."
+        raise InputError(f"{name} is neither a patch file nor a bundled patch. {hint}")
+    return Bundled(name.lower())
+
+
+def load_file(
+    path: Path,
+    name: str,
+    subdir: str = "",
+    env: Mapping[str, str] | None = None,
+    time_limit: float = TIME_LIMIT,
+) -> Patch:
+    """A script if its name ends in .py, else a diff. `env` is the script's whole environment."""
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. Give a unified diff or a Python script.")
+    if path.stat().st_size > LARGEST_PATCH:
+        raise InputError(
+            f"{path} is larger than {LARGEST_PATCH >> 20} MiB. Pin a git source for a change that big."
+        )
+    subdir = "" if PurePosixPath(subdir) == PurePosixPath() else str(PurePosixPath(subdir))
+    if subdir and not is_source_path(subdir):
+        raise InputError(
+            f"{name}: the subfolder {subdir} is not inside the tree. Give a relative path such as vllm."
+        )
+    origin, text = str(path.resolve()), path.read_bytes()
+    if path.suffix.lower() == ".py":
+        return Script(name, origin, text, subdir, env or {}, time_limit)
+    return Diff.from_saved(name, origin, text, subdir)
+
+
+def switched_on() -> list[Bundled]:
+    """The opt-in patches whose environment variable is true."""
+    found = []
+    for patch in map(Bundled, bundled_names()):
+        if variable := getattr(patch.module, "SWITCH", None):
+            value = os.environ.get(variable, "")
+            if value.strip().lower() not in _BOOLEANS:
+                raise InputError(
+                    f"{variable} is {value!r}, which is no boolean. Set it to 1 or 0, or unset it."
+                )
+            found += [patch] * _BOOLEANS[value.strip().lower()]
+    return found

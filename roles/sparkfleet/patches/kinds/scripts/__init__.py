@@ -1,0 +1,1 @@
+"""Operators' Python scripts as patches."""

@@ -1,0 +1,84 @@
+"""The format of a local tree's state folder.
+
+state.json lists the applied patches and, while files are being replaced, the change under way.
+The contents that it refers to lie beside it, named by their hashes.
+"""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from sparkfleet.patches.local.ledger import Record
+from sparkfleet.patches.tree.files import Edit, File
+from sparkfleet_runtime.errors import InputError
+
+FORMAT = 1
+INDEX = "state.json"
+
+
+def dump(records: Sequence[Record], unfinished: Record | None) -> dict[str, File]:
+    """The folder's files, in the order in which they must be written."""
+    edits = [edit for record in (*records, unfinished) if record for edit in record.changes.values()]
+    index = {
+        "format": FORMAT,
+        "applied": [_encode(record) for record in records],
+        "unfinished": unfinished and _encode(unfinished),
+    }
+    return {
+        ".gitignore": File(b"*\n"),
+        **{file.sha256: file for edit in edits for file in (edit.before, edit.after) if file},
+        INDEX: File(json.dumps(index, indent=1).encode()),
+    }
+
+
+def load(folder: Path) -> tuple[list[Record], Record | None]:
+    path = folder / INDEX
+    if not path.exists():
+        return [], None
+    try:
+        index = json.loads(path.read_bytes())
+        if index["format"] <= FORMAT:
+            unfinished = index["unfinished"] and _decode(folder, index["unfinished"])
+            return [_decode(folder, record) for record in index["applied"]], unfinished
+    except (ValueError, LookupError, TypeError, AttributeError, FileNotFoundError) as error:
+        raise InputError(f"{path} is damaged ({error}). Reinstall the package and delete {folder}.") from None
+    raise InputError(
+        f"{path}: format {index['format']} is newer than this sparkfleet reads. Upgrade sparkfleet."
+    )
+
+
+def _encode(record: Record) -> dict[str, object]:
+    files = {
+        path: [
+            file and {"sha256": file.sha256, "mode": f"{file.mode:o}"} for file in (edit.before, edit.after)
+        ]
+        for path, edit in record.changes.items()
+    }
+    names = {"name": record.name, "origin": record.origin, "digest": record.digest}
+    circumstances = {"inputs": record.inputs, "versions": record.versions}
+    return {**names, "files": files, "folders": record.folders, **circumstances}
+
+
+def _decode(folder: Path, data: dict[str, Any]) -> Record:
+    changes = {
+        path: Edit(_file(folder, old), _file(folder, new)) for path, (old, new) in data["files"].items()
+    }
+    return Record(
+        name=data["name"],
+        origin=data["origin"],
+        digest=data["digest"],
+        changes=changes,
+        folders=tuple(data["folders"]),
+        inputs=data.get("inputs", ""),
+        versions=dict(data.get("versions", {})),
+    )
+
+
+def _file(folder: Path, data: dict[str, str] | None) -> File | None:
+    if data is None:
+        return None
+    file = File((folder / Path(data["sha256"]).name).read_bytes(), int(data["mode"], 8))
+    if file.sha256 != data["sha256"]:
+        raise ValueError(f"the saved file {data['sha256']} has another hash")
+    return file

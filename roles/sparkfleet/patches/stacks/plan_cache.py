@@ -1,0 +1,94 @@
+"""Series planned against pinned archives, kept so that a deploy which changes nothing runs no patch."""
+
+import base64
+import hashlib
+import json
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from sparkfleet.packages.cache import cache_dir
+from sparkfleet.patches.kinds.scripts.script import Script
+from sparkfleet.patches.planning.compiled import NO_STACK, Installation
+from sparkfleet.patches.planning.planner import plan_series
+from sparkfleet.patches.tree.files import Edit, File
+from sparkfleet.patches.tree.git import unified_diff
+from sparkfleet.patches.tree.views import open_tree, walk
+from sparkfleet.patches.verdicts import Outcome, Patch, Verdict
+from sparkfleet_runtime.node.files import write
+
+_MOST_NEIGHBOURS = 5000
+
+
+def plan(
+    archive: Path, patches: Sequence[Patch], machine: str, installation: Installation = NO_STACK
+) -> list[tuple[Outcome, str]]:
+    """Each patch's outcome and diff. `archive` lies in the cache, where its path holds its hash."""
+    key = _key(archive, patches, machine, installation)
+    path = cache_dir("patches") / f"{key}.json"
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        seal, _, body = path.read_bytes().partition(b"\n")
+        if seal == _seal(body):
+            return [_decode(item) for item in json.loads(body)]
+
+    series = plan_series(open_tree(archive), patches, machine, installation=installation)
+    results = [
+        (outcome, unified_diff(outcome.changes).decode(errors="replace")) for outcome in series.outcomes
+    ]
+    # A conflict may be a passing one, such as a time limit on a busy machine.
+    if key and series.fits:
+        body = json.dumps([_encode(*result) for result in results]).encode()
+        write(path, _seal(body) + b"\n" + body, 0o600)
+    return results
+
+
+def _seal(body: bytes) -> bytes:
+    """A stored plan holds what the nodes will install, so a damaged one must not pass for whole."""
+    return hashlib.sha256(body).hexdigest().encode()
+
+
+def _key(archive: Path, patches: Sequence[Patch], machine: str, installation: Installation) -> str | None:
+    # With this package's own code in the key, no verdict of another version is ever reused.
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    code = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+    inputs: list[object] = [code, sys.version, str(archive), machine, [(p.name, p.digest) for p in patches]]
+    inputs.append(asdict(installation))
+    scripts = [patch for patch in patches if isinstance(patch, Script)]
+    for folder in sorted({Path(script.origin).parent for script in scripts}):
+        if (neighbours := _neighbours(folder)) is None:
+            return None
+        inputs.append(neighbours)
+    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+
+
+def _neighbours(folder: Path) -> list[object] | None:
+    """A script may import or read what lies beside it. None if that cannot be told quickly."""
+    try:
+        found = {path: (folder / path).stat() for path in islice(walk(folder), _MOST_NEIGHBOURS)}
+    except OSError:
+        return None
+    stamps: list[object] = [(path, s.st_size, s.st_ctime_ns) for path, s in sorted(found.items())]
+    return [str(folder), *stamps] if len(found) < _MOST_NEIGHBOURS else None
+
+
+def _encode(outcome: Outcome, diff: str) -> dict[str, object]:
+    files = {
+        path: [
+            file and [base64.b64encode(file.content).decode(), file.mode]
+            for file in (edit.before, edit.after)
+        ]
+        for path, edit in outcome.changes.items()
+    }
+    return outcome.as_json() | {"files": files, "diff": diff}
+
+
+def _decode(data: dict[str, Any]) -> tuple[Outcome, str]:
+    changes = {
+        path: Edit(*(state and File(base64.b64decode(state[0]), state[1]) for state in states))
+        for path, states in data["files"].items()
+    }
+    return Outcome(data["name"], Verdict(data["verdict"]), data["reason"], changes), data["diff"]

@@ -1,0 +1,1 @@
+"""Source trees as patches see them: files, read-only views, and a scratch copy."""

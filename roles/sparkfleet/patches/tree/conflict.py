@@ -1,0 +1,7 @@
+"""How any code that reads a tree gives up on it."""
+
+from sparkfleet_runtime.errors import SparkfleetError
+
+
+class Conflict(SparkfleetError):
+    """The tree has a shape that the patch does not know. The message is the verdict's reason."""

@@ -1,0 +1,51 @@
+"""What a Hub commit turned out to hold. With this note, later runs need neither the Hub nor a check."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import NotRequired, TypedDict
+
+from sparkfleet_runtime.artifact import ArtifactError, check, publisher_hashes
+from sparkfleet_runtime.artifact.contents import FolderContents
+from sparkfleet_runtime.artifact.summary import Summary, summarize
+from sparkfleet_runtime.node.artifacts import store
+from sparkfleet_runtime.node.artifacts.manifest import VERSION, Files, identify, read_versioned
+from sparkfleet_runtime.node.artifacts.survey import disagreements
+from sparkfleet_runtime.node.files import write
+from sparkfleet_runtime.node.layout import Layout
+
+
+class Origin(TypedDict):
+    version: int
+    files: Files
+    rank_bytes: int
+    warnings: list[str]
+    summary: NotRequired[Summary]  # Notes from before plain models have none.
+
+
+def recall(layout: Layout, name: str) -> Origin | None:
+    origin: Origin | None = read_versioned(_note(layout, name))
+    return origin
+
+
+def remember(layout: Layout, name: str, origin: Origin) -> None:
+    write(_note(layout, name), json.dumps(origin))
+
+
+def examine(layout: Layout, files: Files) -> Origin:
+    """Checks a downloaded artifact that is assembled. It need not be marked complete."""
+    folder = layout.artifact(identify(files))
+    report = check(folder)
+    if problems := report.problems or disagreements(files, publisher_hashes(folder)):
+        raise ArtifactError("\n  ".join(["this revision cannot be served:", *problems]))
+    return Origin(
+        version=VERSION,
+        files=files,
+        rank_bytes=report.rank_bytes,
+        warnings=report.warnings,
+        summary=summarize(FolderContents(folder), report),
+    )
+
+
+def _note(layout: Layout, name: str) -> Path:
+    return store.home(layout) / ".origins" / f"{hashlib.sha256(name.encode()).hexdigest()[:16]}.json"

@@ -1,0 +1,179 @@
+"""Checking and hashing a source folder, on the controller or on a node. Writes nothing."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypedDict
+
+from sparkfleet_runtime.artifact import ArtifactError, check, downloads, own, publisher_hashes
+from sparkfleet_runtime.artifact.contents import FolderContents
+from sparkfleet_runtime.artifact.files import opened
+from sparkfleet_runtime.artifact.folder import require_folder
+from sparkfleet_runtime.artifact.summary import Summary, summarize
+from sparkfleet_runtime.artifact.walk import Tree, walk
+from sparkfleet_runtime.node.artifacts.manifest import VERSION, Files, sha256
+from sparkfleet_runtime.node.layout import Layout
+
+_HASHERS = 8
+
+
+class Survey(TypedDict):
+    version: int
+    files: Files
+    unhashed: list[str]  # what `complete` adds to `files`
+    stamps: dict[str, list[int]]  # of the model's own files
+    names: list[str]  # all that the folder held
+    include: list[str]
+    left_out: list[str]
+    summary: Summary | None  # None if the check found problems
+    rank_bytes: int
+    problems: list[str]
+    warnings: list[str]
+
+
+def locate_on_node(layout: Layout, folder: str, revision: str | None) -> str:
+    return str(downloads.snapshot_in(Path(folder), revision))
+
+
+def look_on_node(layout: Layout, folder: str, earlier: Survey | None, include: Sequence[str]) -> Survey:
+    return look(folder, earlier, include)
+
+
+def complete_on_node(layout: Layout, folder: str, found: Survey) -> Survey:
+    return complete(folder, found)
+
+
+def survey(folder: str, earlier: Survey | None, include: Sequence[str] = ()) -> Survey:
+    return complete(folder, look(folder, earlier, include))
+
+
+def look(folder: str, earlier: Survey | None, include: Sequence[str]) -> Survey:
+    """Checks, and hashes nothing. Given the `earlier` survey, opens no file unless one has changed since."""
+    return _reporting(lambda: _look(require_folder(folder), earlier, list(include)))
+
+
+def complete(folder: str, found: Survey) -> Survey:
+    """Hashes what `look` left, which may take minutes."""
+    return _reporting(lambda: _complete(require_folder(folder), found)) if found["unhashed"] else found
+
+
+def _reporting(step: Callable[[], Survey]) -> Survey:
+    try:
+        return step()
+    except ArtifactError as error:
+        problem = str(error)
+    except OSError as error:
+        problem = f"{error.filename}: cannot be read ({error.strerror}). Mend or remove it."
+    return _failed([problem])
+
+
+def _failed(problems: list[str]) -> Survey:
+    return Survey(
+        version=VERSION,
+        files={},
+        unhashed=[],
+        stamps={},
+        names=[],
+        include=[],
+        left_out=[],
+        summary=None,
+        rank_bytes=0,
+        problems=problems,
+        warnings=[],
+    )
+
+
+def _look(root: Path, earlier: Survey | None, include: list[str]) -> Survey:
+    if earlier and _stands(root, earlier, include):
+        return earlier
+    contents = FolderContents(root)
+    report = check(root)
+    if not report.ok:
+        return _failed(report.problems)
+
+    tree = walk(root, lambda: contents.shards)
+    paths = sorted(own.of_folder(contents, tree.files, include))
+    for path in paths:
+        with opened(root, path):  # It names a link to nothing, a pipe, and a pointer of Git LFS.
+            pass
+    stamps = {path: _stamp(root / path) for path in paths}
+    files = _still_known(root, earlier, stamps) if earlier else {}
+    found = Survey(
+        version=VERSION,
+        files=files,
+        unhashed=[path for path in paths if path not in files],
+        stamps=stamps,
+        names=_names(root, tree),
+        include=include,
+        left_out=own.left_out([*tree.files, *tree.closed], paths),
+        summary=summarize(contents, report),
+        rank_bytes=report.rank_bytes,
+        problems=[],
+        warnings=report.warnings,
+    )
+    return found if found["unhashed"] else _judged(root, found)
+
+
+def _stands(root: Path, earlier: Survey, include: list[str]) -> bool:
+    """A survey by an older sparkfleet has no `include`, and never stands."""
+    if earlier["problems"] or earlier.get("include") != include:
+        return False
+    if _names(root, walk(root, lambda: earlier["files"])) != earlier["names"]:
+        return False
+    return all(_stamp(root / path) == stamp for path, stamp in earlier["stamps"].items())
+
+
+def _still_known(root: Path, earlier: Survey, stamps: dict[str, list[int]]) -> Files:
+    # An older sparkfleet took the publisher's hashes for true without reading the files.
+    unread: Files = {} if "include" in earlier else publisher_hashes(root)
+    return {
+        path: earlier["files"][path]
+        for path, stamp in stamps.items()
+        if path in earlier["files"] and path not in unread and earlier["stamps"].get(path) == stamp
+    }
+
+
+def _complete(root: Path, found: Survey) -> Survey:
+    hashed = _hash(root, {path: found["stamps"][path][0] for path in found["unhashed"]})
+    completed = found.copy()
+    completed["files"] = dict(sorted({**found["files"], **hashed}.items()))
+    completed["unhashed"] = []
+    return _judged(root, completed)
+
+
+def _judged(root: Path, found: Survey) -> Survey:
+    """Holds the hashes to those of the publisher and of the download."""
+    judged = found.copy()
+    judged["problems"] = disagreements(found["files"], publisher_hashes(root))
+    judged["warnings"] = list(found["warnings"])
+    for path, (_, digest) in found["files"].items():
+        downloads.compare(root, path, digest, judged["problems"], judged["warnings"])
+    return judged
+
+
+def disagreements(files: Files, published: Files) -> list[str]:
+    return [
+        f"{path}: its sha256 is {files[path][1]}, the publisher's is {digest}. Download the file again. "
+        "If you changed it on purpose, put the new hash in the publisher's manifest or sidecar."
+        for path, (_, digest) in sorted(published.items())
+        if path in files and files[path][1] != digest
+    ]
+
+
+def _hash(root: Path, sizes: dict[str, int]) -> Files:
+    with ThreadPoolExecutor(_HASHERS) as pool:
+        return dict(pool.map(lambda path: (path, (sizes[path], sha256(root / path))), sizes))
+
+
+def _names(root: Path, tree: Tree) -> list[str]:
+    return sorted([*tree.files, *tree.closed, *downloads.leftovers(root)])
+
+
+def _stamp(path: Path) -> list[int]:
+    """The ctime shows an edit that kept the mtime."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return []
+    return [status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns]

@@ -1,0 +1,1 @@
+"""The machine beneath a release: its accounts, packages, ports and GPU."""
