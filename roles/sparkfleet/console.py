@@ -27,6 +27,12 @@ def quote(text: str) -> None:
     click.echo(secrets.without_known(text), err=bool(pyinfra_options().get("json_output")))
 
 
+def trace(text: str) -> None:
+    """Only with -v, and among pyinfra's own log."""
+    if pyinfra_options().get("verbosity"):
+        click.echo(secrets.masked(text), err=True)
+
+
 def warn(text: str) -> None:
     say(click.style("warning: ", fg="yellow") + text)
 

@@ -29,7 +29,7 @@ def test_another_versions_plan_is_not_reused(plan, tmp_path, monkeypatch):
     code = shutil.copytree(Path(plan_cache.__file__).parents[1], tmp_path / "code")
     monkeypatch.setattr(plan_cache, "__file__", str(code / "stacks/plan_cache.py"))
     assert plan() == "applies"
-    make_tree(code, {"diffs/replay.py": "# Another version.\n"})
+    make_tree(code, {"kinds/diffs/replay.py": "# Another version.\n"})
     assert plan() == "applied"
 
 

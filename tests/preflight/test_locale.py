@@ -32,7 +32,9 @@ def test_so_do_those_that_inherit_the_agents_environment():
     # The agent ends its whole process group.
     with subprocess.Popen([sys.executable, "-c", AGENT], env=env, start_new_session=True, **pipes) as agent:
         agent.stdin.write(
-            wire.encode({"id": 1, "module": "__main__", "function": "child", "root": "/", "args": []})
+            wire.encode(
+                {"id": 1, "module": "__main__", "function": "child", "root": "/", "args": [], "kwargs": {}}
+            )
         )
         agent.stdin.flush()
         reply = next(filter(None, map(wire.decode, agent.stdout)))

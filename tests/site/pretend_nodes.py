@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pyinfra.connectors.ssh import SSHConnector
 
-from sparkfleet.release import hosts
+from sparkfleet.remote import login
 
 _NO_PAST = {"root": None, "rank": None, "args": [], "env": []}
 
@@ -20,7 +20,7 @@ class _Channel:
     def __init__(self, state, host, progress, anew):
         self._name = host.name
 
-    def call(self, module, function, root, args):
+    def call(self, module, function, root, args, kwargs):
         with open("calls.log", "a") as log:
             log.write(f"{self._name} {function} {root}\n")
         if module.endswith(".past"):
@@ -32,4 +32,4 @@ class _Channel:
 def install():
     SSHConnector.connect = lambda connector: None
     SSHConnector.disconnect = lambda connector: None
-    hosts._channel = _Channel
+    login.open_channel = _Channel

@@ -195,11 +195,10 @@ ansible_become_password: {lab.inline(SECRET)}
 
 def test_a_stop_that_reaches_no_host_fails(lab):
     refusal = """
-from sparkfleet.release import hosts
-from sparkfleet.remote import channel
+from sparkfleet.remote import channel, login
 def refuse(*arguments):
     raise channel.Unreachable("sudo wants a password")
-hosts._channel = refuse
+login.open_channel = refuse
 """
     lab.write({"stop.py": refusal + DEPLOY.format("stop")})
     assert "n1: sudo wants a password" in deploy(lab, "plain.py", "stop.py", "-y", status=1)

@@ -64,7 +64,7 @@ def _mend(run: Run, cluster: Cluster, id: str, addresses: Sequence[str]) -> Iter
         # It refuses a folder that is not ours, and files that someone added, which no repair removes.
         node.call(staging.assess, files, [], False)
         summary = f"repair {some(sorted(wrong), most=3)} of artifact {id} from a peer"
-        prepare = partial(node.call, staging.prepare, files, sorted(wrong))
+        prepare = node.action(staging.prepare, files, sorted(wrong))
         yield Change([node], summary, prepare, disk_bytes=sum(files[path][0] for path in wrong))
     yield Change(nodes, f"verify and complete {id}", partial(_copy, run, cluster, origin, addresses))
 

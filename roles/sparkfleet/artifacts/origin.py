@@ -189,8 +189,9 @@ class HubRevision(Origin):
         return self._node.call(hub.download, self._repository, {key: paths[key] for key in sizes}, sizes)
 
     def accept(self, nodes: Sequence[Node]) -> None:
-        self._learn(self._known or nodes[0].call(origins.examine, self.files))
-        each(nodes, lambda node: node.call(origins.remember, self._key, self._known))
+        known = self._known or nodes[0].call(origins.examine, self.files)
+        self._learn(known)
+        each(nodes, lambda node: node.call(origins.remember, self._key, known))
 
     def _recall(self, node: Node) -> origins.Origin | None:
         known = node.call(origins.recall, self._key)

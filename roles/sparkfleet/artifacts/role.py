@@ -73,7 +73,7 @@ def _plan_upkeep(cluster: Cluster) -> Iterator[Change]:
         if chores["copy_files"]:
             shared = f"{count_files(chores['copy_files'])} ({amount(chores['copy_bytes'])})"
             parts.append(f"replace {shared} that another folder shares by copies")
-        action = partial(node.call, upkeep.carry_out)
+        action = node.action(upkeep.carry_out)
         yield Change([node], "; ".join(parts), action, disk_bytes=chores["copy_bytes"])
 
 
@@ -90,7 +90,7 @@ def _plan(run: Run, cluster: Cluster, origin: Origin, alone: bool, is_drafter: b
         for folder in copies_on(node):
             if folder in needs["unused"] and not is_drafter:
                 yield Note(f"{node}: {folder}, in sparkfleet_model_copies, has no file of {origin.name}.")
-        prepare = partial(node.call, staging.prepare, origin.files, needs["damaged"])
+        prepare = node.action(staging.prepare, origin.files, needs["damaged"])
         yield Change([node], _summary(needs), prepare, disk_bytes=needs["disk_bytes"])
     if needy or not origin.identify():
         total = amount(sum(size for size, _ in origin.files.values()))

@@ -41,7 +41,7 @@ class Uploader:
     def _put(self, path: Path, digest: str, start: int, size: int) -> None:
         with path.open("rb") as file:
             for offset in range(file.seek(start), size or 1, files.CHUNK):
-                self._node.call(files.put_chunk, self._partial / digest, offset, file.read(files.CHUNK))
+                self._node.call(files.put_chunk, str(self._partial / digest), offset, file.read(files.CHUNK))
 
     def _rsync(self, paths: dict[str, Path]) -> str | None:
         """The error, if any. Paths go in a script and in links, as rsync's quoting differs by version."""

@@ -8,6 +8,7 @@ if build.lacking:
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Concatenate
 
 from sparkfleet.builds.recipe import Recipe
 from sparkfleet.builds.runtime_wheel import runtime
@@ -15,11 +16,12 @@ from sparkfleet.builds.supply import Supply
 from sparkfleet.packages.archives import fetch, origin_of, whole_tree
 from sparkfleet.packages.index import UV, Origin, Platform
 from sparkfleet.release.plan import Problem
-from sparkfleet.remote.node import Node
+from sparkfleet.remote.node import Arguments, Node
 from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.node.builds import compilers, environment, releases
 from sparkfleet_runtime.node.builds.compilers import GIB
 from sparkfleet_runtime.node.builds.job import Order, Tree
+from sparkfleet_runtime.node.layout import Layout
 
 
 class Build:
@@ -142,8 +144,13 @@ class Build:
             self.warnings[node] = warning
         node.call(environment.finish, order, self.recipe.record([warning] if warning else []))
 
-    def _everywhere(self, step: Callable[..., None], *args: object) -> None:
-        each(self.lacking, lambda node: node.call(step, self._order(node), *args))
+    def _everywhere(
+        self,
+        step: Callable[Concatenate[Layout, Order, Arguments], None],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> None:
+        each(self.lacking, lambda node: node.call(step, self._order(node), *args, **kwargs))
 
     def _order(self, node: Node) -> Order:
         origin = origin_of(node.settings)

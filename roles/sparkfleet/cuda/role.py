@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 from sparkfleet.cluster.cluster import Cluster
@@ -52,32 +52,33 @@ def _problems(hosts: list[Wants]) -> list[Problem]:
 
 
 def _changes(wants: Wants) -> Iterator[Change]:
-    node, host = wants.node, wants.host
-
-    def change(summary: str, function: Callable[..., object], *args: object, size: int = 0) -> Change:
-        return Change([node], summary, partial(node.call, function, *args), disk_bytes=size)
-
+    node = wants.node
+    host = wants.host
     if wants.driver_packages and host["files"][PINS] != wants.pins:
-        yield change(
-            f"keep NVIDIA's repository from supplying the driver, in {PINS}", setup.write, PINS, wants.pins
-        )
+        summary = f"keep NVIDIA's repository from supplying the driver, in {PINS}"
+        yield Change([node], summary, node.action(setup.write, PINS, wants.pins))
     if wants.toolkit_package and not host["has_repository"]:
         url = repository(node, wants.stack)
-        yield change(f"add the signed repository {url}", node_repository.add, url, node.settings.cuda_key)
+        add = node.action(node_repository.add, url, node.settings.cuda_key)
+        yield Change([node], f"add the signed repository {url}", add)
     if flags := " ".join(wants.boot_flags):
         text = f'GRUB_CMDLINE_LINUX="$GRUB_CMDLINE_LINUX {flags}"\n'
-        yield change(f"boot with {flags}, in {GRUB}", setup.set_boot_flags, GRUB, text)
+        yield Change([node], f"boot with {flags}, in {GRUB}", node.action(setup.set_boot_flags, GRUB, text))
     if packages := wants.driver_packages:
-        yield change(f"install {', '.join(packages)}", setup.install_driver, packages, size=_DRIVER_BYTES)
+        install = node.action(setup.install_driver, packages)
+        yield Change([node], f"install {', '.join(packages)}", install, disk_bytes=_DRIVER_BYTES)
     loose = set(setup.to_hold(host["packages"])) - set(host["held"])
     if (loose or wants.driver_packages) and "hold" not in node.settings.skip_checks:
-        yield change("hold the driver's and the kernel's packages at their versions", setup.hold)
+        summary = "hold the driver's and the kernel's packages at their versions"
+        yield Change([node], summary, node.action(setup.hold))
     if packages := [*filter(None, [wants.toolkit_package]), *wants.rdma_packages]:
         size = _TOOLKIT_BYTES if wants.toolkit_package else 0
-        yield change(f"install {', '.join(packages)}", apt.install, packages, size=size)
+        yield Change(
+            [node], f"install {', '.join(packages)}", node.action(apt.install, packages), disk_bytes=size
+        )
     for path, write in ((SYSCTLS, setup.set_sysctls), (LIMITS, setup.write)):
         if host["files"][path] != TUNING[path]:
-            yield change(f"write {path}", write, path, TUNING[path])
+            yield Change([node], f"write {path}", node.action(write, path, TUNING[path]))
     if wants.reboot_for and _may_reboot(node):
         yield Change([node], f"reboot, for {wants.reboot_for}", partial(_reboot, node))
 

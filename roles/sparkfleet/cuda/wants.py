@@ -41,7 +41,7 @@ class Wants:
     @classmethod
     def observe(cls, node: Node, stack: Stack) -> "Wants":
         home, url = str(node.settings.cuda_home), repository(node, stack)
-        return cls(node, stack, node.call(survey.survey, home, RDMA, url, [GRUB, PINS, *TUNING]))
+        return cls(node, stack, node.call(survey.survey, home, list(RDMA), url, [GRUB, PINS, *TUNING]))
 
     @property
     def driver_packages(self) -> list[str]:

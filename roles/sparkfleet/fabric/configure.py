@@ -24,7 +24,7 @@ _TRIES = 3  # a new MTU may take the link down for a moment
 def tools(links: Links, *packages: str) -> Iterator[Change]:
     for node, seen in links.surveys.items():
         if missing := [name for name in seen["missing_packages"] if name in packages]:
-            yield Change([node], f"install {', '.join(missing)}", partial(node.call, apt.install, missing))
+            yield Change([node], f"install {', '.join(missing)}", node.action(apt.install, missing))
 
 
 def own_answers(links: Links) -> Iterator[Change]:
@@ -55,7 +55,7 @@ def addresses(links: Links, assignment: Assignment) -> Iterator[Change]:
         before = seen["own_netplan"].splitlines(True)
         diff = "".join(difflib.unified_diff(before, text.splitlines(True), path, path)) if before else ""
         yield Change(
-            [node], summary, partial(node.call, node_netplan.configure, text, wanted, retire, release), diff
+            [node], summary, node.action(node_netplan.configure, text, wanted, retire, release), diff
         )
 
 

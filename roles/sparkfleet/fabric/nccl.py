@@ -15,7 +15,7 @@ def problems(cluster: Cluster, ring: bool) -> Iterator[Problem]:
     if cluster.stack.device != "cuda":
         return
     if library := cluster.settings.nccl_library:
-        needs = nccl.RING_NEEDS if ring else ()
+        needs = list(nccl.RING_NEEDS) if ring else []
         answers = each(cluster.nodes, lambda node: node.call(nccl.unknown, str(library), needs))
         for node, unknown in zip(cluster.nodes, answers, strict=True):
             if unknown is None:

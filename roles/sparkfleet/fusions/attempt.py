@@ -47,7 +47,7 @@ class Attempt:
         def prepare(node: Node) -> None:
             if node in problems:
                 raise SparkfleetError(problems[node])
-            node.call(fusions.prepare, self.recipe.stack.packages, needed)
+            node.call(fusions.prepare, list(self.recipe.stack.packages), needed)
 
         each(build.lacking, lambda node: self._trying(lambda: prepare(node), [node]))
 

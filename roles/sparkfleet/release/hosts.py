@@ -3,20 +3,17 @@
 import getpass
 import os
 import socket
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
-from pydantic import SecretStr
-from pyinfra.api.exceptions import PyinfraError
-from pyinfra.api.host import Host
 from pyinfra.api.state import State
 
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.release import command_line, past
-from sparkfleet.remote.channel import Channel, Unreachable
+from sparkfleet.remote import login
+from sparkfleet.remote.channel import Unreachable
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
-from sparkfleet.site import secrets
 from sparkfleet.site.ansible import GROUP
 from sparkfleet.site.fleet import ClusterSpec, load_fleet
 from sparkfleet.site.host_order import as_listed
@@ -75,7 +72,9 @@ class Fleet:
             return None
         try:
             if name not in self._nodes:
-                node = Node(name, settings.rank or 0, settings, partial(_channel, self._state, host))
+                node = Node(
+                    name, settings.rank or 0, settings, partial(login.open_channel, self._state, host)
+                )
                 node.open()
                 self._nodes[name] = node
             return self._nodes[name].call(survey)
@@ -91,22 +90,3 @@ def lock(clusters: Sequence[Cluster]) -> None:
     for node in (cluster.nodes[0] for cluster in clusters if cluster.nodes):
         node.lock(holder)
     each([node for cluster in clusters for node in cluster.nodes[1:]], lambda node: node.lock(holder))
-
-
-def _channel(state: State, host: Host, progress: Callable[[str], None], anew: bool) -> Channel:
-    if anew:
-        try:
-            host.disconnect()
-            host.connect(show_errors=False, raise_exceptions=True)
-        except (PyinfraError, OSError, EOFError) as error:
-            raise Unreachable(str(error)) from None
-    client = getattr(host.connector, "client", None)
-    if not (client and (transport := client.get_transport())):
-        raise Unreachable("not an SSH host. List it by name or address, even if it is this machine.")
-    password = (
-        host.data.get("become_password") or host.data.get("_sudo_password") or state.config.SUDO_PASSWORD
-    )
-    if isinstance(password, SecretStr):
-        password = password.get_secret_value()
-    secrets.hide(password or "")
-    return Channel(transport, password or None, progress)

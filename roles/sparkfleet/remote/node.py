@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 import gevent
 
@@ -15,7 +15,10 @@ from sparkfleet_runtime.node import files, lock
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.system import facts
 
+Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+# A function that the agent can run. The agent supplies its first argument.
+Remote = Callable[Concatenate[Layout, Arguments], Result]
 # Opens a channel that reports progress to the given function; on a new connection if the flag is set.
 Connect = Callable[[Callable[[str], None], bool], Channel]
 
@@ -25,7 +28,9 @@ class Node:
     _channel: Channel
 
     def __init__(self, name: str, rank: int, settings: Settings, connect: Connect) -> None:
-        self.name, self.rank, self.settings = name, rank, settings
+        self.name = name
+        self.rank = rank
+        self.settings = settings
         self.layout = Layout(Path(settings.root))
         self._connect = connect
         self._holder: str | None = None
@@ -34,38 +39,77 @@ class Node:
         return self.name
 
     def open(self, anew: bool = False) -> None:
+        """Starts the agent, and takes the lock again if this run held it before."""
         try:
             self._channel = self._connect(self.say, anew)
         except Unreachable as error:
             raise Unreachable(f"{self.name}: {error}") from None
+        self.gather_facts()
+        if self._holder:
+            self.lock(self._holder)
+
+    def gather_facts(self) -> None:
         self.facts = self.call(facts.gather, self._channel.ssh_connection)
 
     def lock(self, holder: str) -> None:
         self.call(lock.acquire, holder)
         self._holder = holder
 
-    def call(self, function: Callable[..., Result], *args: object) -> Result:
-        """Runs `function(layout, *args)` on the node, as root. Tuples come back as lists."""
-        where = {"module": function.__module__, "function": function.__name__, "root": self.layout.root}
+    def call(
+        self, function: Remote[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
+        """Runs `function(layout, ...)` on the node, as root.
+
+        Values travel as JSON, so the function's signature may name only what JSON gives back unchanged.
+
+            taken = node.call(ports.taken, [8000, 29500])
+        """
+        started = time.monotonic()
+        outcome = "failed after"
         try:
-            result: Result = self._channel.call(args=args, **where)
+            result: Result = self._channel.call(
+                module=function.__module__,
+                function=function.__name__,
+                root=str(self.layout.root),
+                args=args,
+                kwargs=kwargs,
+            )
+            outcome = "took"
         except SparkfleetError as error:
             raise type(error)(f"{self.name}: {error}") from None
+        finally:
+            # The arguments are left out, because they carry keys and whole files.
+            module = function.__module__.removeprefix("sparkfleet_runtime.node.")
+            milliseconds = 1000 * (time.monotonic() - started)
+            console.trace(f"    [{self.name}] {module}.{function.__name__} {outcome} {milliseconds:.0f} ms")
         return result
+
+    def action(
+        self, function: Remote[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Callable[[], Result]:
+        """The same call, made later. mypy checks its arguments, which it cannot through `partial`.
+
+        yield Change([node], "install rsync", node.action(apt.install, ["rsync"]))
+        """
+        return lambda: self.call(function, *args, **kwargs)
 
     def put(self, local: Path, remote: Path) -> None:
         with local.open("rb") as file:
             for offset in range(0, local.stat().st_size or 1, files.CHUNK):
-                self.call(files.put_chunk, remote, offset, file.read(files.CHUNK))
+                self.call(files.put_chunk, str(remote), offset, file.read(files.CHUNK))
 
     def get(self, remote: Path, local: Path) -> None:
         with local.open("wb") as file:
-            while chunk := self.call(files.get_chunk, remote, file.tell()):
+            while chunk := self.call(files.get_chunk, str(remote), file.tell()):
                 file.write(chunk)
 
     def reconnect(self, timeout: float) -> None:
         """Waits until the node answers from a new boot."""
-        boot, deadline = self.facts["boot_id"], time.monotonic() + timeout
+        boot = self.facts["boot_id"]
+        deadline = time.monotonic() + timeout
+        holder = self._holder
+        # Until the host has gone down, the agent of the old boot still holds the lock.
+        self._holder = None
         while self.facts["boot_id"] == boot:
             if time.monotonic() > deadline:
                 raise Unreachable(f"{self.name}: not back {timeout:.0f} s after a reboot. Check its console.")
@@ -74,8 +118,8 @@ class Node:
                 self.open(anew=True)
             except Unreachable:
                 continue
-        if self._holder:
-            self.lock(self._holder)
+        if holder:
+            self.lock(holder)
 
     def say(self, text: str) -> None:
         console.say(f"    [{self.name}] {text}")

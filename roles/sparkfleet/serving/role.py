@@ -178,7 +178,7 @@ def _switch_needed(seen: Observed, launch: Launch, repaired: bool = False) -> st
 
 
 def _answers(seen: Observed) -> bool:
-    if not (seen.is_serving and seen.head):
+    if not (seen.is_serving and seen.head and seen.active):
         return False
     try:
         seen.head.call(api.complete, seen.active, 20)

@@ -77,7 +77,7 @@ class Switch:
         )
 
     def _drain(self) -> None:
-        if self.seen.is_serving and self.seen.head:
+        if self.seen.is_serving and self.seen.head and self.seen.active:
             limit = self.cluster.settings.drain_timeout
             console.say(f"    Letting running requests finish, for up to {limit:g} s")
             if left := self.seen.head.call(api.drain, self.seen.active, limit):

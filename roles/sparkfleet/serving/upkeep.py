@@ -1,7 +1,6 @@
 """What serving needs beside the ranks, and changes without restarting them."""
 
 from collections.abc import Iterator
-from functools import partial
 
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.observed import Observed
@@ -17,7 +16,7 @@ from sparkfleet_runtime.node.state import State
 
 def unit_changes(seen: Observed) -> Iterator[Change]:
     for node, survey in seen.surveys.items():
-        install, wanted = partial(node.call, units.install), units.render(node.layout)
+        install, wanted = node.action(units.install), units.render(node.layout)
         if survey["units"] != wanted:
             edited = [name for name in wanted if survey["units"][name] not in ("", wanted[name])]
             diff = "\n".join(text_diff(name, survey["units"][name], wanted[name]) for name in edited)
@@ -34,7 +33,7 @@ def key_changes(cluster: Cluster, seen: Observed) -> Iterator[Change]:
     for node, survey in seen.surveys.items():
         if survey["key"] != (key and control.key_digest(key)):
             summary = "set the API key (****)" if key else "remove the API key"
-            yield Change([node], summary, partial(node.call, control.set_key, key))
+            yield Change([node], summary, node.action(control.set_key, key))
 
 
 def prune(cluster: Cluster, state: State, staged_drafter: str | None) -> None:

@@ -1,6 +1,5 @@
 import hashlib
 from collections.abc import Iterator
-from functools import partial
 
 from sparkfleet.release.plan import Change, Item, Problem, Run, role
 from sparkfleet.remote.bundle import bundle
@@ -21,10 +20,10 @@ def base(run: Run) -> Iterator[Item]:
         for fault in survey["faults"]:
             yield Problem(node, None, fault)
         if packages := survey["missing_packages"]:
-            yield Change([node], f"install {', '.join(packages)}", partial(node.call, apt.install, packages))
+            yield Change([node], f"install {', '.join(packages)}", node.action(apt.install, packages))
         if not survey["prepared"]:
             summary = f"set up the user {USER} and its folders in {node.layout.root}"
-            yield Change([node], summary, partial(node.call, node_base.prepare))
+            yield Change([node], summary, node.action(node_base.prepare))
         if survey["agent"] != digest:
-            install = partial(node.call, node_base.install_agent, bundle())
+            install = node.action(node_base.install_agent, bundle())
             yield Change([node], f"write {node.layout.agent}", install)

@@ -37,7 +37,8 @@ class _Agent:
     def answer(self, call: dict[str, Any]) -> None:
         try:
             function = getattr(import_module(call["module"]), call["function"])
-            self.send(id=call["id"], result=function(Layout(Path(call["root"])), *call["args"]))
+            result = function(Layout(Path(call["root"])), *call["args"], **call["kwargs"])
+            self.send(id=call["id"], result=result)
         except (SparkfleetError, OSError) as error:
             self.send(id=call["id"], error=str(error))
         except Exception:

@@ -2,7 +2,6 @@
 
 import base64
 import json
-from pathlib import PurePath
 from typing import Any
 
 READY = b"sparkfleet-agent-ready\n"
@@ -21,8 +20,6 @@ def decode(line: bytes) -> dict[str, Any]:
 def _plain(value: object) -> object:
     if isinstance(value, bytes):
         return {"$bytes": base64.b64encode(value).decode()}
-    if isinstance(value, PurePath):
-        return str(value)
     raise TypeError(f"{type(value).__name__} cannot be sent")
 
 
