@@ -5,7 +5,13 @@ import re
 from tests.sandbox.lab import PROJECT
 from tests.serving.fleet import standin_stack
 
-DEPLOY, INVENTORY = re.findall(r"```python\n(.*?)```", (PROJECT / "docs/inventory.md").read_text(), re.DOTALL)
+
+def example(page):
+    return re.search(r"```python\n(.*?)```", (PROJECT / "docs" / page).read_text(), re.DOTALL)[1]
+
+
+DEPLOY = example("deploys.md")
+INVENTORY = example("inventory.md")
 
 
 def test_roles_run_in_somebody_elses_deploy_and_plain_data_is_validated(new_lab, tmp_path):

@@ -9,8 +9,8 @@ from collections import Counter
 
 import pytest
 
-from sparkfleet.artifacts.progress import amount
 from sparkfleet.sandbox import wiring
+from sparkfleet_runtime.wording import amount
 from tests.artifact.plain import write_plain
 from tests.sandbox.lab import PROJECT
 from tests.sync import mock_hub

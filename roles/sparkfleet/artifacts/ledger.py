@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 from sparkfleet.artifacts.origin import Origin
-from sparkfleet.artifacts.progress import amount, count_files
+from sparkfleet.artifacts.progress import count_files
 from sparkfleet.artifacts.swarm import Swarm
 from sparkfleet.remote.node import Node
+from sparkfleet_runtime.wording import amount
 
 _RESUME = "What has arrived is kept, and the next run resumes from there."
 

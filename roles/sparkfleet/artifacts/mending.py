@@ -10,12 +10,12 @@ from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.values import Network
 from sparkfleet.release.plan import Change, Item, Problem, Run
 from sparkfleet.remote.parallel import each
-from sparkfleet.site.wording import some
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.artifacts import peers, staging, store
 from sparkfleet_runtime.node.artifacts.manifest import RECORD, Files, identify
 from sparkfleet_runtime.node.artifacts.pool import Receipt
 from sparkfleet_runtime.node.layout import MARK
+from sparkfleet_runtime.wording import some
 
 _REMEDY = "Set sparkfleet_model to that model again, and run deploys/upgrade.py."
 

@@ -3,16 +3,11 @@
 import time
 from collections import deque
 
+from sparkfleet_runtime.wording import amount
+
 _FIRST_LINE = 2  # seconds; later lines come ever more slowly
 _LONGEST_PAUSE = 6
 _WINDOW = 15  # seconds over which a rate is taken
-
-
-def amount(size: float) -> str:
-    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
-        if size >= scale:
-            return f"{size / scale:.1f} {unit}"
-    return f"{size:.0f} B"
 
 
 def count_files(count: int) -> str:

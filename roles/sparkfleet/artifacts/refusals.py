@@ -5,7 +5,6 @@ from typing import Any
 
 from sparkfleet.artifacts import remote_code
 from sparkfleet.artifacts.origin import Origin
-from sparkfleet.artifacts.progress import amount
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.launch import TRUST, own_arguments
 from sparkfleet.models import Model, glm, sizes
@@ -13,6 +12,7 @@ from sparkfleet.release.plan import Problem
 from sparkfleet.site import engine_flags
 from sparkfleet_runtime.artifact.config import CONFIG
 from sparkfleet_runtime.artifact.integrity import MARKED
+from sparkfleet_runtime.wording import amount
 
 # How transformers ends the names of classifiers and encoders. The check `engine` catches any others.
 _NOT_GENERATING = (

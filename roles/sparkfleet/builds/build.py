@@ -22,6 +22,7 @@ from sparkfleet_runtime.node.builds import compilers, environment, releases
 from sparkfleet_runtime.node.builds.compilers import GIB
 from sparkfleet_runtime.node.builds.job import Order, Tree
 from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.wording import some
 
 
 class Build:
@@ -45,8 +46,7 @@ class Build:
                     node, "wheelhouse", f"there is no folder {folder} (sparkfleet_wheelhouse). {remedy}"
                 )
             elif folder and not origin_of(node.settings).index_url and (missing := self._missing(node)):
-                more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
-                yield Problem(node, "wheelhouse", f"{folder} lacks {', '.join(missing[:3])}{more}. {remedy}")
+                yield Problem(node, "wheelhouse", f"{folder} lacks {some(missing, most=3)}. {remedy}")
 
     def summary(self) -> str:
         sources = [

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from sparkfleet.release.plan import Change
 from sparkfleet.remote.node import Node
-from sparkfleet.site.wording import some
 from sparkfleet_runtime.node.builds import mending
 from sparkfleet_runtime.node.builds.contents import Wanted
+from sparkfleet_runtime.wording import some
 
 
 def from_peers(node: Node, id: str, drift: Wanted, nodes: Sequence[Node]) -> Change | None:

@@ -2,7 +2,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 from sparkfleet.checks import own_flags
-from sparkfleet.checks.trial import Trial, grouped
+from sparkfleet.checks.trial import Trial
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.speedups import Failures, Verdict
 from sparkfleet.cluster.values import Cell
@@ -11,6 +11,7 @@ from sparkfleet.release.steps import names
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.node.builds.stamps import ALL_REDUCE, BACKEND, CHECKS, ENGINE, FLAGS, Outcome
+from sparkfleet_runtime.wording import grouped
 
 _CLAIMS = {
     FLAGS: "this release's vLLM takes every flag of the launch",
@@ -87,7 +88,7 @@ def _perform(run: Run, cluster: Cluster, check: str) -> None:
 
 def _results(check: str, outcomes: Mapping[Node, Outcome]) -> Iterator[str]:
     texts = {node: _result(check, found) for node, found in outcomes.items()}
-    return (f"{check} passed on {names(nodes)}: {text}" for text, nodes in grouped(texts).items())
+    return (f"{check} passed on {names(nodes)}: {text}" for text, nodes in grouped(texts.items()).items())
 
 
 def _result(check: str, outcome: Outcome) -> str:
@@ -99,7 +100,7 @@ def _result(check: str, outcome: Outcome) -> str:
 
 
 def _postponements(check: str, obstacles: Mapping[Node, str]) -> Iterator[str]:
-    for reason, nodes in grouped(obstacles).items():
+    for reason, nodes in grouped(obstacles.items()).items():
         yield f"The check {check} is put off: on {names(nodes)} {reason}. To run it now, stop serving first."
 
 

@@ -1,7 +1,6 @@
 """One cluster's checks: which are due, and running one on its nodes."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import cast
@@ -22,6 +21,7 @@ from sparkfleet_runtime.node.builds.stamps import ALL_REDUCE, BACKEND, ENGINE, F
 from sparkfleet_runtime.node.checks import survey, unit
 from sparkfleet_runtime.node.checks.order import Subject
 from sparkfleet_runtime.node.state import Launch
+from sparkfleet_runtime.wording import grouped
 
 _SECONDS = {FLAGS: 600, BACKEND: 900, ALL_REDUCE: 300}  # the engine has sparkfleet_start_timeout
 _ON_ONE_NODE = (FLAGS, BACKEND)  # the others' ranks meet
@@ -149,7 +149,7 @@ class Trial:
 
     def _failure(self, check: str, reasons: Mapping[Node, str]) -> SparkfleetError:
         lines = [f"Release {self.launch['release']} fails the check {check}, so nothing was switched."]
-        for reason, nodes in grouped(reasons).items():
+        for reason, nodes in grouped(reasons.items()).items():
             lines.append(f"{names(nodes)}: {reason}.")
             if excerpt := nodes[0].call(unit.excerpt, check, self.launch):
                 lines.append(f"{nodes[0].name}'s {excerpt}")
@@ -179,10 +179,3 @@ def _fallbacks(wished: Sequence[str]) -> Iterator[tuple[str, ...]]:
 
 def _reasons(outcomes: Mapping[Node, Outcome]) -> dict[Node, str]:
     return {node: found["text"] for node, found in outcomes.items() if found["state"] == "failed"}
-
-
-def grouped(texts: Mapping[Node, str]) -> dict[str, list[Node]]:
-    shared = defaultdict(list)
-    for node, text in texts.items():
-        shared[text].append(node)
-    return shared

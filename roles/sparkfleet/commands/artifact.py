@@ -11,6 +11,7 @@ from sparkfleet.synth import LAYOUTS, synthesize
 from sparkfleet_runtime.artifact import ArtifactError, Report, check
 from sparkfleet_runtime.artifact.downloads import snapshot_in
 from sparkfleet_runtime.artifact.mtp import MtpExperts
+from sparkfleet_runtime.wording import amount
 
 _folder = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 
@@ -65,14 +66,10 @@ def _describe(report: Report, deep: bool) -> Iterator[str]:
         layers = f"layers {first}-{rest[-1]}" if rest else f"layer {first}"
         yield f"{layers}: " + ", ".join(f"{count} experts at K{k}" for k, count in tiers.items())
     if report.mtp_experts:
-        adds = _amount(report.mtp_rank_bytes)
+        adds = amount(report.mtp_rank_bytes)
         yield f"MTP layer: {report.mtp_experts.upper()} experts; drafting adds {adds} per rank"
-    yield f"size: {_amount(report.size)}"
-    yield f"memory per rank: at least {_amount(report.rank_bytes)} of weights"
+    yield f"size: {amount(report.size)}"
+    yield f"memory per rank: at least {amount(report.rank_bytes)} of weights"
     if not deep:
         yield "contents: not read. --deep compares hashes, and so does a sync"
     yield "ok"
-
-
-def _amount(size: int) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

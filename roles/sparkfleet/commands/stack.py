@@ -10,6 +10,7 @@ from sparkfleet.patches.stacks.checking import check_stack
 from sparkfleet.site.files import Snapshot
 from sparkfleet.site.lock import former_pins, parse_lock
 from sparkfleet.site.stack import find_stack, load_stack, locate_stack
+from sparkfleet_runtime.wording import amount
 
 
 @click.group()
@@ -68,5 +69,5 @@ def fill_wheelhouse(name: str, folder: Path) -> None:
     for source in found.sources:
         archives.fetch(found, source)
     size = sum(file.stat().st_size for file in files)
-    click.echo(f"{folder}: {len(files)} wheels, {size / 1e9:.2f} GB")
+    click.echo(f"{folder}: {len(files)} wheels, {amount(size)}")
     click.echo("Copy it to each node, or serve it, and name it in sparkfleet_wheelhouse.")

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from sparkfleet.cuda.wants import GRUB, KHO, UBUNTU, Wants
 from sparkfleet.release.plan import Problem
 from sparkfleet_runtime.node.system import gpu
+from sparkfleet_runtime.wording import grouped
 
 _OLDEST_KERNEL = (6, 11)
 
@@ -23,15 +24,14 @@ def host(wants: Wants) -> Iterator[Problem]:
 def drift(cluster: Sequence[Wants]) -> Iterator[Problem]:
     """Among the nodes that will stay as they are."""
     settled = [wants for wants in cluster if wants.host["gpu"]["state"] == "ok" and not wants.reboot_for]
+    names = [wants.node.name for wants in settled]
     for what, versions in (
         ("kernels", [wants.host["kernel"] for wants in settled]),
         ("drivers", [wants.host["gpu"]["driver"] for wants in settled]),
     ):
-        holders: dict[str, list[str]] = {}
-        for wants, version in zip(settled, versions, strict=True):
-            holders.setdefault(version, []).append(wants.node.name)
+        holders = grouped(zip(names, versions, strict=True))
         if len(holders) > 1:
-            listed = "; ".join(f"{version} on {', '.join(names)}" for version, names in holders.items())
+            listed = "; ".join(f"{version} on {', '.join(hosts)}" for version, hosts in holders.items())
             yield Problem(None, "drift", f"the {what} differ: {listed}. Update all to one level, and reboot.")
 
 

@@ -15,6 +15,7 @@ from sparkfleet.site import secrets
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import fusions
 from sparkfleet_runtime.node.fusions import Outcome
+from sparkfleet_runtime.wording import grouped
 
 # Triton's build unpacks an LLVM of some 8 GiB.
 _COMPILE_BYTES = 12 << 30
@@ -31,9 +32,7 @@ class Attempt:
         self._trying(self._prepare)
         self._trying(self._build)
         each(self._left(), lambda node: self._trying(lambda: self._adopt(node), [node]))
-        shared: dict[str, list[Node]] = {}
-        for node in self.nodes:
-            shared.setdefault(wording.sentence(self.outcomes[node]), []).append(node)
+        shared = grouped((node, wording.sentence(self.outcomes[node])) for node in self.nodes)
         for text, nodes in shared.items():
             console.conclude(f"Fusions on {names(nodes)}: {text}")
 

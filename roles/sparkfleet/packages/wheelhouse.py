@@ -11,9 +11,9 @@ from sparkfleet.packages.hashes import file_hash
 from sparkfleet.packages.index import UV, Origin, Platform, adopt, cache_folder, cached_wheel, download, wheel
 from sparkfleet.site.lock import Pin, load_lock
 from sparkfleet.site.stack import Stack
-from sparkfleet.site.wording import some
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.artifacts.manifest import sha256
+from sparkfleet_runtime.wording import some
 
 _DOWNLOADS = 4
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from sparkfleet.site.engine_flags import last_value
 from sparkfleet_runtime.node.system.gpu import Usage
+from sparkfleet_runtime.wording import amount
 
 GIB = 1 << 30
 _VLLM_FRACTION = 0.92  # its default
@@ -20,16 +21,15 @@ def shortfalls(usage: Usage, weights: int, args: Sequence[str], device: str) -> 
         fraction = _fraction(last_value(args, "--gpu-memory-utilization") or "")
         asked = int(fraction * usage["total"])  # vLLM does not start with less free
         allowed = 0 if pinned else asked
-    needs = f"a rank needs {_gib(needed)} for weights, cache and activations"
+    needs = f"a rank needs {amount(needed)} for weights, cache and activations"
     if needed > usage["total"]:
-        yield f"{needs}, and the host has {_gib(usage['total'])}. Choose a smaller artifact or cache."
+        yield f"{needs}, and the host has {amount(usage['total'])}. Choose a smaller artifact or cache."
     elif allowed and needed > allowed:
         remedy = "Choose a smaller artifact, or raise it with care in sparkfleet_engine_args."
-        yield f"{needs}, and --gpu-memory-utilization {fraction:g} allows {_gib(allowed)}. {remedy}"
+        yield f"{needs}, and --gpu-memory-utilization {fraction:g} allows {amount(allowed)}. {remedy}"
     elif usage["ours"] is not None and (free := usage["available"] + usage["ours"]) < max(needed, asked):
-        found = (
-            f"{_gib(free)} of memory is free or ours, and a rank starts only with {_gib(max(needed, asked))}"
-        )
+        least = amount(max(needed, asked))
+        found = f"{amount(free)} of memory is free or ours, and a rank starts only with {least}"
         yield f"{found}. Stop what holds the rest; if nothing does, reboot."
 
 
@@ -48,7 +48,3 @@ def _fraction(text: str) -> float:
     except ValueError:
         return _VLLM_FRACTION
     return fraction if 0 < fraction <= 1 else _VLLM_FRACTION
-
-
-def _gib(size: int) -> str:
-    return f"{size / GIB:.1f} GiB"

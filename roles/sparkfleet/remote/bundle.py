@@ -7,7 +7,7 @@ from pathlib import Path
 
 import sparkfleet_runtime
 
-_PARTS = ("__init__.py", "errors.py", "artifact/**/*.py", "node/**/*.py")
+_PARTS = ("__init__.py", "errors.py", "wording.py", "artifact/**/*.py", "node/**/*.py")
 # The archive is read into memory, so that replacing it does not pull modules from under a running program.
 _MAIN = """\
 import importlib, os, pathlib, sys

@@ -14,7 +14,8 @@ from sparkfleet.site.engine_flags import Flag
 from sparkfleet.site.settings import PREFIX, Settings
 from sparkfleet.site.settings.serving import ServingSettings
 from sparkfleet.site.stack import Stack
-from sparkfleet.site.wording import closest, some
+from sparkfleet.site.wording import closest
+from sparkfleet_runtime.wording import some
 
 # These stand in for a setting that the inventory does not give.
 _SETTINGS = {

@@ -18,9 +18,9 @@ from sparkfleet.site.purpose import Purpose
 from sparkfleet.site.settings import PREFIX, Settings
 from sparkfleet.site.settings.fields import PER_HOST
 from sparkfleet.site.stack import Stack, load_stack
-from sparkfleet.site.wording import some
 from sparkfleet_runtime.errors import InputError
 from sparkfleet_runtime.node import masking
+from sparkfleet_runtime.wording import some
 
 NODES = 4
 # Keys of a host's data, where the inventory was read for a run that can do without a part of it.

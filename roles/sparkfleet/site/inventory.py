@@ -18,8 +18,9 @@ from sparkfleet.site.mistakes import Mistakes
 from sparkfleet.site.options import pyinfra_options
 from sparkfleet.site.purpose import Purpose, purpose_of
 from sparkfleet.site.settings import Settings
-from sparkfleet.site.wording import PREFIX, closest, some
+from sparkfleet.site.wording import PREFIX, closest
 from sparkfleet_runtime.errors import InputError, SparkfleetError
+from sparkfleet_runtime.wording import some
 
 Groups = dict[str, list[Any]]  # Each member is a host's name, or its name and data.
 

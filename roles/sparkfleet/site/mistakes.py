@@ -1,8 +1,8 @@
 """Collects what is wrong with an inventory, so that one run reports all of it."""
 
 from sparkfleet.site import secrets
-from sparkfleet.site.wording import some
 from sparkfleet_runtime.errors import InputError
+from sparkfleet_runtime.wording import some
 
 _MOST = 30
 

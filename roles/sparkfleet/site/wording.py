@@ -8,9 +8,3 @@ PREFIX = "sparkfleet_"  # of every setting, in an inventory
 
 def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     return next(iter(get_close_matches(word.lower(), sorted(known), n=1, cutoff=cutoff)), None)
-
-
-def some(names: Iterable[str], most: int = 6) -> str:
-    listed = list(names)
-    more = f" and {len(listed) - most} more" if len(listed) > most else ""
-    return ", ".join(listed[:most]) + more

@@ -13,11 +13,11 @@ from sparkfleet.release.steps import names, problem_lines
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet.site import secrets
-from sparkfleet.site.wording import some
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import artifacts
 from sparkfleet_runtime.node.builds import releases
 from sparkfleet_runtime.node.serving import api, rank
+from sparkfleet_runtime.wording import some
 
 COLUMNS = (
     "kernel",

@@ -6,6 +6,7 @@ import click
 
 from sparkfleet.status.findings import COLUMNS, ClusterStatus, NodeStatus
 from sparkfleet_runtime.node.process import tail
+from sparkfleet_runtime.wording import grouped
 
 
 def render(clusters: Sequence[ClusterStatus]) -> Iterator[str]:
@@ -30,10 +31,7 @@ def _cell(node: NodeStatus, column: str) -> str:
 
 
 def _details(nodes: Sequence[NodeStatus]) -> Iterator[str]:
-    shared: dict[tuple[str, str], list[str]] = {}
-    for node in nodes:
-        for entry in node.details.items():
-            shared.setdefault(entry, []).append(node.name)
+    shared = grouped((node.name, entry) for node in nodes for entry in node.details.items())
     for (column, detail), names in shared.items():
         yield f"{column} on {', '.join(names)}: {detail}"
 

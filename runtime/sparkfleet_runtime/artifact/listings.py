@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from sparkfleet_runtime.artifact.files import AGAIN, ArtifactError, is_count, read_object, show
+from sparkfleet_runtime.wording import some
 
 BITMAP = "tier_bitmap.json"
 TIERS = (2, 3, 4)
@@ -122,5 +123,5 @@ def _once_each(
 def name_experts(layer: int, experts: list[int]) -> str:
     """One line for many experts that share a cause."""
     first, *others = experts
-    listed = ", ".join(map(str, others[:5])) + (f" and {len(others) - 5} more" if len(others) > 5 else "")
+    listed = some(map(str, others), most=5)
     return f"layer {layer} expert {first}" + (f" (also {listed})" if others else "")

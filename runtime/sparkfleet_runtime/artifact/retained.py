@@ -6,6 +6,7 @@ from sparkfleet_runtime.artifact.config import Config
 from sparkfleet_runtime.artifact.files import AGAIN, collecting, inside, show
 from sparkfleet_runtime.artifact.index import INDEX, Index, is_retained
 from sparkfleet_runtime.artifact.shard import Stored, read_header
+from sparkfleet_runtime.wording import some
 
 
 def read_retained(
@@ -30,8 +31,8 @@ def _indexed(root: Path, index: Index, problems: list[str]) -> dict[str, dict[st
             header = read_header(root, file)
             shards.setdefault(file, {}).update({name: header[name] for name in names if name in header})
             if absent := [name for name in names if name not in header]:
-                more = f" and {len(absent) - 1} more" if absent[1:] else ""
-                problems.append(f"{file}: missing {show(absent[0])}{more}, which {INDEX} puts there. {AGAIN}")
+                missing = some(map(show, absent), most=1)
+                problems.append(f"{file}: missing {missing}, which {INDEX} puts there. {AGAIN}")
     return shards
 
 

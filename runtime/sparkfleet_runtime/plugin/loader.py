@@ -23,6 +23,7 @@ from sparkfleet_runtime.artifact import ArtifactError, open_artifact
 from sparkfleet_runtime.artifact.glm import LAYERS
 from sparkfleet_runtime.plugin.drafting import is_mtp, skip_unused_rows
 from sparkfleet_runtime.plugin.launch import QUANTIZATION_INT8
+from sparkfleet_runtime.wording import some
 
 _LAYER = re.compile(rf"{re.escape(LAYERS)}(\d+)\.")
 _NAMED = 5
@@ -68,10 +69,9 @@ class RetainedLoader(BaseModelLoader):  # type: ignore[misc]
             elif not _is_finite(parameter):
                 unsound.append(name)
         if unsound:
-            more = f" and {len(unsound) - _NAMED} more" if unsound[_NAMED:] else ""
             raise ArtifactError(
                 f"{model_config.model}: weights are missing, NaN or infinite for all or part of "
-                f"{', '.join(unsound[:_NAMED])}{more}. Download the artifact again."
+                f"{some(unsound, most=_NAMED)}. Download the artifact again."
             )
 
     def get_all_weights(self, model_config: ModelConfig, model: nn.Module) -> Iterator[tuple[str, Tensor]]:

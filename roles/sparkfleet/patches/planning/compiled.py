@@ -8,7 +8,7 @@ from sparkfleet.patches.tree.conflict import Conflict
 from sparkfleet.patches.tree.files import ChangeSet
 from sparkfleet.patches.tree.repository import Part, is_compiled_source, is_source_tree, part_of, top_folder
 from sparkfleet.patches.tree.views import Tree
-from sparkfleet.site.wording import some
+from sparkfleet_runtime.wording import some
 
 # Each package takes its kernels from the other one, if that is installed, and then compiles none of them.
 _KERNEL_CACHES = {"flashinfer": "flashinfer-jit-cache"}

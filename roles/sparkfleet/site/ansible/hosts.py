@@ -14,8 +14,9 @@ from sparkfleet.site.ansible.errors import describe
 from sparkfleet.site.ansible.sources import Sources
 from sparkfleet.site.ansible.values import Values
 from sparkfleet.site.ansible.vault import Loader
-from sparkfleet.site.wording import PREFIX, closest, some
+from sparkfleet.site.wording import PREFIX, closest
 from sparkfleet_runtime.errors import InputError
+from sparkfleet_runtime.wording import some
 
 _SSH_OPTIONS = (
     *("host", "port", "remote_user", "password", "private_key_file", "host_key_checking"),

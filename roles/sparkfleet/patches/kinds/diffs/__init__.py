@@ -14,8 +14,8 @@ from sparkfleet.patches.tree.conflict import Conflict
 from sparkfleet.patches.tree.files import File
 from sparkfleet.patches.tree.views import Subtree, Tree, check_path
 from sparkfleet.patches.verdicts import Proposal, Target, Verdict
-from sparkfleet.site.wording import some
 from sparkfleet_runtime.errors import InputError
+from sparkfleet_runtime.wording import some
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from sparkfleet.patches.tree import repository
 from sparkfleet.patches.tree.conflict import Conflict
 from sparkfleet.patches.tree.repository import Part, is_compiled_source, top_folder
 from sparkfleet.patches.tree.views import Tree
-from sparkfleet.site.wording import some
 from sparkfleet_runtime.errors import InputError
+from sparkfleet_runtime.wording import some
 
 _IMPORT = re.compile(rb"^\+\s*(?:from|import) +(\w+)", re.MULTILINE)
 _STRING = re.compile(rb"""["']([\w./-]+)["']""")
