@@ -41,15 +41,39 @@ def fleet(project, new_module_lab, tmp_path_factory):
         model=str(synthesize(folder / "model", experts=8, mtp="bf16")),
         skip_checks=["backend", "all-reduce"],
     )
-    old_code = {"PYTHONPATH": f"{project / 'roles'}{os.pathsep}{project / 'runtime'}"}
-    fleet.lab.deploy("deploys/serve.py", "-y", cwd=project, env=old_code)
+    serve_with_the_last_release(fleet)
     fleet.old = fleet.state()["current"]
     assert "speedups" not in fleet.old, "this version ran in the last one's place"
     return fleet
 
 
+def serve_with_the_last_release(fleet):
+    old_code = {"PYTHONPATH": f"{fleet.project / 'roles'}{os.pathsep}{fleet.project / 'runtime'}"}
+    fleet.lab.deploy("deploys/serve.py", "-y", cwd=fleet.project, env=old_code)
+
+
 def command_line(fleet):
     return fleet.lab.on("spark-3", "cat", f"/proc/{fleet.pids()[2]}/cmdline").stdout.split("\0")[:-1]
+
+
+def test_status_reads_the_cluster_before_any_upgrade(fleet):
+    before = fleet.pids()
+    said = fleet.deploy("status").stdout
+    assert said.count(fleet.old["release"][:8]) >= len(HOSTS), said
+    assert fleet.pids() == before
+
+
+def test_stop_is_obeyed_by_the_old_watchdog_and_the_last_release_can_serve_again(fleet):
+    fleet.deploy("stop")
+    assert fleet.pids() == [0] * len(HOSTS)
+    assert [fleet.state(host)["wanted"] for host in HOSTS] == ["stopped"] * len(HOSTS)
+    assert fleet.state()["current"] == fleet.old
+
+    serve_with_the_last_release(fleet)
+    assert fleet.version() == "1.0"
+    assert launch_part(fleet.state()["current"]) == launch_part(fleet.old)
+    # Each start has a token of its own.
+    fleet.old = fleet.state()["current"]
 
 
 def test_a_fast_launch_that_answers_wrongly_fails_its_proof(fleet):
