@@ -1,55 +1,27 @@
 """Simulated Sparks that the last release deployed, upgraded with no change to their project.
 
-That release's own code runs, out of git's history. tests/checks/test_older_node.py needs no history.
+That release's own code runs, out of git's history. The tests in tests/last_release need no history.
 The tests share one cluster, and run in order.
 """
-
-import os
-import subprocess
 
 import pytest
 
 from sparkfleet.serving.switch import launch_part
-from sparkfleet.synth import synthesize
-from tests.sandbox.lab import PROJECT
-from tests.serving.fleet import HOSTS, Fleet, standin_stack
-from tests.spark.simulation import P0, Sparks, switch
-
-LAST_RELEASE = "81a876b"
+from tests.last_release import old_code
+from tests.serving.fleet import HOSTS
 
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
-    archive = subprocess.run(["git", "archive", LAST_RELEASE], cwd=PROJECT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"needs the commit {LAST_RELEASE} in git's history")
-    folder = tmp_path_factory.mktemp("last-release")
-    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
-    return folder
+    return old_code.unpack(tmp_path_factory.mktemp("last-release"))
 
 
 @pytest.fixture(scope="module")
 def fleet(project, new_module_lab, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sparks")
-    fleet = Fleet(Sparks(new_module_lab, folder, fabric=switch, dgx_os=True).lab, project=project)
-    for host in HOSTS:
-        fleet.lab.cut(host, *P0)
-    gb10 = (project / "inventories/stacks/gb10.toml").read_text()
-    engine = gb10[gb10.index("\n[engine]") :]
-    fleet.use(
-        stack=str(standin_stack(folder, fleet.lab.wheelhouse, device="cuda", tables=engine)),
-        model=str(synthesize(folder / "model", experts=8, mtp="bf16")),
-        skip_checks=["backend", "all-reduce"],
-    )
-    serve_with_the_last_release(fleet)
+    fleet = old_code.bare_fleet(project, new_module_lab, tmp_path_factory.mktemp("sparks"))
+    old_code.serve(fleet)
     fleet.old = fleet.state()["current"]
-    assert "speedups" not in fleet.old, "this version ran in the last one's place"
     return fleet
-
-
-def serve_with_the_last_release(fleet):
-    old_code = {"PYTHONPATH": f"{fleet.project / 'roles'}{os.pathsep}{fleet.project / 'runtime'}"}
-    fleet.lab.deploy("deploys/serve.py", "-y", cwd=fleet.project, env=old_code)
 
 
 def command_line(fleet):
@@ -69,7 +41,7 @@ def test_stop_is_obeyed_by_the_old_watchdog_and_the_last_release_can_serve_again
     assert [fleet.state(host)["wanted"] for host in HOSTS] == ["stopped"] * len(HOSTS)
     assert fleet.state()["current"] == fleet.old
 
-    serve_with_the_last_release(fleet)
+    old_code.serve(fleet)
     assert fleet.version() == "1.0"
     assert launch_part(fleet.state()["current"]) == launch_part(fleet.old)
     # Each start has a token of its own.
