@@ -37,15 +37,24 @@ def warn(text: str) -> None:
     say(click.style("warning: ", fg="yellow") + text)
 
 
+def agrees() -> bool:
+    """Asks whether to carry out the plan. With no input, the answer is no."""
+    try:
+        return click.confirm("\nMake these changes?", default=True, err=True)
+    except click.Abort:
+        return False
+
+
 def conclude(text: str) -> None:
     """Printed last of all, below pyinfra's own summary."""
     if text not in _closing:  # pyinfra runs a deploy once for each host
         _closing.append(text)
 
 
-def retract() -> None:
-    """Drops the conclusions so far."""
-    _closing.clear()
+@atexit.register
+def print_conclusions() -> None:
+    while _closing:
+        say(f"\n{_closing.pop(0)}")
 
 
 @contextmanager
@@ -64,9 +73,3 @@ def reassuring(doing: str) -> Iterator[None]:
         yield
     finally:
         ticker.kill(block=False)
-
-
-@atexit.register
-def _close() -> None:
-    for text in _closing:
-        say(f"\n{text}")

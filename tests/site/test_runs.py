@@ -22,7 +22,6 @@ def change(layout):
 def plan(run):
     for cluster in run.clusters:
         yield Note(f"ranks: {' '.join(f'{node}={node.rank}' for node in cluster.nodes)}")
-        run.conclude("all is well")
         launch = {"env": cluster.settings.engine_env, "args": cluster.settings.engine_args}
         for node in cluster.nodes:
             def act(node=node):
@@ -89,17 +88,10 @@ def test_a_run_that_was_taken_for_dry_changes_nothing(lab):
     assert calls(lab, "acquire", "change") == []
 
 
-def test_two_deploy_files_in_one_run_are_refused(lab):
-    output = deploy(lab, "plain.py", "stop.py", "serve.py", "-y", status=1)
-    assert "one at a time: stop.py, then serve.py" in output
-    assert "all is well" not in output
-    assert calls(lab, "change") == []
-
-
-def test_two_calls_of_apply_share_their_agents(lab):
+def test_two_calls_of_apply_share_the_lock(lab):
     lab.write({"both.py": DEPLOY.format("stop") + "apply(serving.serve)\n"})
     deploy(lab, "plain.py", "both.py", "-y")
-    assert (len(calls(lab, "gather")), len(calls(lab, "change"))) == (4, 8)
+    assert (len(calls(lab, "acquire")), len(calls(lab, "change"))) == (4, 8)
 
 
 @pytest.mark.parametrize("inventory", ["plain.py", "lab.py"])

@@ -10,7 +10,7 @@ from sparkfleet.site.stack import find_stack
 
 class Described(Node):
     def __init__(self, rank, settings, answer):
-        super().__init__(f"spark-{rank + 1}", rank, settings, connect=None)
+        super().__init__(f"spark-{rank + 1}", rank, settings, session=None)
         self.answer = answer
         self.facts = {"machine": "aarch64", "boot_id": self.name, "ssh_address": f"192.0.2.{11 + rank}"}
 

@@ -12,14 +12,12 @@ from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.release import command_line, past
 from sparkfleet.remote import login
 from sparkfleet.remote.channel import Unreachable
-from sparkfleet.remote.node import Node
+from sparkfleet.remote.node import Node, Session
 from sparkfleet.remote.parallel import each
 from sparkfleet.site.ansible import GROUP
 from sparkfleet.site.fleet import ClusterSpec, load_fleet
 from sparkfleet.site.host_order import as_listed
 from sparkfleet.site.purpose import Purpose
-from sparkfleet.site.settings import Settings
-from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.serving.past import Past, survey
 
 
@@ -30,9 +28,9 @@ class Fleet:
         self._state = state
         self._hosts = {host.name: host for host in state.inventory.groups.get(GROUP) or state.inventory}
         self._listed = as_listed(state.inventory, list(self._hosts))
-        # A second agent on a host would wait for the lock of the first.
-        self._nodes: dict[str, Node] = {}
-        self._unreachable: dict[str, str] = {}
+        self._sessions: dict[str, Session] = {}
+        for name, host in self._hosts.items():
+            self._sessions[name] = Session(partial(login.open_channel, state, host))
 
     def clusters(self, purpose: Purpose) -> list[Cluster]:
         """Those that have a host within --limit."""
@@ -46,17 +44,30 @@ class Fleet:
         return load_fleet({name: self._hosts[name].data.dict() for name in names}, purpose)
 
     def _cluster(self, listed: ClusterSpec, mentioned: ClusterSpec, purpose: Purpose) -> Cluster:
-        surveys = each(listed.members, lambda name: self._reach(name, listed.members[name]))
-        pasts = {name: found for name, found in zip(listed.members, surveys, strict=True) if found}
+        nodes: dict[str, Node] = {}
+        pasts: dict[str, Past] = {}
+        reasons: dict[str, str] = {}
+
+        def reach(name: str) -> None:
+            node = Node(name, 0, listed.members[name], self._sessions[name])
+            try:
+                self._open(node)
+                pasts[name] = node.call(survey)
+                nodes[name] = node
+            except Unreachable as error:
+                reasons[name] = str(error)
+
+        each([name for name in listed.members if self._state.is_host_in_limit(self._hosts[name])], reach)
         spec = past.ranked_as_deployed(listed, mentioned, pasts)
         cluster = Cluster(spec.name, spec.stack, spec.members, [], unknown=spec.unknown)
         for rank, (name, settings) in enumerate(spec.members.items()):
-            if name in self._unreachable:
-                cluster.unreachable[name] = self._unreachable[name]
-            if name not in pasts:
+            if name in reasons:
+                cluster.unreachable[name] = reasons[name]
+            if name not in nodes:
                 continue
-            node = self._nodes[name]
-            node.rank, node.settings, node.layout = rank, settings, Layout(settings.root)
+            node = nodes[name]
+            node.rank = rank
+            node.settings = settings
             past.hide_secrets(cluster, pasts[name])
             # What is to be stopped is what runs, whatever the inventory says by now.
             if purpose is Purpose.STOP or "root" in spec.unknown:
@@ -64,23 +75,13 @@ class Fleet:
             cluster.nodes.append(node)
         return cluster
 
-    def _reach(self, name: str, settings: Settings) -> Past | None:
-        host = self._hosts[name]
+    def _open(self, node: Node) -> None:
+        host = self._hosts[node.name]
+        if host not in self._state.activated_hosts:
+            raise Unreachable(f"{node.name}: no SSH connection, for the reason given above.")
         if host in self._state.failed_hosts:
-            self._unreachable[name] = f"{name}: no SSH connection, for the reason given above."
-        if name in self._unreachable or host not in self._state.active_hosts:
-            return None
-        try:
-            if name not in self._nodes:
-                node = Node(
-                    name, settings.rank or 0, settings, partial(login.open_channel, self._state, host)
-                )
-                node.open()
-                self._nodes[name] = node
-            return self._nodes[name].call(survey)
-        except Unreachable as error:
-            self._unreachable[name] = str(error)
-            return None
+            raise Unreachable(f"{node.name}: an earlier operation failed there, as shown above.")
+        node.open()
 
 
 def lock(clusters: Sequence[Cluster]) -> None:

@@ -9,7 +9,6 @@ from sparkfleet.remote.node import Node
 from sparkfleet.site import secrets
 from sparkfleet.site.fleet import ClusterSpec
 from sparkfleet_runtime.node import masking
-from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.serving.past import Past
 
 
@@ -34,7 +33,6 @@ def is_harmless(value: str) -> bool:
 def take_root(node: Node, past: Past) -> None:
     if past["root"]:
         node.settings = node.settings.model_copy(update={"root": Path(past["root"])})
-        node.layout = Layout(Path(past["root"]))
 
 
 def ranked_as_deployed(listed: ClusterSpec, mentioned: ClusterSpec, pasts: Mapping[str, Past]) -> ClusterSpec:

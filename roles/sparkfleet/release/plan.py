@@ -31,10 +31,19 @@ class Problem:
 
 @dataclass(frozen=True)
 class Note:
+    """A line of the printed plan that needs no action."""
+
     text: str
 
 
-Item = Change | Problem | Note | Value
+@dataclass(frozen=True)
+class Conclusion:
+    """Printed when the run ends, unless the plan that holds it has been replaced by then."""
+
+    text: str
+
+
+Item = Change | Problem | Note | Conclusion | Value
 
 
 @dataclass
@@ -42,11 +51,10 @@ class Run:
     clusters: list[Cluster]
     dry: bool
     items: list[Item] = field(default_factory=list)  # of the roles planned so far
-    exit_status: int | None = None  # set by a role that reports, to end the run once it is planned
+    exit_status: int | None = None  # set by a role that reports
 
     say = staticmethod(console.say)
     warn = staticmethod(console.warn)
-    conclude = staticmethod(console.conclude)
 
     @property
     def nodes(self) -> list[Node]:
@@ -76,4 +84,15 @@ class Role:
 
 
 def role(title: str, *, needs_all: bool = True, needs_settings: bool = True) -> Callable[[Planner], Role]:
+    """Makes a role of a planner, which looks at the nodes, compares, and yields what is missing.
+
+    A planner changes nothing itself, since a dry run calls it too.
+
+        @role("Tools")
+        def tools(run: Run) -> Iterator[Item]:
+            for node in run.nodes:
+                found = node.call(base.survey, ["rsync"])
+                if found["missing_packages"]:
+                    yield Change([node], "install rsync", node.action(apt.install, ["rsync"]))
+    """
     return lambda planner: Role(title, planner, needs_all, needs_settings)

@@ -1,7 +1,6 @@
 """A planned deploy: printing it, and carrying it out."""
 
 import textwrap
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -14,6 +13,7 @@ from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet.site import secrets
 from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.wording import grouped
 
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
@@ -27,56 +27,83 @@ class Step:
     def changes(self) -> list[Change]:
         return [item for item in self.items if isinstance(item, Change)]
 
+    @property
+    def notes(self) -> list[str]:
+        """Each text once, though every cluster may yield it."""
+        return list(dict.fromkeys(item.text for item in self.items if isinstance(item, Note)))
+
+    def touches(self, host: str) -> bool:
+        return any(node.name == host for change in self.changes for node in change.nodes)
+
     def execute(self) -> None:
         with console.reassuring(self.title):
-            for single, batch in groupby(self.changes, lambda change: len(change.nodes) == 1):
-                queues: dict[Node | None, list[Change]] = defaultdict(list)
-                for change in batch:
-                    queues[change.nodes[0] if single else None].append(change)
-                each(queues.values(), _run_in_order)
+            for is_single, batch in groupby(self.changes, lambda change: len(change.nodes) == 1):
+                if is_single:
+                    by_node = grouped((change, change.nodes[0]) for change in batch)
+                    each(by_node.values(), _run_in_order)
+                else:
+                    _run_in_order(batch)
 
 
 def plan(run: Run, roles: Sequence[Role], lenient: bool) -> list[Step]:
-    """`lenient` hands a role's failure to the last role, as a problem to report."""
+    """One step for each role. `lenient` hands a role's failure to the last role, as a problem to report."""
+    has_settings = all(cluster.is_whole for cluster in run.clusters)
     steps = []
     for role in roles:
         start = len(run.items)
-        with console.reassuring(f"Planning {role.title}"):
-            try:
-                for item in role.plan(run):
-                    run.items.append(item)
-            except SparkfleetError as error:
-                if not lenient or role is roles[-1]:
-                    raise
-                run.items.append(Problem(None, None, f"{role.title}: {error}"))
+        try:
+            if has_settings or not role.needs_settings:
+                _plan_role(run, role)
+        except SparkfleetError as error:
+            if not lenient or role is roles[-1]:
+                raise
+            run.items.append(Problem(None, None, f"{role.title}: {error}"))
         steps.append(Step(role.title, run.items[start:]))
     return steps
 
 
+def _plan_role(run: Run, role: Role) -> None:
+    with console.reassuring(f"Planning {role.title}"):
+        # One at a time, since a planner may look at what it has yielded.
+        for item in role.plan(run):
+            run.items.append(item)
+
+
+def intentions(steps: Iterable[Step]) -> set[tuple[str, str, str]]:
+    """The host, summary and diff of each change: what an operator agrees to."""
+    found: set[tuple[str, str, str]] = set()
+    for step in steps:
+        for change in step.changes:
+            found.update((node.name, change.summary, change.diff) for node in change.nodes)
+    return found
+
+
 def describe(steps: Iterable[Step]) -> Iterator[str]:
     for step in steps:
-        shared: dict[tuple[str, str], list[Node]] = defaultdict(list)
-        for change in step.changes:
-            shared[change.summary, change.diff] += change.nodes
-        notes = dict.fromkeys(item.text for item in step.items if isinstance(item, Note))
-        if shared or notes:
+        if step.changes or step.notes:
             yield click.style(step.title, bold=True)
-        yield from (textwrap.indent(secrets.masked(note), "  ") for note in notes)
-        for (summary, diff), nodes in shared.items():
-            yield f"  {click.style('~', fg='yellow')} {names(nodes)}: {secrets.masked(summary)}"
+        for note in step.notes:
+            yield textwrap.indent(secrets.masked(note), "  ")
+        alike = grouped((change, (change.summary, change.diff)) for change in step.changes)
+        for (summary, diff), changes in alike.items():
+            hosts = names(node for change in changes for node in change.nodes)
+            yield f"  {click.style('~', fg='yellow')} {hosts}: {secrets.masked(summary)}"
             # Not indented, so that it can be cut out and applied.
-            yield from (click.style(line, fg=_DIFF_COLOURS.get(line[:1])) for line in diff.splitlines())
+            for line in diff.splitlines():
+                yield click.style(line, fg=_DIFF_COLOURS.get(line[:1]))
 
 
 def problem_lines(problems: Iterable[Problem]) -> list[str]:
     """One line for all the hosts that share a problem."""
-    shared: dict[tuple[str | None, str], list[Node]] = defaultdict(list)
-    for problem in problems:
-        shared[problem.check, problem.message] += [problem.node] if problem.node else []
-    return [
-        (f"{names(nodes)}: " if nodes else "") + message + (f" [check: {check}]" if check else "")
-        for (check, message), nodes in shared.items()
-    ]
+    alike = grouped((problem.node, (problem.check, problem.message)) for problem in problems)
+    lines = []
+    for (check, message), nodes in alike.items():
+        hosts = names(node for node in nodes if node)
+        line = f"{hosts}: {message}" if hosts else message
+        if check:
+            line += f" [check: {check}]"
+        lines.append(line)
+    return lines
 
 
 def names(nodes: Iterable[Node]) -> str:

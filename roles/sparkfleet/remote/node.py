@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -23,37 +24,49 @@ Remote = Callable[Concatenate[Layout, Arguments], Result]
 Connect = Callable[[Callable[[str], None], bool], Channel]
 
 
-class Node:
-    facts: facts.Facts
-    _channel: Channel
+@dataclass
+class Session:
+    """The agent on one host. A run keeps it, since a second agent would wait for the lock of the first."""
 
-    def __init__(self, name: str, rank: int, settings: Settings, connect: Connect) -> None:
+    connect: Connect
+    channel: Channel | None = None
+    lock_holder: str | None = None
+
+
+class Node:
+    """A host as one plan sees it. Another plan of the same run may give it other settings."""
+
+    facts: facts.Facts
+
+    def __init__(self, name: str, rank: int, settings: Settings, session: Session) -> None:
         self.name = name
         self.rank = rank
         self.settings = settings
-        self.layout = Layout(Path(settings.root))
-        self._connect = connect
-        self._holder: str | None = None
+        self._session = session
 
     def __repr__(self) -> str:
         return self.name
 
-    def open(self, anew: bool = False) -> None:
-        """Starts the agent, and takes the lock again if this run held it before."""
-        try:
-            self._channel = self._connect(self.say, anew)
-        except Unreachable as error:
-            raise Unreachable(f"{self.name}: {error}") from None
-        self.gather_facts()
-        if self._holder:
-            self.lock(self._holder)
+    @property
+    def layout(self) -> Layout:
+        return Layout(Path(self.settings.root))
 
-    def gather_facts(self) -> None:
-        self.facts = self.call(facts.gather, self._channel.ssh_connection)
+    def open(self) -> None:
+        """Gathers the facts, and starts the agent if none runs."""
+        if self._session.channel is None:
+            self._start_agent(anew=False)
+            return
+        try:
+            self._gather_facts()
+        except Unreachable:
+            # One of the user's operations may have rebooted the host since the last plan.
+            self._start_agent(anew=True)
+            self._lock_again()
 
     def lock(self, holder: str) -> None:
-        self.call(lock.acquire, holder)
-        self._holder = holder
+        if self._session.lock_holder is None:
+            self.call(lock.acquire, holder)
+            self._session.lock_holder = holder
 
     def call(
         self, function: Remote[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
@@ -89,7 +102,9 @@ class Node:
     ) -> Callable[[], Result]:
         """The same call, made later. mypy checks its arguments, which it cannot through `partial`.
 
-        yield Change([node], "install rsync", node.action(apt.install, ["rsync"]))
+        A change takes it as its action:
+
+            yield Change([node], "install rsync", node.action(apt.install, ["rsync"]))
         """
         return lambda: self.call(function, *args, **kwargs)
 
@@ -107,19 +122,34 @@ class Node:
         """Waits until the node answers from a new boot."""
         boot = self.facts["boot_id"]
         deadline = time.monotonic() + timeout
-        holder = self._holder
-        # Until the host has gone down, the agent of the old boot still holds the lock.
-        self._holder = None
         while self.facts["boot_id"] == boot:
             if time.monotonic() > deadline:
                 raise Unreachable(f"{self.name}: not back {timeout:.0f} s after a reboot. Check its console.")
             gevent.sleep(2)
             try:
-                self.open(anew=True)
+                self._start_agent(anew=True)
             except Unreachable:
                 continue
-        if holder:
-            self.lock(holder)
+        self._lock_again()
 
     def say(self, text: str) -> None:
         console.say(f"    [{self.name}] {text}")
+
+    @property
+    def _channel(self) -> Channel:
+        assert self._session.channel, "open() comes first"
+        return self._session.channel
+
+    def _start_agent(self, anew: bool) -> None:
+        try:
+            self._session.channel = self._session.connect(self.say, anew)
+        except Unreachable as error:
+            raise Unreachable(f"{self.name}: {error}") from None
+        self._gather_facts()
+
+    def _gather_facts(self) -> None:
+        self.facts = self.call(facts.gather, self._channel.ssh_connection)
+
+    def _lock_again(self) -> None:
+        if self._session.lock_holder:
+            self.call(lock.acquire, self._session.lock_holder)

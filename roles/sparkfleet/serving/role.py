@@ -7,7 +7,7 @@ from sparkfleet.cluster.launch import launch_of, policy_of
 from sparkfleet.cluster.observed import Observed
 from sparkfleet.cluster.speedups import Failures, Verdict
 from sparkfleet.cluster.values import Cell, KnownDrafter, StagedArtifact, StagedRelease
-from sparkfleet.release.plan import Change, Item, Note, Problem, Run, role
+from sparkfleet.release.plan import Change, Conclusion, Item, Note, Problem, Run, role
 from sparkfleet.remote.parallel import each
 from sparkfleet.serving import abandoned, fast_launch, going_back, proof, repairs, upkeep, wording
 from sparkfleet.serving.fast_launch import Choice
@@ -94,7 +94,7 @@ def _serve(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
         )
     else:
         yield Note(f"{cluster.name} answered a completion; serving does not restart")
-        run.conclude(wording.endpoint(cluster, launch))
+        yield Conclusion(wording.endpoint(cluster, launch))
     yield from () if cluster.settings.api_key else keys
 
 

@@ -1,22 +1,27 @@
 """How much of the inventory a run needs."""
 
 from collections.abc import Iterable
-from enum import Enum, auto
+from enum import IntEnum
 from pathlib import Path
 
 
-class Purpose(Enum):
-    DEPLOY = auto()  # all of it
-    REPORT = auto()  # all but the vault and the API key
-    STOP = auto()  # the hosts and the way to them
+class Purpose(IntEnum):
+    """From the least need to the most."""
+
+    STOP = 1  # the hosts and the way to them
+    REPORT = 2  # all but the vault and the API key
+    DEPLOY = 3  # all of it
 
 
 def purpose_of(operations: Iterable[str]) -> Purpose:
     """A guess, since pyinfra loads the inventory before any deploy. `apply` holds each role to its needs."""
     files = [Path(word) for word in operations if word.endswith(".py")]
-    text = b"".join(file.read_bytes() for file in files if file.is_file())
-    if b"serving.stop" in text:
-        return Purpose.STOP
-    if b"status.report" in text:
-        return Purpose.REPORT
-    return Purpose.DEPLOY
+    purposes = []
+    for text in (file.read_bytes() for file in files if file.is_file()):
+        if b"serving.stop" in text:
+            purposes.append(Purpose.STOP)
+        elif b"status.report" in text:
+            purposes.append(Purpose.REPORT)
+        elif b"sparkfleet" in text:
+            purposes.append(Purpose.DEPLOY)
+    return max(purposes, default=Purpose.DEPLOY)

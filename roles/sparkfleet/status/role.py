@@ -17,7 +17,7 @@ FORMAT = 1
 
 @role("Status", needs_settings=False)
 def report(run: Run) -> Iterable[Item]:
-    """Ends the run. Goes after the roles of serve.py: whatever they would change is drift."""
+    """Sets the run's exit status. Goes after the roles of serve.py: whatever they would change is drift."""
     clusters = each(run.clusters, lambda cluster: examine(run, cluster))
     ok = all(cluster.ok for cluster in clusters)
     if pyinfra_options().get("json_output"):

@@ -1,0 +1,69 @@
+"""Joins `apply` to the later stages of pyinfra's command, which has no hooks of its own for them."""
+
+import sys
+from collections.abc import Sequence
+from functools import cache, partial
+from importlib import import_module
+from typing import NoReturn
+
+import pyinfra
+from pyinfra.api.operations import run_ops
+from pyinfra.api.state import State
+
+from sparkfleet.release import command_line, earlier, plan_json
+from sparkfleet.release.deploy import Deploy
+from sparkfleet.site.options import pyinfra_options
+
+
+def install(state: State, deploys: Sequence[Deploy]) -> None:
+    """`deploys` is still empty, and gains each call of `apply`."""
+    if not pyinfra.is_cli:
+        return
+    command = vars(import_module("pyinfra_cli.cli"))
+    command["run_ops"] = _run_in_step
+    command["print_run_json"] = partial(plan_json.print_run, deploys)
+    command["_exit"] = partial(_exit, state, deploys)
+
+    # pyinfra resets its configuration after it has loaded each deploy file.
+    reset = state.config.reset_locked_state
+
+    def after_file() -> None:
+        reset()
+        _end_a_lone_report(state, deploys)
+
+    vars(state.config)["reset_locked_state"] = after_file
+
+
+def is_serial() -> bool:
+    return bool(pyinfra_options().get("serial"))
+
+
+def print_refused_plan(state: State, deploys: Sequence[Deploy]) -> None:
+    """A program that reads the plan needs it most when it has problems."""
+    if pyinfra_options().get("json_output") and not deploys[-1].read_only:
+        _print_once(state, tuple(deploys))
+
+
+@cache
+def _print_once(state: State, deploys: tuple[Deploy, ...]) -> None:
+    """Each host's greenlet is refused."""
+    plan_json.print_run(deploys, state, dry=True)
+
+
+def _run_in_step(state: State, serial: bool, no_wait: bool) -> None:
+    """Passes over --no-wait, with which a fast host would start `apply` early, and a failure exits 0."""
+    run_ops(state, serial=serial)
+
+
+def _end_a_lone_report(state: State, deploys: Sequence[Deploy]) -> None:
+    """Keeps pyinfra's empty tables, and its own JSON, out of a run that only reports."""
+    is_last_file = state.current_op_file_number == len(command_line.deploy_files()) - 1
+    if is_last_file and deploys and deploys[-1].read_only and not earlier.any_operation(state):
+        _exit(state, deploys)
+
+
+def _exit(state: State, deploys: Sequence[Deploy]) -> NoReturn:
+    """Only the last deploy's report counts, since a later deploy may have mended what a report found."""
+    if deploys and deploys[-1].run.exit_status:
+        sys.exit(deploys[-1].run.exit_status)
+    sys.exit(1 if state.failed_hosts else 0)
