@@ -1,5 +1,8 @@
 """serve.py and stop.py, from bare hosts. The tests run in order on one cluster."""
 
+import json
+import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +14,15 @@ ROOT = """/srv/it's "a" 100%n $HOME root"""
 NAME = """glm "5" $USER %i; it's"""
 KEY, TOKEN = "key-5f2c0a9d81", "hf_token77c1e0b3"
 SNAPSHOT = "find /etc /opt /srv /usr /var/lib/dpkg -xdev -printf '%p %T@\\n' | sha256sum"
+OWN_OPERATIONS = """
+from pyinfra import host
+from pyinfra.operations import files, server
+
+if host.name == "spark-2":
+    files.line(path="/etc/systemd/system/sparkfleet-serve.service", line="# Mine.", _sudo=True)
+if host.name == "spark-3":
+    server.reboot(delay=3, _sudo=True)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -133,3 +145,29 @@ def test_a_stop_lasts_through_a_reboot_until_serve_runs(fleet):
     assert fleet.pids() == [0] * 4
     fleet.deploy("serve")
     assert fleet.version() == "1.0"
+
+
+def test_stop_serve_and_status_in_one_run_end_serving(fleet):
+    before = fleet.pids()
+    said = fleet.lab.deploy("deploys/stop.py", "deploys/serve.py", "deploys/status.py", "-y", "-v").stdout
+    assert said.index("stop serving") < said.index("start release") < said.index("tokens/s")
+    assert re.search(r"\[spark-4\] serving\.rank\.stop took \d+ ms", said)
+    assert not set(fleet.pids()) & {0, *before}
+    assert fleet.version() == "1.0"
+
+
+def test_serve_sees_what_an_own_operation_has_done_even_a_reboot(fleet, tmp_path):
+    (tmp_path / "mine.py").write_text(OWN_OPERATIONS)
+    files = (tmp_path / "mine.py", "deploys/serve.py")
+    said = fleet.lab.deploy(*files, input="y\ny\n").stdout
+    assert said.count("Make these changes?") == 2
+    assert "spark-2: write sparkfleet-serve.service" in said
+    assert fleet.version() == "1.0"
+
+
+def test_the_json_of_a_dry_run_holds_the_diff(fleet):
+    printed = fleet.deploy("serve", "--dry", "--json", stderr=subprocess.PIPE, hang_timeout=77).stdout
+    [deploy] = json.loads(printed)["sparkfleet"]["deploys"]
+    [change] = [change for step in deploy["steps"] for change in step["changes"]]
+    assert change["hosts"] == list(HOSTS)
+    assert "+hang_timeout = 77" in change["diff"]
