@@ -103,7 +103,7 @@ class Cables:
             far = next((end for _, end in self._far_ends(rank, near) if holds(end, address)), None)
             return "none" if not far else "ok" if min(near["mtu"], far["mtu"]) >= 9000 else "small"
 
-        return [echo(*target) for target in targets]
+        return [echo(**target) for target in targets]
 
     def _raise_links(self, rank, names):
         for port in self.ports(rank):

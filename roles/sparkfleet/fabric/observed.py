@@ -6,85 +6,117 @@ from functools import cached_property
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.values import Network
 from sparkfleet.fabric import checks, netplan, topology
-from sparkfleet.fabric.cabling import TWINS, Assignment, Cabling
+from sparkfleet.fabric.cabling import PORTS_PER_SOCKET, Assignment, Cabling
 from sparkfleet.release.plan import Problem
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
-from sparkfleet_runtime.node.fabric import probes, survey
+from sparkfleet_runtime.node.fabric import probes
+from sparkfleet_runtime.node.fabric.survey import Survey, survey
 
-_LISTEN_SECONDS = (1.5, 6)  # the second try allows for a busy node, or a slow switch
+_LISTEN_SECONDS = (1.5, 6)  # The second try allows for a busy node, or a slow switch.
 
 
 class Links:
-    def __init__(self, cluster: Cluster) -> None:
-        self.cluster, self.nodes = cluster, cluster.nodes
-        self.surveys = dict(zip(self.nodes, each(self.nodes, lambda n: n.call(survey.survey)), strict=True))
-        self.live: Assignment = {
-            node: {p["name"]: p["addresses"][0] for p in seen["ports"] if p["carrier"] and p["addresses"]}
-            for node, seen in self.surveys.items()
-        }
-        self.network = self.network_of(self.live)
+    """Surveys every node once, when it is made. Nothing here changes a node."""
 
-    def network_of(self, assignment: Assignment) -> Network:
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.nodes = cluster.nodes
+        surveys = each(self.nodes, lambda node: node.call(survey))
+        self.surveys = dict(zip(self.nodes, surveys, strict=True))
+        self.addresses: Assignment = {node: _cabled_addresses(seen) for node, seen in self.surveys.items()}
+        self.network = self.network_with(self.addresses)
+
+    def network_with(self, assignment: Assignment) -> Network:
+        """Works out the network that the nodes would have with these addresses."""
         addresses = {node: own.values() for node, own in assignment.items()}
         return topology.network(self.cluster, addresses, self.surveys)
 
     @property
-    def dark(self) -> dict[Node, list[str]]:
-        """Ports that are switched off, as plain Ubuntu leaves them, and so do not show their cables."""
-        found = {
-            node: [p["name"] for p in seen["ports"] if not p["up"]] for node, seen in self.surveys.items()
-        }
-        return {node: names for node, names in found.items() if names}
+    def has_connectx(self) -> bool:
+        return any(seen["ports"] for seen in self.surveys.values())
+
+    @property
+    def ports_off(self) -> dict[Node, list[str]]:
+        """Plain Ubuntu leaves the ports switched off, and then they do not show their cables."""
+        found: dict[Node, list[str]] = {}
+        for node, seen in self.surveys.items():
+            for port in seen["ports"]:
+                if not port["up"]:
+                    found.setdefault(node, []).append(port["name"])
+        return found
 
     @property
     def can_ping(self) -> bool:
         return not any("iputils-ping" in seen["missing_packages"] for seen in self.surveys.values())
 
-    def assumed(self) -> Cabling:
-        """As the inventory says, or else as the nodes were last configured."""
-        kind = self.cluster.settings.fabric
-        both = any(len(netplan.own_addresses(seen)) > TWINS for seen in self.surveys.values())
-        ring = (both or self.network.ring) if kind == "auto" else kind == "ring"
-        return Cabling(self.cluster, self.surveys, ring)
+    def missing_cables(self) -> list[Problem]:
+        found: list[Problem] = []
+        for node, seen in self.surveys.items():
+            found.extend(checks.cables(node, seen))
+        return found
 
-    def has(self, node: Node, wanted: dict[str, str]) -> bool:
-        """Whether the node is configured so, by us alone, on disk and in effect."""
+    def expected_cabling(self) -> Cabling:
+        """Takes the cabling from the inventory, or else from how the nodes were last configured."""
+        setting = self.cluster.settings.fabric
+        if setting != "auto":
+            return Cabling(self.cluster, self.surveys, ring=setting == "ring")
+        most_addresses = max(len(netplan.own_addresses(seen)) for seen in self.surveys.values())
+        uses_both_sockets = most_addresses > PORTS_PER_SOCKET
+        return Cabling(self.cluster, self.surveys, ring=uses_both_sockets or self.network.ring)
+
+    def is_configured(self, node: Node, wanted: dict[str, str]) -> bool:
+        """Whether the node has these addresses, on disk and in effect, and from sparkfleet alone."""
         seen = self.surveys[node]
         return (
-            self.live[node] == wanted
+            self.addresses[node] == wanted
             and seen["own_netplan"] == netplan.render(wanted, seen["network_manager"])
             and all(port["mtu"] == probes.MTU for port in seen["ports"] if port["name"] in wanted)
             and not netplan.foreign(seen)
         )
 
-    def are_settled(self) -> bool:
-        """Whether each node has its addresses, on whichever sockets."""
-        return all(
-            self.has(node, self.live[node]) and set(self.live[node].values()) == set(wanted.values())
-            for node, wanted in self.assumed().assignment().items()
-        )
+    def all_configured(self) -> bool:
+        """Whether each node has its addresses. Any socket may hold them, since that follows the cables."""
+        for node, wanted in self.expected_cabling().assignment().items():
+            present = self.addresses[node]
+            if not self.is_configured(node, present):
+                return False
+            if set(present.values()) != set(wanted.values()):
+                return False
+        return True
 
-    def discover(self) -> Cabling:
+    def discover_cabling(self) -> Cabling:
+        """Finds where the cables lead, from the broadcasts that each port hears."""
         for seconds in _LISTEN_SECONDS:
             cabling = self._listen(seconds)
-            if not any(problem.check == "wiring" and problem.node for problem in cabling.problems()):
+            missed_a_node = any(problem.check == "wiring" and problem.node for problem in cabling.problems())
+            if not missed_a_node:
                 break
         return cabling
 
     @cached_property
     def faults(self) -> list[Problem]:
-        found = [p for node, seen in self.surveys.items() for p in checks.ports(node, seen, self.live[node])]
-        small = {problem.node for problem in found if problem.node and problem.check == "mtu"}
+        """What is wrong with the links in use. The first look pings over all of them."""
+        found: list[Problem] = []
+        for node, seen in self.surveys.items():
+            found.extend(checks.ports(node, seen, self.addresses[node]))
+        if not self.can_ping:
+            return found
 
-        def ping(node: Node) -> list[Problem]:
-            targets = list(checks.targets(node, self.live, self.network))
-            echoes = node.call(probes.ping, [target[1:] for target in targets])
-            return list(checks.echoes(node, dict(zip(targets, echoes, strict=True)), small))
+        with_small_mtu = {problem.node for problem in found if problem.node and problem.check == "mtu"}
+        for problems in each(self.nodes, lambda node: self._ping_from(node, with_small_mtu)):
+            found.extend(problems)
+        return found
 
-        return found + [problem for own in each(self.nodes if self.can_ping else [], ping) for problem in own]
+    def _ping_from(self, node: Node, with_small_mtu: set[Node]) -> list[Problem]:
+        targets = list(checks.targets(node, self.addresses, self.network))
+        pings = [probes.Ping(source=source, address=address) for _, source, address in targets]
+        echoes = node.call(probes.ping, pings)
+        results = dict(zip(targets, echoes, strict=True))
+        return list(checks.echoes(node, results, with_small_mtu))
 
     def _listen(self, seconds: float) -> Cabling:
+        # The token tells our broadcasts from those of another cluster on the same switch.
         token = secrets.token_hex(8)
 
         def listen(node: Node) -> dict[str, list[int]]:
@@ -93,3 +125,12 @@ class Links:
 
         heard = dict(zip(self.nodes, each(self.nodes, listen), strict=True))
         return Cabling.discovered(self.cluster, self.surveys, heard)
+
+
+def _cabled_addresses(seen: Survey) -> dict[str, str]:
+    """Returns the first address of each port that has a link."""
+    found = {}
+    for port in seen["ports"]:
+        if port["carrier"] and port["addresses"]:
+            found[port["name"]] = port["addresses"][0]
+    return found

@@ -38,15 +38,15 @@ def interfaces() -> list[Interface]:
     ]
 
 
-def routes() -> list[tuple[str, str]]:
-    """Each as its destination, which may be "default", and its interface."""
+def routes() -> list[list[str]]:
+    """Lists each route as its destination, which may be "default", and its interface."""
     listed = json.loads(run(["ip", "-json", "-4", "route"]).stdout or "[]")
-    return [
-        (route["dst"], hop["dev"])
-        for route in listed
-        for hop in route.get("nexthops", [route])
-        if "dev" in hop
-    ]
+    found = []
+    for route in listed:
+        for hop in route.get("nexthops", [route]):
+            if "dev" in hop:
+                found.append([route["dst"], hop["dev"]])
+    return found
 
 
 def is_own(address: str) -> bool:

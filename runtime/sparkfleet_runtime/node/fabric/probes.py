@@ -5,7 +5,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from typing import Literal
+from typing import Literal, TypedDict
 
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.process import run
@@ -18,10 +18,15 @@ _EVERYONE = b"\xff" * 6
 Echo = Literal["ok", "small", "none"]  # "small": only small packets come back
 
 
-def ping(layout: Layout, targets: list[tuple[str | None, str]]) -> list[Echo]:
-    """Each target is the address to send from, and the one to reach. With the former, packets are jumbo."""
-    with ThreadPoolExecutor(len(targets) or 1) as pool:
-        return list(pool.map(lambda target: _echo(*target), targets))
+class Ping(TypedDict):
+    source: str | None  # With an address to send from, the ping tries the fabric, and so is jumbo.
+    address: str
+
+
+def ping(layout: Layout, pings: list[Ping]) -> list[Echo]:
+    """Sends all pings at once, and returns what came back for each."""
+    with ThreadPoolExecutor(len(pings) or 1) as pool:
+        return list(pool.map(lambda one: _echo(one["source"], one["address"]), pings))
 
 
 def neighbours(

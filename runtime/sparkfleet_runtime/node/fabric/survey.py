@@ -14,7 +14,7 @@ _TOOLS = {"netplan": "netplan.io", "ping": "iputils-ping"}
 class Survey(TypedDict):
     ports: list[connectx.Port]
     others: list[addresses.Interface]
-    routes: list[tuple[str, str]]
+    routes: list[list[str]]  # Each is a destination and its interface.
     own_netplan: str
     other_netplans: dict[str, str]  # by path
     network_manager: bool
