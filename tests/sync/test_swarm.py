@@ -61,7 +61,7 @@ def test_any_joined_nodes_get_each_missing_file_exactly_once(order, extra, copie
     cables = [*pairwise(order), *extra]
     swarm = Swarm(NODES, dict.fromkeys("xyz", 1 << 30), routes(cables), "a")
     for node, file, verified in copies:
-        (swarm.held if verified else swarm.nearby)[node].add(file)
+        (swarm.held if verified else swarm.unverified)[node].add(file)
     moves = [move for moves in play(swarm) for move in moves if move.kind is not Kind.ADOPT]
 
     present = {(node, file) for node, file, _ in copies}

@@ -17,9 +17,10 @@ class Ledger:
         self._origin, self._swarm = origin, swarm
         self._setbacks = Counter[tuple[str, ...]]()
         self.failures: dict[str, str] = {}  # why a node stopped
-        self.cuts: dict[str, str] = {}  # the last link that a node lost
+        self.lost_links: dict[str, str] = {}  # the last that each node lost
 
     def count(self, *setback: str) -> int:
+        """Notes one more setback of this kind, and returns how many there have been."""
         self._setbacks[setback] += 1
         return self._setbacks[setback]
 
@@ -33,14 +34,23 @@ class Ledger:
         return "\n".join([*self._causes(), *self._effects(), _RESUME])
 
     def _causes(self) -> list[str]:
-        nowhere = self._swarm.sizes.keys() - set().union(*self._swarm.held.values())
-        return list(self.failures.values()) or [*map(self.bad_source, sorted(nowhere))]
+        if self.failures:
+            return list(self.failures.values())
+        # No node failed, so a file that none holds was wrong at its source.
+        held_nowhere = set(self._swarm.sizes)
+        for held in self._swarm.held.values():
+            held_nowhere -= held
+        return [self.bad_source(digest) for digest in sorted(held_nowhere)]
 
     def _effects(self) -> Iterator[str]:
         for name, size in self._swarm.bytes_lacking().items():
-            if missing := self._swarm.lacking(name):
-                cut = f": it {self.cuts[name]}. Check the cable and firewall" if name in self.cuts else ""
-                yield f"{name} still lacks {amount(size)} in {count_files(len(missing))}{cut}."
+            missing = self._swarm.lacking(name)
+            if not missing:
+                continue
+            line = f"{name} still lacks {amount(size)} in {count_files(len(missing))}"
+            if name in self.lost_links:
+                line += f": it {self.lost_links[name]}. Check the cable and firewall"
+            yield f"{line}."
 
 
 def shortfall(node: Node, needed: int, free: int) -> str:
