@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from types import ModuleType
 
 from sparkfleet.patches.kinds import bundled
-from sparkfleet.patches.kinds.diffs import Diff
+from sparkfleet.patches.kinds.diffs.diff import Diff
 from sparkfleet.patches.kinds.scripts.script import TIME_LIMIT, Script
 from sparkfleet.patches.tree.views import is_source_path
 from sparkfleet.patches.verdicts import Patch, Proposal, Target

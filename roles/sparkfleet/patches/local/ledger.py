@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from sparkfleet.patches.kinds.diffs import Diff
+from sparkfleet.patches.kinds.diffs.diff import Diff
 from sparkfleet.patches.kinds.scripts.script import Script
 from sparkfleet.patches.local.installed import Installed
 from sparkfleet.patches.planning.planner import change_set

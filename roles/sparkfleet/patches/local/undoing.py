@@ -1,7 +1,7 @@
 """Plans taking one patch out of a local tree, without losing an edit or mixing two versions of a package."""
 
 from sparkfleet.patches.kinds.catalog import Bundled
-from sparkfleet.patches.kinds.diffs import Diff
+from sparkfleet.patches.kinds.diffs.diff import Diff
 from sparkfleet.patches.local.ledger import START_AFRESH, Ledger, Record
 from sparkfleet.patches.planning.planner import change_set, plan_series
 from sparkfleet.patches.tree.conflict import Conflict

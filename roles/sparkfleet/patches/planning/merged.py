@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sparkfleet.patches.kinds.diffs import Diff
+from sparkfleet.patches.kinds.diffs.diff import Diff
 from sparkfleet.patches.tree.conflict import Conflict
 from sparkfleet.patches.tree.views import Overlay, Tree
 from sparkfleet.patches.verdicts import Patch, Verdict

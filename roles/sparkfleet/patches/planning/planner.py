@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 
-from sparkfleet.patches.kinds.diffs import Diff
+from sparkfleet.patches.kinds.diffs.diff import Diff
 from sparkfleet.patches.planning import soundness
 from sparkfleet.patches.planning.compiled import NO_STACK, Installation, check_effect
 from sparkfleet.patches.planning.merged import Merged, find_merged

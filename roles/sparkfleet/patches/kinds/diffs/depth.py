@@ -1,6 +1,5 @@
 """Finds how many leading folders of a diff's paths are not the tree's: patch's -p."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from sparkfleet.patches.kinds.diffs.commits import Commit, Piece, new_paths, paths_of
@@ -13,46 +12,67 @@ _DEEPEST = 10
 
 
 def commits_for(tree: Tree, pieces: list[Piece]) -> list[Commit]:
-    """The commits, with the paths that their files have in this tree."""
-    readings = []
-    for depth in _depths(pieces):
+    """Returns the commits, with the paths that their files have in this tree."""
+    # The best sign of the right depth is that a file which the diff changes is there.
+    candidates = []
+    for depth in _likely_depths(pieces):
         commits = as_shipped(tree, _at_depth(pieces, depth))
         if _finds_a_file(tree, commits, depth):
             return commits
-        readings.append(commits)
-    for commits in readings:
-        folders = {top_folder(path) for path in paths_of(commits) if is_source_path(path)}
-        if any(folder and tree.has_folder(folder) for folder in folders):
+        candidates.append(commits)
+
+    # A diff that only adds files can still name a folder that is there.
+    for commits in candidates:
+        if _finds_a_folder(tree, commits):
             return commits
-    return readings[0]
+    return candidates[0]
 
 
-def _depths(pieces: list[Piece]) -> Iterator[int]:
-    """The likeliest first."""
-    sections = [section for piece in pieces for section in piece.sections]
+def _likely_depths(pieces: list[Piece]) -> list[int]:
+    """Lists the depths that are worth trying, the likeliest first."""
+    sections: list[Section] = []
+    for piece in pieces:
+        sections.extend(piece.sections)
+
     if any(section.git_prefix for section in sections):
-        yield 1
-    elif any(section.new.path.startswith("b/") or section.old.path.startswith("a/") for section in sections):
-        yield from (1, 0)
-    elif any(_starts_in_repository(section) for section in sections):
-        yield 0
-    else:
-        yield from range(_DEEPEST)
+        return [1]
+    if any(_looks_prefixed(section) for section in sections):
+        return [1, 0]
+    if any(_starts_in_repository(section) for section in sections):
+        return [0]
+    return list(range(_DEEPEST))
+
+
+def _looks_prefixed(section: Section) -> bool:
+    """Without git's header, a/ and b/ are probably prefixes, but they could be real folders."""
+    return section.old.path.startswith("a/") or section.new.path.startswith("b/")
 
 
 def _starts_in_repository(section: Section) -> bool:
-    """tests/pkg/core.py is not pkg/core.py with a prefix."""
+    """A folder such as tests/ is no prefix: tests/pkg/core.py must not be taken for pkg/core.py."""
     folder = top_folder(section.new.path)
-    is_known = bool(folder) and part_of(f"{folder}/") is not Part.CODE
-    return is_known and folder == top_folder(section.old.path)
+    if not folder or folder != top_folder(section.old.path):
+        return False
+    return part_of(f"{folder}/") is not Part.CODE
 
 
 def _finds_a_file(tree: Tree, commits: list[Commit], depth: int) -> bool:
     created = new_paths(commits)
     for path in paths_of(commits):
+        if path in created:
+            continue
         # Past the first folder, a bare file name matches too easily.
-        is_telling = path not in created and (depth < 2 or "/" in path)
-        if is_telling and is_source_path(path) and tree.read(path):
+        if depth > 1 and "/" not in path:
+            continue
+        if is_source_path(path) and tree.read(path):
+            return True
+    return False
+
+
+def _finds_a_folder(tree: Tree, commits: list[Commit]) -> bool:
+    for path in paths_of(commits):
+        folder = top_folder(path)
+        if folder and is_source_path(path) and tree.has_folder(folder):
             return True
     return False
 
@@ -60,13 +80,14 @@ def _finds_a_file(tree: Tree, commits: list[Commit], depth: int) -> bool:
 def _at_depth(pieces: list[Piece], depth: int) -> list[Commit]:
     commits = []
     for piece in pieces:
-        sections = [_stripped(section, depth) for section in piece.sections]
-        commits += replace(piece, sections=sections).commits()
+        sections = [_strip_section(section, depth) for section in piece.sections]
+        stripped = replace(piece, sections=sections)
+        commits.extend(stripped.commits())
     return commits
 
 
-def _stripped(section: Section, depth: int) -> Section:
-    section = section.moved(lambda path: _strip(path, depth))
+def _strip_section(section: Section, depth: int) -> Section:
+    section = section.moved(lambda path: _strip_path(path, depth))
     if section.kind is not Kind.EDIT:
         return section
     # The sides of `diff -u core.py core.py.new` or `diff -u core.py.orig core.py` are one file.
@@ -75,8 +96,11 @@ def _stripped(section: Section, depth: int) -> Section:
     return section.moved(lambda _: path)
 
 
-def _strip(path: str, depth: int) -> str:
+def _strip_path(path: str, depth: int) -> str:
+    """Drops the first `depth` folders, but never the file's name."""
+    # As for patch, a leading slash counts as one folder, and a doubled slash as a single one.
     first, *rest = path.split("/")
     parts = [first, *filter(None, rest)]
-    kept = parts[depth:] or parts[-1:]
-    return "/".join(part for part in kept if part != ".")
+    depth = min(depth, len(parts) - 1)
+    kept = [part for part in parts[depth:] if part != "."]
+    return "/".join(kept)

@@ -9,16 +9,17 @@ from sparkfleet.patches.tree.conflict import Conflict
 from sparkfleet.patches.tree.files import File, with_execute_bit
 from sparkfleet.patches.tree.views import Tree
 
-_EXACT = (0, 0)
-
 
 class Fit:
-    """Repeated code can fit both ways. The way that is nearer to what the diff states is the true one."""
+    """Tries one history on a tree: forwards to see if it applies, and backwards to see if it is there.
+
+    Repeated code can fit both ways. The way that is nearer to what the diff states is then the true one.
+    """
 
     def __init__(self, tree: Tree, history: list[Commit], left_out: set[str]) -> None:
         self._history = history
         self._left_out = left_out
-        self.files = {path: tree.read(path) for path in paths_of(history)}
+        self.files = {path: tree.read(path) for path in paths_of(history)}  # None stands for a missing one.
 
     @cached_property
     def forward(self) -> Replay:
@@ -32,22 +33,32 @@ class Fit:
     def can_apply(self) -> bool:
         if self.forward.error:
             return False
-        if self.forward.distance == _EXACT or not self.changes() or self.backward.error:
+        # These cases need no replay backwards, which costs more runs of git.
+        if self.forward.is_exact or not self.changes():
+            return True
+        if self.backward.error:
             return True
         return self.forward.distance <= self.backward.distance
 
     @property
-    def is_there(self) -> bool:
-        if not self.forward.error and not self.changes():
+    def is_applied(self) -> bool:
+        if self.forward.error:
+            return not self.backward.error
+        if not self.changes():
             return True
         if self.backward.error:
             return False
-        return bool(self.forward.error) or self.backward.distance <= self.forward.distance
+        return self.backward.distance <= self.forward.distance
+
+    def present_paths(self) -> list[str]:
+        return [path for path, file in self.files.items() if file]
 
     def changes(self) -> dict[str, File | None]:
+        """Returns the files that applying the history would write, with None for those it would delete."""
         return self._differences(self.forward)
 
     def originals(self) -> dict[str, File | None]:
+        """Returns the files that undoing the history would write, with None for those it would delete."""
         originals = self._differences(self.backward)
         for path, file in originals.items():
             if file is UNKNOWN:
@@ -56,10 +67,14 @@ class Fit:
 
     def _differences(self, replay: Replay) -> dict[str, File | None]:
         differences = {}
-        for path, file in replay.files.items():
-            now = self.files[path]
-            if file and now and file is not UNKNOWN:
-                file = replace(file, mode=with_execute_bit(now.mode, file.mode))
-            if file != now and path not in self._left_out:
-                differences[path] = file
+        for path, result in replay.files.items():
+            if path in self._left_out:
+                continue
+            current = self.files[path]
+            if result and current and result is not UNKNOWN:
+                # A diff knows only the execute bit, so the file keeps its other permissions.
+                mode = with_execute_bit(current.mode, result.mode)
+                result = replace(result, mode=mode)
+            if result != current:
+                differences[path] = result
         return differences

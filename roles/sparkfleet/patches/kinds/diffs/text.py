@@ -19,7 +19,7 @@ _TRANSFER_ENCODING = re.compile(rb"^Content-Transfer-Encoding:", re.MULTILINE | 
 
 
 def clean(name: str, saved: bytes) -> bytes:
-    """Without what an editor or a browser added: a BOM, CRLF, a lost final newline."""
+    """Undoes what an editor or a browser did to the file: a BOM, CRLF, a lost final newline."""
     if saved.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise InputError(f"{name} is saved as UTF-16. Save it as UTF-8.")
     # Files that were joined have a BOM each. No line of a hunk can start with one.
