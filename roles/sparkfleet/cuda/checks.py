@@ -22,7 +22,7 @@ def host(wants: Wants) -> Iterator[Problem]:
 
 
 def drift(cluster: Sequence[Wants]) -> Iterator[Problem]:
-    """Among the nodes that will stay as they are."""
+    """Reports versions that differ among the nodes which this deploy leaves as they are."""
     settled = [wants for wants in cluster if wants.host["gpu"]["state"] == "ok" and not wants.reboot_for]
     names = [wants.node.name for wants in settled]
     for what, versions in (

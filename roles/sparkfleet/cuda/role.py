@@ -41,7 +41,7 @@ def driver(run: Run) -> Iterator[Item]:
 
 
 def _observe(cluster: Cluster) -> list[Wants]:
-    """Of a host of another architecture, preflight has said all there is to say."""
+    """Leaves out hosts of another architecture, since preflight has already reported them."""
     skipping = [node for node in cluster.nodes if "architecture" in node.settings.skip_checks]
     nodes = [n for n in cluster.nodes if n.facts["machine"] == cluster.stack.machine or n in skipping]
     return each(nodes, lambda node: Wants.observe(node, cluster.stack))

@@ -89,7 +89,7 @@ class Wants:
 
     @property
     def boot_flags(self) -> list[str]:
-        """To be written."""
+        """The kernel flags that this deploy has to add to GRUB's configuration."""
         written = self.host["files"][GRUB]
         if self.driver_packages:
             return [] if written else list(_PLATFORM_FLAGS)

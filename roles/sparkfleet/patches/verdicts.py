@@ -53,7 +53,7 @@ class Target:
 class Patch(Protocol):
     @property
     def name(self) -> str:
-        """As the operator wrote it."""
+        """The patch's name, as the operator wrote it."""
 
     @property
     def origin(self) -> str:
@@ -61,7 +61,7 @@ class Patch(Protocol):
 
     @property
     def digest(self) -> str:
-        """The same for every copy of one version."""
+        """A hash that is the same for every copy of one version of the patch."""
 
     def plan(self, target: Target) -> Proposal:
         """Raises Conflict, or InputError if the tree does not hold the package at all."""

@@ -77,7 +77,7 @@ def is_flag(word: str) -> bool:
 
 
 def last_value(words: Sequence[str], name: str) -> str | None:
-    """Of a flag that is given twice, the later one counts."""
+    """Returns a flag's value. If it is given twice, the later one counts, as in vLLM."""
     values = [flag.value for flag in parse(words) if flag.name == name and flag.key is None]
     return values[-1] if values else None
 

@@ -23,7 +23,7 @@ def hide_in_launch(arguments: Sequence[str], variables: Mapping[str, str]) -> No
 
 
 def is_known(value: str) -> bool:
-    """Also true of a secret that is too short to be masked within a text."""
+    """Whether the whole value is a secret, even one that is too short to be masked within a text."""
     return value.strip() in _known
 
 
@@ -37,5 +37,5 @@ def masked(text: str) -> str:
 
 
 def without_known(text: str) -> str:
-    """For text that must otherwise stay exact, such as a patch."""
+    """Masks the known secrets and leaves URLs alone, for text that must stay exact, such as a patch."""
     return masking.without(text, _known)

@@ -37,7 +37,7 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def is_amount(value: str) -> bool:
-    """A small number or a switch."""
+    """Whether the value is a small number or a word such as "on", and so no secret."""
     return bool(_AMOUNT.fullmatch(value))
 
 

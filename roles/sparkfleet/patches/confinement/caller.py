@@ -13,7 +13,7 @@ _STREAMS = {"/dev/stdin": "/dev/fd/0", "/dev/stdout": "/dev/fd/1", "/dev/stderr"
 
 
 def memory(thread: int, address: int, size: int) -> bytes:
-    """Fewer bytes, if the mapping ends sooner."""
+    """Reads a thread's memory. It returns fewer bytes than `size` if the mapping ends sooner."""
     descriptor = os.open(f"/proc/{thread}/mem", os.O_RDONLY)
     try:
         return os.pread(descriptor, size, ctypes.c_int64(address).value)

@@ -31,7 +31,7 @@ def adopt_orphans() -> None:
 
 
 def drop_privileges() -> None:
-    """For good, also across exec.
+    """Drops them for good, so that no program which this process starts regains them.
 
     Root keeps only its way past file modes, which it needs under sudo to reach a script or a Python in
     someone's home. Landlock holds against that too.

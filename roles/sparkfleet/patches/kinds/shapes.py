@@ -29,7 +29,7 @@ def module_level(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def assignments(nodes: Iterable[ast.AST], name: str) -> list[ast.Assign | ast.AnnAssign]:
-    """Those that give `name` a value; a bare annotation does not."""
+    """Finds the statements that give `name` a value. A bare annotation is not one."""
     return [
         node
         for node in nodes

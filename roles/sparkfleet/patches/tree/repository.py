@@ -32,7 +32,7 @@ _PROJECT_FILES = {"pyproject.toml", "setup.py", "CMakeLists.txt", "PKG-INFO"}
 
 
 def top_folder(path: str) -> str:
-    """Empty for a file at the top."""
+    """Returns the path's first folder, or "" for a file at the top."""
     return path.partition("/")[0] if "/" in path else ""
 
 

@@ -50,7 +50,7 @@ def set_sysctls(layout: Layout, path: str, text: str) -> None:
 
 
 def reboot(layout: Layout) -> None:
-    """In a moment, so that this call still returns."""
+    """Schedules the reboot for a second from now, so that this call still returns."""
     timer = ["--on-active=1", "--timer-property=AccuracySec=100ms"]
     # A desktop session's inhibitor would otherwise refuse it.
     run(["systemd-run", "--quiet", *timer, "systemctl", "reboot", "--check-inhibitors=no"])

@@ -56,7 +56,7 @@ def survey(layout: Layout, cuda_home: str, packages: list[str], url: str, paths:
 
 
 def assignments(text: str) -> dict[str, str]:
-    """Of a key that repeats, as DGX OS's update level does, the last counts."""
+    """Parses KEY=VALUE lines. If a key repeats, as DGX OS's update level does, the last one counts."""
     return {key: value.strip().strip("\"'") for key, value in re.findall(r"^(\w+)=(.*)", text, re.MULTILINE)}
 
 

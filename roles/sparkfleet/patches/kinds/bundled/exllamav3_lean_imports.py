@@ -1,6 +1,6 @@
 """Lets exllamav3 0.0.43's quantized layer and encoder be imported without flash-attn and xformers. Opt-in.
 
-Why: its package initializers import the whole engine, which needs both, and neither has an aarch64 wheel.
+Why: its package initializers import all of exllamav3, which needs both, and neither has an aarch64 wheel.
 Origin: written for sparkfleet, against exllamav3 0.0.43. It takes away `exllamav3.Model` and its kin.
 Drop when: no stack pins an exllamav3 before 1.0.0, which requires neither.
 """
