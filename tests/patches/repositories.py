@@ -1,10 +1,9 @@
 """Real git repositories with seeded random histories, to hold diffs to what git does."""
 
 import itertools
-import os
-import subprocess
 
 from tests.patches.support import make_tree
+from tests.sources.repositories import run_git
 
 # Few different lines, so that a hunk's context often fits in more than one place.
 COMMON_LINES = ["\n", "}\n", "return 0\n", "-- a comment\n", "++ counter\n", "@@ -1 +1 @@\n", "From here\n"]
@@ -19,14 +18,7 @@ class Repository:
         self.git("init", "--quiet", "--template=", f"--object-format={object_format}")
 
     def git(self, *args, stdin=None, check=True):
-        """Its output, or None if it failed."""
-        env = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
-        identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
-        done = subprocess.run(
-            ["git", *identity, *args], cwd=self.folder, env=env, input=stdin, capture_output=True, umask=0o22
-        )
-        assert not (check and done.returncode), done.stderr
-        return None if done.returncode else done.stdout
+        return run_git(self.folder, *args, stdin=stdin, check=check)
 
     def commit(self, files=None):
         make_tree(self.folder, files or {})

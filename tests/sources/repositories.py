@@ -1,5 +1,6 @@
 """A small real project with a C extension, in a local git repository."""
 
+import os
 import subprocess
 
 PROJECT = {
@@ -30,15 +31,19 @@ PyMODINIT_FUNC PyInit_native(void) {
 }
 
 
+def run_git(folder, *args, stdin=None, check=True):
+    """Returns git's output as bytes, or None if it failed. The developer's own git settings play no part."""
+    env = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
+    done = subprocess.run(
+        ["git", *identity, *args], cwd=folder, env=env, input=stdin, capture_output=True, umask=0o22
+    )
+    assert not (check and done.returncode), done.stderr
+    return None if done.returncode else done.stdout
+
+
 def git(folder, *args):
-    settings = [
-        "user.name=test",
-        "user.email=test@example.invalid",
-        "commit.gpgsign=false",
-        "tag.gpgsign=false",
-    ]
-    argv = ["git", *(word for setting in settings for word in ("-c", setting)), *args]
-    return subprocess.run(argv, cwd=folder, check=True, capture_output=True, text=True).stdout.strip()
+    return run_git(folder, *args).decode().strip()
 
 
 def commit(folder, files):

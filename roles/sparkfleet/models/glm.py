@@ -3,6 +3,7 @@
 from typing import Any
 
 from sparkfleet.models.model import PLAIN_DUMMY_ARGUMENTS, SMALL_LIMITS, Family, SmallModel
+from sparkfleet.site import engine_flags
 from sparkfleet_runtime.artifact.glm import ARCHITECTURES, MODEL_TYPES, is_glm
 from sparkfleet_runtime.artifact.summary import Summary
 from sparkfleet_runtime.plugin.launch import DUMMY_ARGUMENTS, PREFILL_CHUNK
@@ -71,7 +72,7 @@ def _small_model(summary: Summary, device: str) -> SmallModel:
 
 
 def flag_names() -> str:
-    return ", ".join(word for word in _DEFAULTS["cuda"] if word.startswith("--"))
+    return ", ".join(flag.name for flag in engine_flags.parse(_DEFAULTS["cuda"]))
 
 
 FAMILY = Family(is_glm, "glm-5.3-flash", _DEFAULTS, _small_model, parsers=(_REASONING, _TOOLS))

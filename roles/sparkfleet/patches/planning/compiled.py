@@ -8,7 +8,7 @@ from sparkfleet.patches.tree.conflict import Conflict
 from sparkfleet.patches.tree.files import ChangeSet
 from sparkfleet.patches.tree.repository import Part, is_compiled_source, is_source_tree, part_of, top_folder
 from sparkfleet.patches.tree.views import Tree
-from sparkfleet_runtime.wording import some
+from sparkfleet_runtime.wording import grouped, some
 
 # Each package takes its kernels from the other one, if that is installed, and then compiles none of them.
 _KERNEL_CACHES = {"flashinfer": "flashinfer-jit-cache"}
@@ -26,13 +26,10 @@ NO_STACK = Installation()
 
 
 def check_effect(tree: Tree, changes: ChangeSet, installation: Installation) -> None:
-    blocked: dict[str, list[str]] = {}
-    for path in changes:
-        if obstacle := _obstacle(tree, path, installation):
-            blocked.setdefault(obstacle, []).append(path)
-    if blocked:
-        obstacle, paths = next(iter(blocked.items()))
-        raise Conflict(f"its change to compiled code ({some(paths)}) cannot take effect, as {obstacle}")
+    by_obstacle = grouped((path, _obstacle(tree, path, installation)) for path in changes)
+    for obstacle, paths in by_obstacle.items():
+        if obstacle:
+            raise Conflict(f"its change to compiled code ({some(paths)}) cannot take effect, as {obstacle}")
 
 
 def _obstacle(tree: Tree, path: str, installation: Installation) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sparkfleet.packages.cache import cache_dir
+from sparkfleet.patches.kinds.scripts.readable import MOST_NEIGHBOURS
 from sparkfleet.patches.kinds.scripts.script import Script
 from sparkfleet.patches.planning.compiled import NO_STACK, Installation
 from sparkfleet.patches.planning.planner import plan_series
@@ -20,8 +21,6 @@ from sparkfleet.patches.tree.git import unified_diff
 from sparkfleet.patches.tree.views import open_tree, walk
 from sparkfleet.patches.verdicts import Outcome, Patch, Verdict
 from sparkfleet_runtime.node.files import write
-
-_MOST_NEIGHBOURS = 5000
 
 
 def plan(
@@ -59,20 +58,25 @@ def _key(archive: Path, patches: Sequence[Patch], machine: str, installation: In
     inputs.append(asdict(installation))
     scripts = [patch for patch in patches if isinstance(patch, Script)]
     for folder in sorted({Path(script.origin).parent for script in scripts}):
-        if (neighbours := _neighbours(folder)) is None:
+        stamps = _folder_stamps(folder)
+        if stamps is None:
             return None
-        inputs.append(neighbours)
+        inputs.append(stamps)
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
 
 
-def _neighbours(folder: Path) -> list[object] | None:
-    """A script may import or read what lies beside it. None if that cannot be told quickly."""
+def _folder_stamps(folder: Path) -> list[object] | None:
+    """Stamps every file in a script's folder, or returns None if that cannot be done quickly.
+
+    The files that a confined script is granted would not do: any script can list the others' names, and
+    one that runs unconfined can read them.
+    """
     try:
-        found = {path: (folder / path).stat() for path in islice(walk(folder), _MOST_NEIGHBOURS)}
+        found = {path: (folder / path).stat() for path in islice(walk(folder), MOST_NEIGHBOURS)}
     except OSError:
         return None
     stamps: list[object] = [(path, s.st_size, s.st_ctime_ns) for path, s in sorted(found.items())]
-    return [str(folder), *stamps] if len(found) < _MOST_NEIGHBOURS else None
+    return [str(folder), *stamps] if len(found) < MOST_NEIGHBOURS else None
 
 
 def _encode(outcome: Outcome, diff: str) -> dict[str, object]:
