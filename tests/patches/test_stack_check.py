@@ -1,9 +1,10 @@
 """`sparkfleet stack check` refuses what a deploy would, and takes the stack that the operator means."""
 
+import hashlib
+
 import pytest
 
 from sparkfleet.site.project import stack_path, template_dir
-from sparkfleet_runtime.node.artifacts.manifest import sha256
 from tests.patches.support import CORE, RAISED, diff, make_tree, refused, sparkfleet
 from tests.sources.repositories import commit
 from tests.sources.tiny import write_stack, write_wheel
@@ -65,7 +66,8 @@ def test_one_run_names_every_mistake(write):
 
 def test_a_wheel_for_another_platform_is_refused(write, stacks):
     wheel = write_wheel(stacks, "kernels", "1.0", {}).rename(stacks / "kernels-1.0-py3-none-win_amd64.whl")
-    stack = write(tables=f'[sources.kernels]\narchive = "{wheel.name}"\nsha256 = "{sha256(wheel)}"')
+    digest = hashlib.sha256(wheel.read_bytes()).hexdigest()
+    stack = write(tables=f'[sources.kernels]\narchive = "{wheel.name}"\nsha256 = "{digest}"')
     assert "is not a wheel for" in sparkfleet("stack", "check", stack).stderr
 
 
