@@ -14,14 +14,27 @@ ROOT = """/srv/it's "a" 100%n $HOME root"""
 NAME = """glm "5" $USER %i; it's"""
 KEY, TOKEN = "key-5f2c0a9d81", "hf_token77c1e0b3"
 SNAPSHOT = "find /etc /opt /srv /usr /var/lib/dpkg -xdev -printf '%p %T@\\n' | sha256sum"
+# pyinfra's server.reboot waits for the uptime to fall, which the sandbox's hosts share with this machine.
 OWN_OPERATIONS = """
+import time
+
 from pyinfra import host
-from pyinfra.operations import files, server
+from pyinfra.operations import files, python
+
+def reboot():
+    host.run_shell_command("touch /run/old-boot; (sleep 1; systemctl reboot) >/dev/null 2>&1 &", _sudo=True)
+    for _ in range(60):
+        host.disconnect()
+        time.sleep(3)
+        host.connect(show_errors=False)
+        if host.connected and host.run_shell_command("test ! -e /run/old-boot")[0]:
+            return
+    raise TimeoutError
 
 if host.name == "spark-2":
     files.line(path="/etc/systemd/system/sparkfleet-serve.service", line="# Mine.", _sudo=True)
 if host.name == "spark-3":
-    server.reboot(delay=3, _sudo=True)
+    python.call(function=reboot)
 """
 
 

@@ -20,7 +20,8 @@ def install(state: State, deploys: Sequence[Deploy]) -> None:
     if not pyinfra.is_cli:
         return
     command = vars(import_module("pyinfra_cli.cli"))
-    command["run_ops"] = _run_in_step
+    if pyinfra_options().get("no_wait"):
+        command["run_ops"] = _run_in_step
     command["print_run_json"] = partial(plan_json.print_run, deploys)
     command["_exit"] = partial(_exit, state, deploys)
 
