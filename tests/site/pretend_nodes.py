@@ -7,9 +7,8 @@ past.json, if it is there, holds for each host what earlier deploys left on it.
 import json
 from pathlib import Path
 
-from pyinfra.connectors.ssh import SSHConnector
-
 from sparkfleet.remote import login
+from sparkfleet.ssh.connector import OpenSSHConnector, ParamikoConnector
 
 _NO_PAST = {"root": None, "rank": None, "args": [], "env": []}
 
@@ -30,6 +29,7 @@ class _Channel:
 
 
 def install():
-    SSHConnector.connect = lambda connector: None
-    SSHConnector.disconnect = lambda connector: None
+    for kind in (OpenSSHConnector, ParamikoConnector):
+        kind.connect = lambda connector: None
+        kind.disconnect = lambda connector: None
     login.open_channel = _Channel

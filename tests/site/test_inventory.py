@@ -20,7 +20,7 @@ def test_the_shipped_example_is_valid(project):
     forwarded = {"LC_ALL": "", "LANG": "C.UTF-8", "LC_TIME": "xx_XX.UTF-8"}  # which this machine lacks
     hosts = project.hosts(ANSIBLE_INVENTORY=str(template_dir() / "inventories/lab"), **forwarded)
     assert column(hosts, "ssh_hostname") == [f"192.0.2.1{n}" for n in (1, 2, 3, 4)]
-    assert column(hosts, "ssh_strict_host_key_checking") == ["yes"] * 4
+    assert column(hosts, "ssh_strict_host_key_checking") == ["ask"] * 4
 
 
 INI = """\
@@ -151,7 +151,7 @@ def test_values_that_cannot_be_read_are_named(project):
 sparkfleet_model: "{{{{ modles }}}}"
 ansible_become_password: "{{{{ a {SECRET}"
 ansible_port: ssh
-ansible_connection: local
+ansible_connection: winrm
 a0: &a0 x
 {bomb}sparkfleet_engine_args: *a5
 """
@@ -164,7 +164,7 @@ a0: &a0 x
         "all.yml:1: 'modles' is undefined",
         "all.yml:2: not a valid template",
         "ansible_port: expected a whole number",
-        "ansible_connection is local",
+        "ansible_connection is winrm",
         "sparkfleet_engine_args: holds over 10000 values",
     ):
         assert part in message
@@ -181,7 +181,7 @@ a0: &a0 x
             "hosts:4: Ansible takes the comment for a part of sparkfleet_api_key",
         ),
         ({"lab/hosts": OTHER_GROUP}, "add the lines `[sparks:children]` and `lab`"),
-        ({"lab/hosts": "[sparks]\na ansible_connection=local\nspark-[2:4]\n"}, "let it log in to itself"),
+        ({"lab/hosts": f"{FOUR}[sparks:vars]\nansible_connection=local\n"}, "spark-1 is this machine too"),
         ({"lab/hosts": "[sparks]\nspark-[1:999999999]\n"}, "names over 50000 hosts"),
         ({"lab/hosts.yml": "sparks:\n  hosts:\n    a[1:999]b[1:999][a:z]:\n"}, "names over 50000 hosts"),
         ({"lab/hosts": FOUR.encode("utf-16")}, "not UTF-8"),

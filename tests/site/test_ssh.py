@@ -1,15 +1,29 @@
-"""Real logins to a sandbox host, with the settings that people keep in ~/.ssh and in inventories."""
+"""Real logins to sandbox hosts, with the settings that people keep in ~/.ssh and in inventories."""
 
+import os
+import pty
+import re
+import select
 import shlex
 import shutil
+import signal
 import subprocess
+import sys
+import sysconfig
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import yaml
 
+from sparkfleet.sandbox import machine
 from sparkfleet.sandbox.host import generate_key
+from tests.sandbox.lab import PROJECT, wait_until
+from tests.sync.support import Site, write_model
 
 PASSWORD = "it's $ecret 0451"
+PASSPHRASE = "open sesame 0451"
+PROJECT_FOLDERS = ("roles", "runtime", "inventories", "deploys")
 WHO = """
 from sparkfleet.release.apply import apply
 from sparkfleet.release.plan import Note, role
@@ -17,15 +31,43 @@ from sparkfleet.release.plan import Note, role
 @role("Who")
 def who(run):
     for node in run.nodes:
-        yield Note(f"{node.name} is reached at {node.facts['ssh_address']}")
+        facts = node.facts
+        yield Note(f"{node.name} is {facts['ssh_address']}, by {facts['entry_address']}.")
 
 apply(who)
 """
+OWN_OPERATIONS = """
+from io import StringIO
+from pyinfra import host
+from pyinfra.facts.server import Hostname
+from pyinfra.operations import files, server
+
+sudo = {"_sudo": True, "_sudo_password": open("password").read()}
+server.shell(f"echo {host.get_fact(Hostname)} > fact; cat >> fact", _stdin="from stdin")
+server.shell("test -t 0 && id -un > /root/on-terminal", _get_pty=True, **sudo)
+server.shell("cat > /root/fed; sleep 1", _stdin="fed", **sudo)
+files.put("data", "/root/it's data", **sudo)
+files.get("/root/it's data", "fetched", _sudo=True, _sudo_password=sudo["_sudo_password"])
+files.template(StringIO("I am {{ host.name }}"), "rendered")
+files.rsync("tree/", "tree", flags=["-r"])
+server.shell("sleep 60", _timeout=1, _ignore_errors=True)
+"""
+
+
+def lend_the_controller(host):
+    if host.name == "spark-1":
+        host.binds["/mirror/libraries"] = Path(sysconfig.get_path("purelib"))
+        host.binds |= {f"/mirror/project/{name}": PROJECT / name for name in PROJECT_FOLDERS}
 
 
 @pytest.fixture(scope="module")
 def lab(new_module_lab):
-    return new_module_lab()
+    """Each host also has the user ops, who has a password for SSH and for sudo."""
+    lab = new_module_lab(prepare=lend_the_controller)
+    for host in lab.hosts:
+        lab.on(host.name, "useradd -m -s /bin/sh ops && echo 'ops ALL=(ALL) ALL' > /etc/sudoers.d/ops")
+        lab.on(host.name, "chpasswd", input=f"ops:{PASSWORD}\n")
+    return lab
 
 
 class Controller:
@@ -40,18 +82,55 @@ class Controller:
         self.config = ""
         self.variables = {"ansible_user": "spark", "ansible_ssh_private_key_file": str(self.key)}
         self.hosts = {host.name: {"ansible_host": host.address} for host in lab.hosts}
+        self.env = {"SSH_AUTH_SOCK": "", "SSH_ASKPASS_REQUIRE": "", "DISPLAY": "", "WAYLAND_DISPLAY": ""}
+        self.inventory = Path("inventories/lab.py").absolute()
+        (self.folder / "who.py").write_text(WHO)
 
-    def run(self, *argv, **options):
+    def start(self, *argv, **options):
+        """Without a terminal, unless `argv` gets one."""
         config, inventory = self.folder / "config", self.folder / "hosts.yml"
         config.write_text(f'{self.config}\nHost *\n  UserKnownHostsFile "{self.known_hosts}"\n')
         common = {"ansible_ssh_common_args": shlex.join(["-F", str(config)]), "sparkfleet_stack": "sandbox"}
         group = {"hosts": self.hosts, "vars": common | self.variables}
         inventory.write_text(yaml.safe_dump({"sparks": group}))
-        env = {"ANSIBLE_INVENTORY": inventory, "ANSIBLE_SSH_ARGS": "-C", "SSH_AUTH_SOCK": ""}
-        return self.lab.run(*argv, env=env, check=False, timeout=120, **options)
+        env = {"ANSIBLE_INVENTORY": inventory} | self.env
+        return self.lab.popen(*argv, env=env, cwd=self.folder, start_new_session=True, **options)
+
+    def run(self, *argv):
+        with self.start(*argv) as process:
+            output, _ = process.communicate("", timeout=120)
+        assert "Traceback" not in output and "0451" not in output, output
+        return subprocess.CompletedProcess(argv, process.returncode, output)
+
+    def pyinfra(self, *args):
+        return self.run("pyinfra", self.inventory, "-y", *args)
 
     def login(self, *args, command='echo "from=${SSH_CONNECTION%% *}."'):
-        return self.run("pyinfra", "inventories/lab.py", "-y", *args, "exec", "--", command)
+        return self.pyinfra(*args, "exec", "--", command)
+
+    def lock_key(self):
+        keygen("-p", "-P", "", "-N", PASSPHRASE, "-f", self.key)
+
+    def answer_by_askpass(self):
+        """Returns the log of the questions. A second one at the same time would fail at `mkdir`."""
+        script = self.folder / "askpass"
+        script.write_text(f"""#!/bin/sh
+mkdir asking && echo "$1" | head -n1 >> asked && sleep 0.1 && rmdir asking || exit 1
+case $1 in
+    *passphrase*) echo {shlex.quote(PASSPHRASE)} ;;
+    *password*) echo {shlex.quote(PASSWORD)} ;;
+    *) echo yes ;;
+esac
+""")
+        script.chmod(0o755)
+        self.env |= {"SSH_ASKPASS": script, "SSH_ASKPASS_REQUIRE": "force"}
+        return self.folder / "asked"
+
+    def use_plain_inventory(self, data, first_lines=""):
+        self.inventory = self.folder / "plain.py"
+        data = {"ssh_config_file": str(self.folder / "config"), "sparkfleet_stack": "sandbox"} | data
+        hosts = [(host.name, {"ssh_hostname": host.address}) for host in self.lab.hosts]
+        self.inventory.write_text(f"{first_lines}\nsparks = ({hosts}, {data})\n")
 
 
 @pytest.fixture
@@ -59,17 +138,39 @@ def controller(lab, tmp_path):
     return Controller(lab, tmp_path)
 
 
+def keygen(*args):
+    subprocess.run(["ssh-keygen", "-q", *args], check=True, capture_output=True)
+
+
+def succeeded(done):
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+def command_lines():
+    lines = []
+    for file in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError):
+            lines.append(file.read_bytes().decode(errors="replace"))
+    return lines
+
+
+def logins(lab, host):
+    return int(lab.on(host, "journalctl --sync; journalctl -t sshd | grep -c Accepted").stdout)
+
+
 def test_aliases_keys_and_jump_hosts_come_from_the_ssh_config(lab, controller):
     one, two, three, four = (host.address for host in lab.hosts)
     generate_key(controller.folder / "unrelated")
-    subprocess.run(["ssh-keygen", "-H", "-f", controller.known_hosts], check=True, capture_output=True)
-    authority = f"@cert-authority *.example {lab.hosts[0].public_key}\n"
-    controller.known_hosts.write_text(authority + controller.known_hosts.read_text())
+    keygen("-H", "-f", controller.known_hosts)
     controller.hosts, controller.variables = dict.fromkeys("abcd"), {"ansible_python_interpreter": "python3"}
+    # OpenSSH does not quote the name of a config file that it hands to the ssh for a jump host.
+    (plain := controller.folder.parent / "config").symlink_to(controller.folder / "config")
+    controller.variables["ansible_ssh_extra_args"] = f"-F {plain}"
+    (included := controller.folder.parent / "included").write_text(f"Host a\n  HostName {one}\n")
     controller.config = f"""
-Host a
-  HostName {one}
-Host b
+Include {included}
+Match originalhost b exec true
   HostName {two}
   ProxyJump a
 Host c
@@ -77,80 +178,260 @@ Host c
   ProxyJump spark@{one}:22,{two}
 Host d
   HostName {four}
-  ProxyCommand ssh -F {shlex.quote(str(controller.folder / "config"))} -W %h:%p a
+  ProxyCommand ssh -F {plain} -W %h:%p a
+  RequestTTY force
+  RemoteCommand tmux
 Match all
   User spark
   IdentityFile "{controller.folder}/unrelated"
   IdentityFile "{controller.key}"
 """
-    done = controller.login()
-    assert done.returncode == 0, done.stdout
+    output = succeeded(controller.login())
     for name, last_hop in (("b", one), ("c", two), ("d", one)):
-        assert f"[{name}] from={last_hop}." in done.stdout
+        assert f"[{name}] from={last_hop}." in output
 
 
-def test_much_data_passes_a_jump_host(lab, controller):
-    controller.config = (
-        f'Host gate\n  HostName {lab.hosts[0].address}\n  User spark\n  IdentityFile "{controller.key}"'
-    )
-    controller.hosts["spark-2"]["ansible_ssh_extra_args"] = "-J gate"
-    (data := controller.folder / "data").write_bytes(bytes(range(256)) * 32768)
-    put = ("files.put", f"src={data}", "dest=/tmp/data")
-    done = controller.run("pyinfra", "inventories/lab.py", "-y", "--limit", "spark-2", *put)
-    assert done.returncode == 0, done.stdout
-    expected = subprocess.run(["sha256sum", data], capture_output=True, text=True).stdout[:64]
-    assert lab.on("spark-2", "sha256sum", "/tmp/data").stdout[:64] == expected
+def test_certificates_vouch_for_the_user_and_the_host(lab, controller):
+    authority, user_key, host_key = (controller.folder / name for name in ("ca", "user", "host.pub"))
+    generate_key(authority)
+    generate_key(user_key)
+    host_key.write_text(lab.hosts[0].public_key)
+    keygen("-s", authority, "-I", "user", "-n", "spark", f"{user_key}.pub")
+    keygen("-s", authority, "-I", "host", "-h", "-n", lab.hosts[0].address, host_key)
+    trusted = Path(f"{authority}.pub").read_text()
+    lab.on("spark-1", "cat > /etc/ssh/ca.pub", input=trusted)
+    lab.on("spark-1", "cat > /etc/ssh/host-cert.pub", input=(controller.folder / "host-cert.pub").read_text())
+    settings = "TrustedUserCAKeys /etc/ssh/ca.pub\nHostCertificate /etc/ssh/host-cert.pub\n"
+    lab.on("spark-1", "cat > /etc/ssh/sshd_config.d/ca.conf && systemctl restart ssh", input=settings)
+    controller.known_hosts.write_text(f"@cert-authority * {trusted}")
+    controller.variables["ansible_ssh_private_key_file"] = str(user_key)
+    assert "[spark-1] from=" in succeeded(controller.login("--limit", "spark-1"))
 
 
-def test_a_jump_host_that_refuses_says_why(lab, controller):
-    controller.hosts["spark-2"]["ansible_ssh_extra_args"] = f"-J {lab.hosts[0].address}:2"
-    done = controller.login("--limit", "spark-2")
-    assert done.returncode == 1
-    assert "port 2: Connection refused" in done.stdout and "Traceback" not in done.stdout
+def test_another_agent_signs_for_the_key_that_a_public_file_names(controller):
+    """The agent offers more keys than sshd lets a login try."""
+    socket = controller.folder.parent / "agent"
+    with subprocess.Popen(["ssh-agent", "-D", "-a", socket], stdout=subprocess.DEVNULL) as agent:
+        try:
+            wait_until(socket.exists)
+            keys = [controller.folder / f"other-{number}" for number in range(7)]
+            for key in keys:
+                generate_key(key)
+            env = os.environ | {"SSH_AUTH_SOCK": str(socket)}
+            controller.config = f"IdentityAgent {socket}"
+            subprocess.run(["ssh-add", "-q", *keys], env=env, check=True)
+            assert succeeded(controller.login()).count("from=10.77.0.1.") == 4
+
+            subprocess.run(["ssh-add", "-q", controller.key], env=env, check=True)
+            public = shutil.copy(controller.lab.folder / "id_ed25519.pub", controller.folder / "only.pub")
+            del controller.variables["ansible_ssh_private_key_file"]
+            controller.config += f'\nIdentitiesOnly yes\nIdentityFile "{public}"'
+            assert succeeded(controller.login()).count("from=10.77.0.1.") == 4
+        finally:
+            agent.terminate()
 
 
-def test_unknown_and_changed_host_keys_are_refused(lab, controller):
-    one, two, three, _ = lab.hosts
+def test_a_node_knows_its_lan_address_whichever_way_the_controller_comes(lab, controller):
+    one, two, three, four = lab.hosts
+
+    def ip(namespace, line):
+        machine.sudo("ip", "-netns", namespace, *line.split())
+
+    ip(lab.hub, "address add fd77::1/64 dev management nodad")
+    ip(one.namespace, "address add fd77::11/64 dev eth0 nodad")
+    ip(lab.hub, f"link add tailnet type veth peer name tailscale0 netns {two.namespace}")
+    ends = [(lab.hub, "tailnet", "100.64.0.1"), (two.namespace, "tailscale0", "100.64.0.12")]
+    for namespace, link, address in ends:
+        ip(namespace, f"address add {address}/10 dev {link}")
+        ip(namespace, f"link set {link} up")
+    gate = shlex.join(["ssh", "-W", "127.0.0.1:22", three.name])
+    controller.hosts["spark-1"]["ansible_host"] = "fd77::11"
+    controller.hosts["spark-2"]["ansible_host"] = "100.64.0.12"
+    controller.hosts["spark-3"]["ansible_ssh_extra_args"] = shlex.join(["-o", f"ProxyCommand={gate}"])
+    controller.config = "StrictHostKeyChecking accept-new"
+    output = succeeded(controller.pyinfra("who.py"))
+    for host, entry in ((one, "fd77::11"), (two, "100.64.0.12"), (three, "127.0.0.1"), (four, four.address)):
+        assert f"{host.name} is {host.address}, by {entry}." in output
+
+
+def test_failed_logins_name_their_cause_and_leave_the_other_hosts_alone(lab, controller):
+    one, two, three, four = lab.hosts
     controller.known_hosts.write_text(f"{one.address} {one.public_key}\n{two.address} {three.public_key}\n")
+    jump = f"ProxyCommand=ssh -p 2 -W %h:%p {one.address}"
+    controller.hosts["spark-4"]["ansible_ssh_extra_args"] = shlex.join(["-o", jump])
     done = controller.login()
-    assert done.returncode == 1 and "Traceback" not in done.stdout
+    assert done.returncode == 1
     assert done.stdout.count("] from=") == done.stdout.count("[spark-1] from=") > 0
-    assert f"Host key for {two.address} does not match" in done.stdout
-    assert f"No host key for {three.address}" in done.stdout
+    assert re.search(rf"spark-2.*Host key for {two.address} has changed.*ssh-keygen -R", done.stdout)
+    assert re.search(r"spark-3.*authenticity of host.*log in once with ssh", done.stdout)
+    assert re.search(r"spark-4.*port 2: Connection refused", done.stdout)
 
     controller.config = "StrictHostKeyChecking accept-new"
-    done = controller.login()
-    assert "[spark-3] from=" in done.stdout and "[spark-2] from=" not in done.stdout
-    assert f"{three.address} {' '.join(three.public_key.split()[:2])}" in controller.known_hosts.read_text()
+    controller.hosts["spark-1"]["ansible_ssh_private_key_file"] = "no-such-key"
+    controller.hosts["spark-1"]["ansible_ssh_extra_args"] = "-oPasswordAuthentication=no"
+    controller.hosts["spark-4"] = {"ansible_host": four.address, "ansible_user": "ops"}
+    output = controller.login().stdout
+    assert "[spark-3] from=" in output and "[spark-2] from=" not in output
+    assert three.public_key.split()[1] in controller.known_hosts.read_text()
+    assert re.search(r"spark-1.*no-such-key.*Permission denied", output)
+    assert re.search(r"spark-4.*'s password\". No answer came from a terminal or SSH_ASKPASS", output)
 
 
-def test_a_key_with_a_passphrase_is_taken_from_the_agent(controller):
-    lock = shlex.join(["ssh-keygen", "-q", "-p", "-P", "", "-N", "passphrase", "-f", str(controller.key)])
-    login = "pyinfra inventories/lab.py -y --limit spark-1 exec -- 'echo user=$USER'"
-    done = controller.run(
-        "ssh-agent", "sh", "-ec", f"ssh-add {shlex.quote(str(controller.key))}; {lock}; {login}"
-    )
-    assert done.returncode == 0 and "user=spark" in done.stdout, done.stdout
+def test_askpass_is_asked_once_for_a_key_and_once_for_each_password_and_host_key(lab, controller):
+    asked = controller.answer_by_askpass()
+    controller.lock_key()
+    controller.known_hosts.write_text("")
+    for name in ("spark-3", "spark-4"):
+        controller.hosts[name] |= {"ansible_user": "ops", "ansible_become_password": PASSWORD}
+    before = logins(lab, "spark-3")
+    assert succeeded(controller.pyinfra("who.py")).count(", by 10.77.0.") == 4
+    questions = asked.read_text()
+    assert [questions.count(word) for word in ("authenticity", "passphrase", "password")] == [4, 1, 2]
+    assert logins(lab, "spark-3") == before + 1
 
 
-def test_a_missing_key_file_is_named(controller):
-    controller.variables["ansible_ssh_private_key_file"] = "no-such-key"
-    done = controller.login()
-    assert done.returncode != 0 and "no-such-key" in done.stdout and "Traceback" not in done.stdout
+def test_a_terminal_is_asked_one_question_at_a_time_and_shows_no_answer(controller):
+    controller.lock_key()
+    for name in ("spark-3", "spark-4"):
+        controller.hosts[name]["ansible_user"] = "ops"
+    ours, theirs = pty.openpty()
+    ends = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    login = ("pyinfra", controller.inventory, "-y", "exec", "--", "echo user=$USER")
+    shown, typed = "", []
+    passwords = ["wrong", PASSWORD, PASSWORD]
+    with controller.start("setsid", "--wait", "--ctty", *login, **ends) as process:
+        os.close(theirs)
+        with suppress(OSError):  # A terminal that nobody holds any more cannot be read.
+            while select.select([ours], [], [], 60)[0]:
+                shown += os.read(ours, 4096).decode()
+                if question := re.search(r"(passphrase for key .*|'s password): $", shown):
+                    typed.append(PASSPHRASE if "passphrase" in question[0] else passwords.pop(0))
+                    os.write(ours, f"{typed[-1]}\n".encode())
+        os.close(ours)
+    assert process.returncode == 0, shown
+    assert sorted(typed) == sorted([PASSPHRASE, "wrong", PASSWORD, PASSWORD])
+    assert shown.count("user=ops") == 2 and "0451" not in shown
 
 
-def test_sudo_gets_the_become_password_and_ansible_works_on_the_same_inventory(lab, controller):
-    lab.on("spark-2", "useradd -m -s /bin/sh ops && cp -r ~spark/.ssh ~ops/ && chown -R ops ~ops")
-    lab.on("spark-2", "chpasswd", input=f"ops:{PASSWORD}\n")
-    lab.on("spark-2", "echo 'ops ALL=(ALL) ALL' > /etc/sudoers.d/ops")
-    (deploy := controller.folder / "who.py").write_text(WHO)
-    command = ("pyinfra", "inventories/lab.py", deploy, "--dry", "--debug", "-vvv")
-    controller.hosts["spark-2"]["ansible_user"] = "ops"
-    done = controller.run(*command)
+def test_passwords_come_from_the_inventory_and_ansible_works_on_the_same_one(lab, controller):
+    command = ("who.py", "--dry", "--debug", "-vvv")
+    controller.hosts["spark-2"] |= {"ansible_user": "ops", "ansible_password": "mistaken"}
+    assert "the inventory or the command line gives was refused" in controller.pyinfra(*command).stdout
+
+    controller.hosts["spark-2"]["ansible_password"] = PASSWORD
+    done = controller.pyinfra(*command)
     assert done.returncode == 1 and "Set ansible_become_password" in done.stdout
 
     controller.hosts["spark-2"]["ansible_become_password"] = PASSWORD
-    done = controller.run(*command)
-    assert done.returncode == 0, done.stdout
-    assert f"spark-2 is reached at {lab.hosts[1].address}" in done.stdout and "ecret 0451" not in done.stdout
-    assert controller.run("ansible", "all", "-m", "ping", "--become").stdout.count('"pong"') == 4
+    assert f"spark-2 is {lab.hosts[1].address}" in succeeded(controller.pyinfra(*command))
+    controller.env["ANSIBLE_SSH_ARGS"] = "-oControlMaster=no"
+    assert controller.run("ansible", "spark-1", "-m", "ping", "--become").stdout.count('"pong"') == 1
+
+
+@pytest.mark.parametrize(
+    "first_lines",
+    ["", "from sparkfleet.release.command_line import take_over\ntake_over()"],
+    ids=["bare", "take_over"],
+)
+def test_a_plain_inventory_logs_in_by_pyinfras_data_and_flags(lab, controller, first_lines):
+    known_hosts = controller.folder / "new_hosts"
+    known_hosts.touch()
+    data = {"ssh_known_hosts_file": str(known_hosts), "_sudo_password": PASSWORD}
+    controller.use_plain_inventory(data, first_lines)
+    controller.lock_key()
+    by_key = ("--user", "spark", "--port", "22", "--key", controller.key, "--ssh-key-password", PASSPHRASE)
+    for flags in (by_key, ("--user", "ops", "--ssh-password", PASSWORD)):
+        assert succeeded(controller.pyinfra(*flags, "who.py")).count(", by 10.77.0.") == 4
+    assert lab.hosts[3].public_key.split()[1] in known_hosts.read_text()
+
+
+def test_own_operations_share_one_login_and_show_no_password_to_the_controllers_processes(lab, controller):
+    lab.install("spark-2", "rsync")
+    data = bytes(range(256)) * 32768
+    (controller.folder / "data").write_bytes(data)
+    (controller.folder / "tree").mkdir()
+    (controller.folder / "tree/leaf").write_text("leaf\n")
+    (controller.folder / "password").write_text(PASSWORD)
+    (controller.folder / "own.py").write_text(OWN_OPERATIONS + WHO)
+    passwords = dict.fromkeys(("ansible_password", "ansible_become_password"), PASSWORD)
+    controller.hosts["spark-2"] |= {"ansible_user": "ops", **passwords}
+    before = logins(lab, "spark-2")
+    clients = set()
+    with controller.start("pyinfra", controller.inventory, "-y", "--limit", "spark-2", "own.py") as process:
+        while process.poll() is None:
+            clients.update(line for line in command_lines() if "/tmp/sparkfleet-ssh-" in line)
+        output = process.stdout.read()
+    assert process.returncode == 0 and "timed out" in output, output
+    assert any("dd bs=1" in line for line in clients) and not any("0451" in line for line in clients)
+    assert logins(lab, "spark-2") == before + 1
+    assert (controller.folder / "fetched").read_bytes() == data
+    written = lab.on("spark-2", "cd ~ops; cat fact /root/on-terminal /root/fed tree/leaf rendered").stdout
+    assert written.splitlines() == ["spark-2", "from stdin", "root", "fed", "leaf", "I am spark-2"]
+    assert not lab.on("spark-2", "ls /tmp | grep askpass", check=False).stdout
+
+
+def test_pyinfras_reboot_logs_in_again_without_asking_again(lab, controller):
+    asked = controller.answer_by_askpass()
+    controller.lock_key()
+    before = lab.hosts[3].init_process()
+    succeeded(controller.pyinfra("--limit", "spark-4", "server.reboot", "delay=5", "_sudo=true"))
+    assert lab.hosts[3].init_process() not in (None, before)
+    assert asked.read_text().count("passphrase") == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_the_logins_end_with_the_controller_and_the_users_own_master_does_not(lab, controller, number):
+    own = controller.folder.parent / "own-master"
+    controller.config = f"ControlMaster auto\nControlPersist 60\nControlPath {own}"
+    lab.run("ssh", "-S", own, "-MNf", "spark-1", stdout=subprocess.DEVNULL)
+    try:
+        (controller.folder / "wait.py").write_text(f"{WHO}\nprint('waiting', flush=True)\ninput()\n")
+        with controller.start("pyinfra", controller.inventory, "-y", "wait.py") as process:
+            assert "waiting\n" in process.stdout
+            ours = [line for line in command_lines() if str(controller.folder / "config") in line]
+            folders = set(re.findall(r"/tmp/sparkfleet-ssh-\w+", "".join(ours)))
+            lab.on("spark-1", "pgrep", "-f", "sparkfleet-agent-ready")
+            lab.signal(process, number)
+            process.wait()
+        assert len(folders) == 4
+        wait_until(lambda: not any(folder in line for line in command_lines() for folder in folders))
+        wait_until(lambda: not any(map(os.path.exists, folders)))
+        wait_until(lambda: lab.on("spark-1", "pgrep", "-f", "sparkfleet-agent-ready", check=False).returncode)
+    finally:
+        lab.run("ssh", "-S", own, "-O", "exit", "spark-1")
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="a host's Python 3.11 must load our libraries")
+@pytest.mark.parametrize("kind", ["ansible", "plain"])
+def test_rank_0_deploys_to_itself_and_uploads_a_model(lab, tmp_path, kind):
+    site = Site(lab, cache=None)
+    model = write_model(tmp_path / "model")
+    site.place("spark-1", model, "/home/ops/model", owner="ops")
+    settings = {"sparkfleet_stack": "sandbox", "sparkfleet_model": "/home/ops/model"}
+    settings |= {"sparkfleet_root": site.root, "sparkfleet_wheelhouse": "/mirror/wheels"}
+    peers = [host.address for host in lab.hosts[1:]]
+    hosts = {"spark-1": {"ansible_connection": "local", "ansible_become_password": PASSWORD}}
+    group = {"hosts": hosts | dict.fromkeys(peers), "vars": settings}
+    files = {
+        "hosts.yml": yaml.safe_dump({"sparks": group}, sort_keys=False),
+        "plain.py": f"sparks = ({[('@local', {'_sudo_password': PASSWORD}), *peers]}, {settings})",
+        "who.py": f"{WHO}\nfrom pyinfra.operations import server\nserver.shell('id -un > {kind}')",
+        ".ssh/id_ed25519": (lab.folder / "id_ed25519").read_text(),
+        ".ssh/known_hosts": (lab.folder / "known_hosts").read_text(),
+        ".ssh/config": "User spark\n",
+    }
+
+    def as_ops(line, **options):
+        return lab.on("spark-1", "runuser", "-l", "ops", "-c", f"umask 077; {line}", **options)
+
+    for name, text in files.items():
+        as_ops(f"mkdir -p .ssh; cat > {name}", input=text)
+    path = "/mirror/project/roles:/mirror/project/runtime:/mirror/libraries"
+    inventory = "/mirror/project/inventories/lab.py" if kind == "ansible" else "plain.py"
+    pyinfra = f"PYTHONPATH={path} ANSIBLE_INVENTORY=hosts.yml python3 -m pyinfra {inventory} -y"
+    before = logins(lab, "spark-1")
+    assert f"is {lab.hosts[0].address}, by None." in as_ops(f"{pyinfra} who.py").stdout
+    assert as_ops(f"cat {kind}").stdout == "ops\n"
+    assert "uploading slowly" not in as_ops(f"{pyinfra} /mirror/project/deploys/sync.py").stdout
+    site.assert_holds(model)
+    assert logins(lab, "spark-1") == before

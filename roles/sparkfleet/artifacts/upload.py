@@ -21,7 +21,6 @@ class Uploader:
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._ssh = ssh_command(node)
         self._partial = pool.Pool(node.layout).partial
         self._by_rsync = True
 
@@ -50,10 +49,8 @@ class Uploader:
         with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+", errors="replace") as log:
             for digest, path in paths.items():
                 Path(folder, digest).symlink_to(path)
-            remote = shlex.join(["cd", str(self._partial)])
-            script = f'shift; exec {shlex.join([*self._ssh, remote, "&&"])} "$@"\n'
-            Path(folder, "ssh").write_text(script, errors="surrogateescape")
-            argv = ["rsync", "--append", "--copy-links", "-e", "sh ssh", *paths, "node:."]
+            destination = self._destination(Path(folder))
+            argv = ["rsync", "--append", "--copy-links", "-e", "sh ssh", *paths, destination]
             with subprocess.Popen(
                 ["sh", "-c", _TETHER, "sh", *argv],
                 cwd=folder,
@@ -65,3 +62,13 @@ class Uploader:
                 code = process.wait()
             log.seek(0)
             return pool.complaint(log.read(), code)
+
+    def _destination(self, folder: Path) -> str:
+        """As rsync takes it. For another machine, this writes the script `ssh` that leads there."""
+        ssh = ssh_command(self._node)
+        if not ssh:
+            return f"{self._partial}/"
+        remote = shlex.join(["cd", str(self._partial)])
+        script = f'shift; exec {shlex.join([*ssh, remote, "&&"])} "$@"\n'
+        (folder / "ssh").write_text(script, errors="surrogateescape")
+        return "node:."

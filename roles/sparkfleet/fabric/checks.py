@@ -72,7 +72,9 @@ def adopted(network: Network, surveys: Surveys) -> Iterator[Problem]:
 
 def is_management(node: Node, survey: Survey, port: Port) -> bool:
     held = [*map(bare, port["addresses"]), *port["addresses6"]]
-    return node.facts["ssh_address"] in held or ("default", port["name"]) in map(tuple, survey["routes"])
+    if node.facts["ssh_address"] in held or node.facts.get("entry_address") in held:
+        return True
+    return ("default", port["name"]) in map(tuple, survey["routes"])
 
 
 def obstacles(node: Node, survey: Survey) -> Iterator[Problem]:

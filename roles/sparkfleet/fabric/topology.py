@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from ipaddress import IPv4Interface, IPv4Network
 from itertools import permutations
 
@@ -10,6 +11,7 @@ from sparkfleet.cluster.values import Network
 from sparkfleet.remote.node import Node
 from sparkfleet_runtime.node.fabric.addresses import Interface, bare
 from sparkfleet_runtime.node.fabric.survey import Survey
+from sparkfleet_runtime.node.system.lan import is_tunnel
 
 Surveys = Mapping[Node, Survey]
 Addresses = Mapping[Node, Iterable[str]]  # with their prefix lengths
@@ -17,7 +19,8 @@ Subnet = dict[Node, list[str]]  # without
 
 
 def network(cluster: Cluster, fabric: Addresses, surveys: Surveys) -> Network:
-    subnets, nodes = shared_subnets(fabric), cluster.nodes
+    subnets = shared_subnets(_without_tunnels(fabric, surveys))
+    nodes = cluster.nodes
     routes = {
         (a.name, b.name): [address for held in subnets if {a, b} <= held.keys() for address in held[b]]
         for a, b in permutations(nodes, 2)
@@ -59,33 +62,52 @@ def misordered(nodes: Sequence[Node], joined: set[tuple[Node, Node]]) -> str | N
     return None
 
 
+def _without_tunnels(fabric: Addresses, surveys: Surveys) -> Addresses:
+    """A VPN that all nodes have joined is no fabric, unless the ranks meet on it already."""
+    kept = {}
+    for node, own in fabric.items():
+        tunnelled = _usable(filter(is_tunnel, surveys[node]["others"]))
+        kept[node] = [a for a in own if a not in tunnelled or _is_in_use(node, bare(a))]
+    return kept
+
+
 def _management(surveys: Surveys) -> dict[Node, str]:
-    """A subnet that all nodes share: wired rather than Wi-Fi, and then the one that SSH comes over."""
+    """A subnet that all nodes share: wired rather than Wi-Fi, then the one in use, then SSH's."""
     others = {node: survey["others"] for node, survey in surveys.items()}
     wireless = {bare(a) for own in others.values() for i in own if i["wireless"] for a in i["addresses"]}
-    subnets = shared_subnets({node: _usable(own) for node, own in others.items()})
-    choices = [
-        {
-            node: min(own, key=lambda a: (a in wireless, a != node.facts["ssh_address"]))
-            for node, own in held.items()
-        }
-        for held in subnets
-        if len(held) == len(surveys)
-    ]
 
-    def drawbacks(choice: dict[Node, str]) -> tuple[int, int]:
-        indirect = sum(address != node.facts["ssh_address"] for node, address in choice.items())
-        return len(wireless.intersection(choice.values())), indirect
+    def drawbacks(node: Node, address: str) -> tuple[bool, bool, bool]:
+        return address in wireless, not _is_in_use(node, address), address != node.facts["ssh_address"]
 
-    return min(choices, key=drawbacks, default={node: _routed(node, s) for node, s in surveys.items()})
+    def total(choice: dict[Node, str]) -> list[int]:
+        by_node = [drawbacks(node, address) for node, address in choice.items()]
+        return [sum(column) for column in zip(*by_node, strict=True)]
+
+    usable = {node: _usable(own) for node, own in others.items()}
+    choices = []
+    for held in shared_subnets(_without_tunnels(usable, surveys)):
+        if len(held) == len(surveys):
+            choices.append({node: min(own, key=partial(drawbacks, node)) for node, own in held.items()})
+    if choices:
+        return min(choices, key=total)
+    return {node: _routed(node, survey) for node, survey in surveys.items()}
 
 
 def _routed(node: Node, survey: Survey) -> str:
-    """SSH's address, unless that is IPv6 or loopback."""
-    usable = [bare(address) for address in _usable([*survey["others"], *survey["ports"]])]
+    """For nodes that share no subnet: the address in use, or else the one on the local network."""
+    others = [bare(address) for address in _usable(survey["others"])]
+    for address in others:
+        if _is_in_use(node, address):
+            return address
+    usable = others + [bare(address) for address in _usable(survey["ports"])]
     outward = [bare(address) for address in _usable(_outward(survey))]
     ssh = node.facts["ssh_address"]
     return str(ssh) if ssh in usable else next(iter(outward + usable), str(ssh))
+
+
+def _is_in_use(node: Node, address: str) -> bool:
+    """Ranks stay where they meet, since a new address restarts them."""
+    return address in node.facts.get("rendezvous_addresses", ())
 
 
 def _sources(survey: Survey, meeting: str) -> list[str]:

@@ -17,6 +17,7 @@ from pyinfra.context import state
 from sparkfleet import console
 from sparkfleet.release import streams
 from sparkfleet.site.options import pyinfra_options
+from sparkfleet.ssh import connector
 
 _leaving = Semaphore()
 
@@ -34,6 +35,7 @@ def deploy_files() -> list[str]:
 
 
 def take_over() -> None:
+    connector.install()
     if pyinfra.is_cli:
         streams.protect()
         signal.signal(signal.SIGINT, _interrupted)

@@ -1,14 +1,15 @@
 """One long-lived command on a host, over which the agent is called."""
 
 import itertools
-import shlex
+import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import gevent
-import paramiko
+from gevent import socket as cooperative
+from gevent import subprocess
 from gevent.event import AsyncResult, Event
 from gevent.lock import Semaphore
 
@@ -43,7 +44,7 @@ _SCRIPT = "; ".join(
     ]
 )
 # -X utf8 names files alike in whatever locale the login has.
-_COMMAND = shlex.join(["sh", "-c", _SCRIPT, "sh", "/usr/bin/python3", "-I", "-B", "-Xutf8", "-c", _BOOT])
+AGENT = ["sh", "-c", _SCRIPT, "sh", "/usr/bin/python3", "-I", "-B", "-Xutf8", "-c", _BOOT]
 
 
 class Unreachable(SparkfleetError):
@@ -51,13 +52,17 @@ class Unreachable(SparkfleetError):
 
 
 class Channel:
+    """`command` starts `AGENT` on the host. `hang_up` ends the whole connection, if the host falls silent."""
+
     def __init__(
-        self, transport: paramiko.Transport, password: str | None, progress: Callable[[str], None]
+        self,
+        command: list[str],
+        password: str | None,
+        progress: Callable[[str], None],
+        hang_up: Callable[[], None],
     ) -> None:
-        if isinstance(transport.sock, socket.socket):  # not so behind a jump host
-            with suppress(OSError):
-                transport.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._transport, self._progress = transport, progress
+        self._progress = progress
+        self._hang_up = hang_up
         self._ids = itertools.count()
         self._pending: dict[int, AsyncResult[dict[str, Any]]] = {}
         self._sending = Semaphore()
@@ -66,11 +71,19 @@ class Channel:
         self._errors, self._errors_read = "", Event()
         self._pieces: list[bytes] = []
         self.ssh_connection = ""
-        try:
-            self._channel = transport.open_session(timeout=SILENT_SECONDS)
-            self._channel.exec_command(_COMMAND)
-        except (paramiko.SSHException, OSError, EOFError) as error:
-            raise Unreachable(f"SSH would not run a command: {error}. Check the host's sshd.") from None
+        # Sockets, because shutting one down wakes whoever waits on it, which closing a pipe does not.
+        self._input, their_input = _socket_pair()
+        self._output, their_output = _socket_pair()
+        self._error_output, their_errors = _socket_pair()
+        with their_input, their_output, their_errors:
+            # Without the terminal, a local sudo cannot take it over.
+            self._process = subprocess.Popen(
+                command,
+                stdin=their_input.fileno(),
+                stdout=their_output.fileno(),
+                stderr=their_errors.fileno(),
+                start_new_session=True,
+            )
         gevent.spawn(self._read_errors, password)
         gevent.spawn(self._watch)
         self._start_agent()
@@ -97,6 +110,7 @@ class Channel:
             if not line:
                 self._errors_read.wait(2)
                 cause = self._ended or self._errors.replace(_PROMPT, "").strip() or "no message"
+                self._end(cause)
                 raise Unreachable(f"could not run /usr/bin/python3 as root: {cause.rstrip('.')}.")
             _, ours, connection = line.decode(errors="replace").rpartition(_CONNECTION)
             if ours:
@@ -105,9 +119,9 @@ class Channel:
         self._started = True
 
     def _line(self) -> bytes:
-        """Empty at the end. paramiko's own readline takes quadratic time on a long line."""
+        """Empty at the end."""
         while not (self._pieces and b"\n" in self._pieces[-1]):
-            if not (piece := self._channel.recv(1 << 20)):
+            if not (piece := _receive(self._output, 1 << 20)):
                 return b""
             self._silent_beats = 0
             self._pieces.append(piece)
@@ -118,9 +132,8 @@ class Channel:
     def _send(self, data: bytes) -> None:
         with self._sending:
             try:
-                for start in range(0, len(data), 1 << 16):
-                    self._channel.sendall(data[start : start + (1 << 16)])
-            except (paramiko.SSHException, OSError, EOFError):
+                self._input.sendall(data)
+            except OSError:
                 self._end("the connection was lost")
 
     def _read_answers(self) -> None:
@@ -136,7 +149,7 @@ class Channel:
 
     def _read_errors(self, password: str | None) -> None:
         answered = False
-        while piece := self._channel.recv_stderr(4096):
+        while piece := _receive(self._error_output, 4096):
             self._errors = (self._errors + piece.decode(errors="replace"))[-4096:]
             if not self._errors.endswith(_PROMPT):
                 continue
@@ -155,14 +168,30 @@ class Channel:
             gevent.sleep(wire.BEAT_SECONDS)
             self._silent_beats += 1
             if self._silent_beats * wire.BEAT_SECONDS > SILENT_SECONDS:
-                # Closing a channel sends a packet, which would wait behind a send that is stuck.
-                self._end(f"no answer for {SILENT_SECONDS} s", close=self._transport.close)
+                self._end(f"no answer for {SILENT_SECONDS} s")
+                self._hang_up()
             elif self._started and not self._sending.locked():
                 gevent.spawn(self._send, wire.encode({}))
 
-    def _end(self, reason: str, close: Callable[[], None] | None = None) -> None:
+    def _end(self, reason: str) -> None:
         self._ended = self._ended or reason
         for answer in self._pending.values():
             answer.set({})
-        with suppress(paramiko.SSHException, OSError, EOFError):
-            (close or self._channel.close)()
+        for end in (self._input, self._output, self._error_output):
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    """Our end, and a child's."""
+    ours, theirs = cooperative.socketpair()
+    os.set_blocking(theirs.fileno(), True)
+    return ours, theirs
+
+
+def _receive(end: socket.socket, size: int) -> bytes:
+    """Empty at the end."""
+    try:
+        return end.recv(size)
+    except ConnectionError:
+        return b""

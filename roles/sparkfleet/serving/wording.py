@@ -9,6 +9,8 @@ from typing import Any
 
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.release.past import is_harmless
+from sparkfleet.remote.node import Node
+from sparkfleet.remote.openssh import tunnel_command
 from sparkfleet.site import secrets
 from sparkfleet.site.engine_flags import last_value, parse, secret_values
 from sparkfleet_runtime.node import masking
@@ -40,8 +42,10 @@ def settings_diff(name: str, old: Mapping[str, Any] | None, new: Mapping[str, An
 
 def endpoint(cluster: Cluster, launch: Launch) -> str:
     head, address = cluster.nodes[0], ip_address(launch["api_host"])
-    host = str(head.facts["ssh_address"] if address.is_unspecified else address)
-    url = f"http://{f'[{host}]' if ':' in host else host}:{launch['api_port']}/v1"
+    host = _address_from_here(head, address.version) if address.is_unspecified else str(address)
+    if ":" in host:
+        host = f"[{host}]"
+    url = f"http://{host}:{launch['api_port']}/v1"
     request: dict[str, object] = {"model": launch["served_name"]}
     if last_value(launch["args"], "--chat-template") or head.call(store.takes_chats, launch["artifact"]):
         route = "chat/completions"
@@ -56,8 +60,18 @@ def endpoint(cluster: Cluster, launch: Launch) -> str:
     lines = [f"{cluster.name} serves {launch['served_name']} at {url}", f"  {curl}"]
     if not api.is_public(launch):
         forward = f"{launch['api_port']}:{host}:{launch['api_port']}"
-        lines[0] += f" on {head}. To reach it from here: ssh -N -L {forward} {head}"
+        if tunnel := tunnel_command(head, forward):
+            lines[0] += f" on {head}. To reach it from here: {shlex.join(tunnel)}"
     return "\n".join(lines)
+
+
+def _address_from_here(head: Node, ip_version: int) -> str:
+    """For an API that listens on every address of one version of IP."""
+    if head.facts["entry_address"]:
+        entry = ip_address(head.facts["entry_address"])
+        if entry.version == ip_version and not (entry.is_loopback or entry.is_link_local):
+            return str(entry)
+    return head.facts["ssh_address"] or head.facts["hostname"]
 
 
 def _lines(settings: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -1,15 +1,18 @@
 """What an inventory file such as inventories/lab.py hands to pyinfra."""
 
+import os
+import shlex
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
+from gevent.pool import Pool
 from pyinfra import logger
 from pyinfra_cli.util import parse_cli_arg
 
-from sparkfleet.site import secrets, ssh
+from sparkfleet.site import secrets
 from sparkfleet.site.ansible import CLOSED_VAULT, GROUP, AnsibleHost, AnsibleInventory, read_inventory
 from sparkfleet.site.fleet import PASSED_OVER, UNREAD, load_fleet
 from sparkfleet.site.host_settings import Hidden, is_secret
@@ -19,6 +22,8 @@ from sparkfleet.site.options import pyinfra_options
 from sparkfleet.site.purpose import Purpose, purpose_of
 from sparkfleet.site.settings import Settings
 from sparkfleet.site.wording import PREFIX, closest
+from sparkfleet.ssh import connector
+from sparkfleet.ssh.target import program, target_of
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 from sparkfleet_runtime.wording import some
 
@@ -26,12 +31,24 @@ Groups = dict[str, list[Any]]  # Each member is a host's name, or its name and d
 
 # Ansible's implicit groups, and the names of the arguments to which pyinfra would mistake a group.
 _NO_GROUPS = ("all", "ungrouped", "self", "names_data", "override_data")
-_SSH_CONNECTIONS = ("ssh", "smart", "paramiko", "paramiko_ssh")
+_CONNECTIONS = ("local", "ssh", "smart", "paramiko", "paramiko_ssh")
+# Ansible's default asks for a shared connection, which the connector has of its own.
+_DEFAULT_SSH_ARGS = "-C -o ControlMaster=auto -o ControlPersist=60s"
+_HOST_KEY_CHECKING = {"true": "yes", "false": "no"}
+_LOOKUPS_AT_ONCE = 16
+
+
+class _Machine(NamedTuple):
+    """Equal for two names of one machine."""
+
+    place: str
+    proxy: str
 
 
 def ansible_groups(inventory_file: str) -> Groups:
     """pyinfra groups from the Ansible inventory in the folder that is named like `inventory_file`, or from
     the one in ANSIBLE_INVENTORY. On a mistake, prints it and exits: pyinfra would add a traceback."""
+    connector.install()
     options = pyinfra_options()
     try:
         pairs = (text.partition("=") for text in options.get("data") or ())
@@ -55,7 +72,7 @@ def load_groups(
     hosts = inventory.hosts
     mistakes = Mistakes()
     gaps = _gaps(inventory, purpose, mistakes)
-    routes = dict(_routes(hosts, mistakes))
+    logins = _logins(hosts, mistakes)
     try:
         data = {host.name: {**host.variables, **gaps[host.name], **overrides} for host in hosts}
         clusters = load_fleet(data, purpose)
@@ -64,13 +81,11 @@ def load_groups(
     mistakes.raise_any()
     groups: Groups = {GROUP: []}
     for host in hosts:
-        groups[GROUP].append((host.name, _data(host, routes[host.name]) | gaps[host.name]))
+        groups[GROUP].append((host.name, logins[host.name] | _data(host) | gaps[host.name]))
         for group in set(host.groups) - {GROUP}:
             groups.setdefault(group, []).append(host.name)
     for cluster in clusters:
         groups.setdefault(cluster.name, list(cluster.members))
-    if with_password := [host.name for host in hosts if host.ssh["password"]]:
-        logger.warning(f"{some(with_password)}: ansible_password is not used. Install a key: ssh-copy-id.")
     return {name: members for name, members in groups.items() if name not in _NO_GROUPS}
 
 
@@ -113,47 +128,95 @@ def _can_do_without(variable: str, purpose: Purpose, vault_is_closed: bool) -> b
     if purpose is Purpose.DEPLOY:
         return False
     if not variable.startswith(PREFIX):
-        # sudo says so if it wants its password, and SSH's is never used.
+        # sudo and ssh say so if they want a password.
         return variable.endswith(("_pass", "_password"))
     return purpose is Purpose.STOP or vault_is_closed or variable == f"{PREFIX}api_key"
 
 
 def _login_mistakes(host: AnsibleHost) -> Iterator[str]:
-    if host.connection == "local":
-        yield (
-            "ansible_connection is local, but sparkfleet logs in to every node over SSH, even the one that "
-            "it runs on. Take that out, set ansible_host to this machine's address on your network, and "
-            "let it log in to itself: ssh-copy-id ADDRESS."
-        )
-    elif host.connection not in _SSH_CONNECTIONS:
-        yield f"ansible_connection is {host.connection}. Deploys need ssh."
+    if host.connection not in _CONNECTIONS:
+        yield f"ansible_connection is {host.connection}. Deploys need ssh or local."
     if "PRIVATE KEY" in (host.ssh["private_key_file"] or ""):
         yield "ansible_ssh_private_key_file holds a key, and not the name of its file. Name the file."
     if host.name.startswith("@"):
         yield "pyinfra takes a name with @ in front for a connector. Rename it."
 
 
-def _routes(hosts: list[AnsibleHost], mistakes: Mistakes) -> Iterator[tuple[str, ssh.Route]]:
-    first: dict[tuple[str, ...], str] = {}
-    for host in hosts:
+def _logins(hosts: list[AnsibleHost], mistakes: Mistakes) -> dict[str, dict[str, object]]:
+    """For each host, the data that tells the connector how to reach it."""
+
+    def attempt(host: AnsibleHost) -> tuple[dict[str, object], _Machine] | InputError:
         try:
-            route = ssh.find_route(host.ssh)
+            return _login(host)
         except InputError as error:
-            mistakes.add(str(error), host.name)
+            return error
+
+    logins = {}
+    first: dict[_Machine, str] = {}
+    program()  # A greenlet that found it missing would print a traceback.
+    for host, found in zip(hosts, Pool(_LOOKUPS_AT_ONCE).map(attempt, hosts), strict=True):
+        if isinstance(found, InputError):
+            mistakes.add(str(found), host.name)
             continue
-        if (twin := first.setdefault(route.destination, host.name)) != host.name:
-            where = f"{route.get('hostname')} port {route.get('port')}"
-            mistakes.add(
-                f"one machine is listed twice: {twin} is {where} too. Check ansible_host.", host.name
-            )
-        yield host.name, route
+        logins[host.name], machine = found
+        twin = first.setdefault(machine, host.name)
+        if twin != host.name:
+            remedy = "Check ansible_host and ansible_connection."
+            mistakes.add(f"one machine is listed twice: {twin} is {machine.place} too. {remedy}", host.name)
+    return logins
 
 
-def _data(host: AnsibleHost, route: ssh.Route) -> dict[str, object]:
-    data = ssh.host_data(route, host.ssh["private_key_file"])
+def _login(host: AnsibleHost) -> tuple[dict[str, object], _Machine]:
+    if host.connection == "local":
+        return {connector.LOCAL: True}, _Machine("this machine", proxy="")
+    ansible = host.ssh
+    # In Ansible's order, since the first value of an option counts.
+    arguments = [] if ansible["ssh_args"] == _DEFAULT_SSH_ARGS else _words(ansible, "ssh_args")
+    if not ansible["host_key_checking"]:
+        arguments.append("-oStrictHostKeyChecking=no")
+    account = []
+    if ansible["port"]:
+        account += ["-p", str(ansible["port"])]
+    if ansible["remote_user"]:
+        account += ["-l", str(ansible["remote_user"])]
+    extra = [*_words(ansible, "ssh_common_args"), *_words(ansible, "ssh_extra_args")]
+    options = target_of(ansible["host"], {"ssh_arguments": [*arguments, *account, *extra]}).resolve()
+
+    checking = options["stricthostkeychecking"]
+    data: dict[str, object] = {
+        "ssh_hostname": ansible["host"],
+        "ssh_port": int(options["port"]),
+        "ssh_user": options["user"],
+        "ssh_strict_host_key_checking": _HOST_KEY_CHECKING.get(checking, checking),
+        "ssh_arguments": [*arguments, *extra],
+    }
+    if ansible["private_key_file"]:
+        data["ssh_key"] = os.path.expanduser(ansible["private_key_file"])
+    if ansible["password"]:
+        # Not pyinfra's `ssh_password`, which must be plain text, and which `debug-inventory` shows.
+        data["login_password"] = _password(str(ansible["password"]))
+    proxy = options.get("proxyjump") or options.get("proxycommand", "")
+    # A proxy command may tell machines apart by the alias or the user alone.
+    proxy = proxy.replace("%n", ansible["host"]).replace("%r", options["user"])
+    return data, _Machine(f"{options['hostname']} port {options['port']}", proxy)
+
+
+def _words(ansible: Mapping[str, Any], option: str) -> list[str]:
+    try:
+        return shlex.split(ansible[option] or "")
+    except ValueError:
+        raise InputError(f"ansible_{option} has a quote that is not closed.") from None
+
+
+def _password(text: str) -> Hidden:
+    return Hidden(text.removeprefix("\ufeff").rstrip("\r\n"))
+
+
+def _data(host: AnsibleHost) -> dict[str, object]:
+    data: dict[str, object] = {}
     if host.become_password:
         # Not pyinfra's `_sudo_password`, which reaches the host on a command line.
-        data["become_password"] = Hidden(host.become_password.removeprefix("\ufeff").rstrip("\r\n"))
+        data["become_password"] = _password(host.become_password)
     for name, value in host.variables.items():
         if name.startswith(PREFIX) and value is not None:
             data[name] = _guarded(value, is_secret(name.removeprefix(PREFIX)))
