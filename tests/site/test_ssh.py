@@ -36,6 +36,19 @@ def who(run):
 
 apply(who)
 """
+HINT = """
+import pathlib, shlex
+from sparkfleet.release.apply import apply
+from sparkfleet.release.plan import Note, role
+from sparkfleet.remote.openssh import tunnel_command
+
+@role("Hint")
+def hint(run):
+    pathlib.Path("hint").write_text(shlex.join(tunnel_command(run.nodes[0], "2200:127.0.0.1:22")))
+    yield Note("written")
+
+apply(hint)
+"""
 OWN_OPERATIONS = """
 from io import StringIO
 from pyinfra import host
@@ -252,6 +265,18 @@ def test_a_node_knows_its_lan_address_whichever_way_the_controller_comes(lab, co
     output = succeeded(controller.pyinfra("who.py"))
     for host, entry in ((one, "fd77::11"), (two, "100.64.0.12"), (three, "127.0.0.1"), (four, four.address)):
         assert f"{host.name} is {host.address}, by {entry}." in output
+
+
+def test_the_hint_at_a_tunnel_is_a_command_that_works(lab, controller):
+    controller.hosts = {f"alias-{name}": data for name, data in controller.hosts.items()}
+    (controller.folder / "hint.py").write_text(HINT)
+    succeeded(controller.pyinfra("hint.py"))
+    with controller.start("sh", "-c", f"exec {(controller.folder / 'hint').read_text()}") as tunnel:
+        try:
+            scan = ("ssh-keyscan", "-p", "2200", "127.0.0.1")
+            wait_until(lambda: lab.hosts[0].public_key.split()[1] in lab.run(*scan, check=False).stdout, 20)
+        finally:
+            lab.signal(tunnel, signal.SIGTERM)
 
 
 def test_failed_logins_name_their_cause_and_leave_the_other_hosts_alone(lab, controller):

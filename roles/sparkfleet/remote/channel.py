@@ -193,5 +193,5 @@ def _receive(end: socket.socket, size: int) -> bytes:
     """Empty at the end."""
     try:
         return end.recv(size)
-    except ConnectionError:
+    except OSError:
         return b""

@@ -29,7 +29,7 @@ def open_channel(state: State, host: Host, progress: Callable[[str], None], anew
         master = _connector(state, host, anew).master
     except (PyinfraError, OSError) as error:
         raise Unreachable(str(error)) from None
-    command = [*master.client(), "-q", "-T", "node", shlex.join(AGENT)]
+    command = [*master.client(), "-T", "node", shlex.join(AGENT)]
     return Channel(command, password, progress, hang_up=master.close)
 
 

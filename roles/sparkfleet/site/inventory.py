@@ -190,6 +190,8 @@ def _login(host: AnsibleHost) -> tuple[dict[str, object], _Machine]:
         "ssh_strict_host_key_checking": _HOST_KEY_CHECKING.get(checking, checking),
         "ssh_arguments": [*arguments, *extra],
     }
+    if options["connecttimeout"] != "none":
+        data["ssh_connect_timeout"] = int(options["connecttimeout"])
     if ansible["private_key_file"]:
         data["ssh_key"] = os.path.expanduser(ansible["private_key_file"])
     if ansible["password"]:

@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import gevent
@@ -15,14 +16,16 @@ from sparkfleet.ssh.target import Target, program
 from sparkfleet_runtime.errors import SparkfleetError
 
 # Ends ssh and removes its folder when our end of standard input closes, so also when we are killed: the
-# nodes' agents and locks last as long as the connection. Only ssh keeps the two outputs open.
+# nodes' agents and locks last as long as the connection.
 _TETHER = """
 trap '' INT QUIT
 folder=$1; shift
 "$@" &
-exec >/dev/null 2>&1
-trap : HUP TERM
-read -r _
+ssh=$!
+exec 3<&0 2>/dev/null
+(read -r _ <&3; kill $ssh) &
+trap 'kill $ssh' HUP TERM
+wait $ssh
 kill $!
 rm -rf "$folder"
 """
@@ -73,7 +76,7 @@ class Master:
             ["sh", "-c", _TETHER, "sh", str(folder), *ssh],
             env=self.prompts.environment(),
             stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
         )
         gevent.spawn(self._watch)
@@ -117,10 +120,8 @@ class Master:
         self._process.stdin.close()
 
     def _watch(self) -> None:
-        assert self._process.stdout
         reader = gevent.spawn(self._read_errors)
-        with self._process.stdout as output:
-            output.read()
+        self._process.wait()
         # A proxy command may keep standard error open for longer.
         reader.join(0.5)
         self.close()
@@ -135,7 +136,9 @@ class Master:
 
 
 def log_in(name: str, target: Target, forward_agent: bool) -> Master:
-    options = [f"-oStrictHostKeyChecking={target.host_key_checking or _host_key_checking(target)}"]
+    if not target.host_key_checking:
+        target = _with_defaults(target)
+    options = [f"-oStrictHostKeyChecking={target.host_key_checking}"]
     if target.password or target.passphrase:
         options.append("-oBatchMode=no")
     if forward_agent:
@@ -158,10 +161,14 @@ def log_in(name: str, target: Target, forward_agent: bool) -> Master:
     raise LoginFailed(_explanation(master))
 
 
-def _host_key_checking(target: Target) -> str:
-    """pyinfra's default, unless the SSH config has a setting other than OpenSSH's."""
-    configured = target.resolve()["stricthostkeychecking"]
-    return "accept-new" if configured == "ask" else configured
+def _with_defaults(target: Target) -> Target:
+    """pyinfra's defaults count only where the SSH config leaves those of OpenSSH."""
+    configured = target.resolve()
+    checking = configured["stricthostkeychecking"]
+    target = replace(target, host_key_checking="accept-new" if checking == "ask" else checking)
+    if configured["connecttimeout"] != "none":
+        target = replace(target, connect_timeout=None)
+    return target
 
 
 def _ran_out_of_time(master: Master) -> bool:
