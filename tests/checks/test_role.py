@@ -123,7 +123,10 @@ def test_beside_a_serving_model_they_run_only_while_memory_allows(fleet):
     fleet.use(engine_env={"NEW": "1"}, skip_checks=["memory"])
     leave_free(3)
     said = fleet.deploy("provision").stdout
-    assert "engine is put off: on spark-1 it needs 5 GiB beside the serving model, and 3 are free" in said
+    assert (
+        "engine is put off: on spark-1 it needs 5.0 GiB beside the serving model, and 3.0 GiB are free"
+        in said
+    )
     assert "flags passed on spark-1" in said
     assert fleet.ran() == ["backend", "all-reduce"]
 

@@ -140,7 +140,7 @@ class Passing:
         self.answers = {unit.free_ports: {}, unit.outcome: FUSED | {"backend": backend}}
 
     def call(self, function, *args):
-        on_the_unit = function.__module__ == unit.__name__
+        on_the_unit = function.__module__ == unit.__name__ and function is not unit.record_pass
         return self.answers.get(function) if on_the_unit else function(self.layout, *args)
 
 

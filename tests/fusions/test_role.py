@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from sparkfleet_runtime.node.artifacts.manifest import sha256
+from sparkfleet_runtime.node.files import sha256
 from tests.fusions import standins
 from tests.serving.fleet import HOSTS, standin_fleet
 from tests.sources.repositories import commit

@@ -30,8 +30,11 @@ def command_line(fleet):
 
 def test_status_reads_the_cluster_before_any_upgrade(fleet):
     before = fleet.pids()
-    said = fleet.deploy("status").stdout
-    assert said.count(fleet.old["release"][:8]) >= len(HOSTS), said
+    status = fleet.deploy("status", check=False)
+    assert status.returncode == 1, "this version would build another release, which is drift"
+    assert status.stdout.count(f"{fleet.old['release']} !") == len(HOSTS), status.stdout
+    assert "endpoint: healthy" in status.stdout
+    assert "deploys/serve.py would:" in status.stdout
     assert fleet.pids() == before
 
 

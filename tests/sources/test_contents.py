@@ -41,7 +41,8 @@ def build(layout, id, recorded=True):
     (folder / SITE / "engine-1.dist-info/RECORD").write_text("".join(rows))
     for file in (folder / SITE).glob("engine/*.py"):
         os.utime(file, (1000, 1000))
-    record = {"format": 1, "patched": {}, "products": [], "sources": {}}
+    record = {"format": 1, "id": id, "stack": "tiny", "python": "3.11", "sources": {}, "products": []}
+    record |= {"patches": [], "patched": {}, "warnings": []}
     (folder / "release.json").write_text(json.dumps(record))
     os.utime(folder / "release.json", (2000, 2000))
     if recorded:

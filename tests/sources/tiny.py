@@ -17,7 +17,7 @@ from sparkfleet.builds.runtime_wheel import metadata, pack_wheel
 from sparkfleet.packages import index, wheelhouse
 from sparkfleet.site.lock import Pin, format_lock
 from sparkfleet.site.stack import load_stack
-from sparkfleet_runtime.node.artifacts.manifest import sha256
+from sparkfleet_runtime.node.files import sha256
 
 NODE_PYTHON = "3.11"  # the sandbox hosts'
 

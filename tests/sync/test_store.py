@@ -10,19 +10,10 @@ import pytest
 
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import state
-from sparkfleet_runtime.node.artifacts import (
-    copies,
-    drop_page_cache,
-    inspect,
-    pool,
-    prune,
-    staging,
-    store,
-    upkeep,
-    verify,
-)
+from sparkfleet_runtime.node.artifacts import copies, pool, staging, store, upkeep
 from sparkfleet_runtime.node.artifacts.manifest import RECORD, identify
 from sparkfleet_runtime.node.artifacts.pool import Pool
+from sparkfleet_runtime.node.artifacts.store import drop_page_cache, inspect, prune, verify
 from sparkfleet_runtime.node.layout import MARK, Layout
 from tests.sync.support import edit_in_secret, hashes, manifest, rot, stage
 

@@ -12,7 +12,7 @@ from sparkfleet.release.plan import Change, Item, Problem, Run
 from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.artifacts import peers, staging, store
-from sparkfleet_runtime.node.artifacts.manifest import RECORD, Files, identify
+from sparkfleet_runtime.node.artifacts.manifest import RECORD, Files, identify, size_of
 from sparkfleet_runtime.node.artifacts.pool import Receipt
 from sparkfleet_runtime.node.layout import MARK
 from sparkfleet_runtime.wording import some
@@ -65,13 +65,13 @@ def _mend(run: Run, cluster: Cluster, id: str, addresses: Sequence[str]) -> Iter
         node.call(staging.assess, files, [], False)
         summary = f"repair {some(sorted(wrong), most=3)} of artifact {id} from a peer"
         prepare = node.action(staging.prepare, files, sorted(wrong))
-        yield Change([node], summary, prepare, disk_bytes=sum(files[path][0] for path in wrong))
+        yield Change([node], summary, prepare, disk_bytes=sum(size_of(files, path) for path in wrong))
     yield Change(nodes, f"verify and complete {id}", partial(_copy, run, cluster, origin, addresses))
 
 
 def _copy(run: Run, cluster: Cluster, origin: Origin, addresses: Sequence[str]) -> None:
     # The inventory's order may have changed since the launch was stored, so each node finds its own.
-    found = each(cluster.nodes, lambda node: node.call(peers.own_addresses, addresses))
+    found = each(cluster.nodes, lambda node: node.call(peers.own_addresses, list(addresses)))
     rendezvous = {node.name: own[0] for node, own in zip(cluster.nodes, found, strict=True) if own}
     Spread(origin, cluster.nodes, find_routes(cluster.nodes, Network(cluster, rendezvous, {}))).run()
     run.say(f"    Artifact {origin.identify()} is repaired.")

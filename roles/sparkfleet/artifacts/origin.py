@@ -1,7 +1,6 @@
 """Where an artifact comes from: a folder on the controller, a folder on a node, or the Hub."""
 
 import hashlib
-import json
 import os
 import re
 from abc import ABC, abstractmethod
@@ -19,12 +18,18 @@ from sparkfleet.site.settings.model import HUB
 from sparkfleet_runtime.artifact.downloads import snapshot_in
 from sparkfleet_runtime.artifact.summary import Summary
 from sparkfleet_runtime.errors import InputError, SparkfleetError
+from sparkfleet_runtime.node import records
 from sparkfleet_runtime.node.artifacts import hub, origins, survey
-from sparkfleet_runtime.node.artifacts.manifest import Files, identify, read_versioned
+from sparkfleet_runtime.node.artifacts.manifest import (
+    Files,
+    digests,
+    identify,
+    read_versioned,
+    size_of,
+)
 from sparkfleet_runtime.node.artifacts.pool import Receipt
 from sparkfleet_runtime.node.artifacts.preview import preview
-from sparkfleet_runtime.node.artifacts.survey import Survey
-from sparkfleet_runtime.node.files import write
+from sparkfleet_runtime.node.artifacts.survey import SourceListing
 
 _ENDPOINT = "https://huggingface.co"
 _MOST_PROBLEMS = 20
@@ -55,7 +60,7 @@ class Origin(ABC):
         return copies_on(node)
 
     def paths(self) -> dict[str, str]:
-        return {digest: path for path, (_, digest) in self.files.items()}
+        return {digest: path for path, digest in digests(self.files).items()}
 
     @abstractmethod
     def fetch(self, sizes: dict[str, int]) -> Receipt:
@@ -69,7 +74,7 @@ class Origin(ABC):
 
 
 class _Folder(Origin):
-    def __init__(self, name: str, folder: str, include: Sequence[str]) -> None:
+    def __init__(self, name: str, folder: str, include: list[str]) -> None:
         self.name = name
         self._include = include
         self.short_name = folder_name(folder)
@@ -84,18 +89,18 @@ class _Folder(Origin):
             self._take(self._complete(self._survey))
 
     @abstractmethod
-    def _look(self, earlier: Survey | None) -> Survey: ...
+    def _look(self, earlier: SourceListing | None) -> SourceListing: ...
 
     @abstractmethod
-    def _complete(self, found: Survey) -> Survey: ...
+    def _complete(self, found: SourceListing) -> SourceListing: ...
 
-    def _take(self, found: Survey) -> None:
+    def _take(self, found: SourceListing) -> None:
         problems, summary = found["problems"], found["summary"]
         # Hashes are kept even if one is wrong, so that a repaired folder is not read all over again.
         # An older sparkfleet that shares the cache would take a note with hashes left out for whole.
         if summary and found != self._noted and not found["unhashed"]:
             with suppress(OSError):
-                write(_note(self.name), json.dumps(found))
+                records.write(_note(self.name), found, compact=True)
         if problems or not summary:
             more = len(problems) - _MOST_PROBLEMS
             rest = [f"and {more:,} more, which `sparkfleet artifact check --deep` lists."] if more > 0 else []
@@ -111,7 +116,7 @@ class ControllerFolder(_Folder):
         self.entry = entry
         self._uploader = Uploader(entry)
         path = str(snapshot_in(Path(folder), revision))
-        super().__init__(path, path, entry.settings.model_include)
+        super().__init__(path, path, list(entry.settings.model_include))
 
     def folders(self, node: Node) -> list[str]:
         # The controller may be one of the nodes.
@@ -121,10 +126,10 @@ class ControllerFolder(_Folder):
         paths = self.paths()
         return self._uploader.send({digest: Path(self.name, paths[digest]) for digest in sizes}, sizes)
 
-    def _look(self, earlier: Survey | None) -> Survey:
+    def _look(self, earlier: SourceListing | None) -> SourceListing:
         return blocking(lambda: survey.look(self.name, earlier, self._include))
 
-    def _complete(self, found: Survey) -> Survey:
+    def _complete(self, found: SourceListing) -> SourceListing:
         return blocking(lambda: survey.complete(self.name, found))
 
 
@@ -133,7 +138,7 @@ class NodeFolder(_Folder):
         self._folder = folder
         self._holder = holder
         self._path = holder.call(survey.locate_on_node, _on(holder, folder), revision)
-        super().__init__(f"{holder.name}:{self._path}", self._path, holder.settings.model_include)
+        super().__init__(f"{holder.name}:{self._path}", self._path, list(holder.settings.model_include))
 
     def folders(self, node: Node) -> list[str]:
         return [_on(node, self._folder), *super().folders(node)]
@@ -141,10 +146,10 @@ class NodeFolder(_Folder):
     def fetch(self, sizes: dict[str, int]) -> Receipt:
         raise SparkfleetError(f"{self.name} is inside the cluster: there is nothing to fetch.")
 
-    def _look(self, earlier: Survey | None) -> Survey:
+    def _look(self, earlier: SourceListing | None) -> SourceListing:
         return self._holder.call(survey.look_on_node, self._path, earlier, self._include)
 
-    def _complete(self, found: Survey) -> Survey:
+    def _complete(self, found: SourceListing) -> SourceListing:
         return self._holder.call(survey.complete_on_node, self._path, found)
 
 
@@ -154,7 +159,7 @@ class HubRevision(Origin):
         self._repository = repository
         self.entry = self._node = nodes[0]
         self.short_name = repository["name"]
-        include = self._node.settings.model_include
+        include = list(self._node.settings.model_include)
         # Other patterns make another artifact of the same commit.
         self._key = " ".join([self.name, *include])
         self._known = next(filter(None, map(self._recall, nodes)), None)
@@ -172,17 +177,20 @@ class HubRevision(Origin):
         return identify(self.files) if self._known else None
 
     def resolve(self) -> None:
-        files, paths = dict(self.files), self.paths()
+        paths = self.paths()
         plain = [digest for digest in paths if digest.startswith(hub.GIT)]
         found: dict[str, str] = {}
 
         def download(first: int) -> None:
             for key in plain[first::_DOWNLOADS]:
-                size = files[paths[key]][0]
+                size = size_of(self.files, paths[key])
                 found[key] = self._node.call(hub.download_plain, self._repository, paths[key], size, key)
 
         each(range(_DOWNLOADS), download)
-        self.files = {path: (size, found.get(digest, digest)) for path, (size, digest) in files.items()}
+        resolved: Files = {}
+        for path, digest in digests(self.files).items():
+            resolved[path] = [size_of(self.files, path), found.get(digest, digest)]
+        self.files = resolved
 
     def fetch(self, sizes: dict[str, int]) -> Receipt:
         paths = self.paths()
@@ -206,7 +214,7 @@ class HubRevision(Origin):
         except SparkfleetError:
             return None
         with suppress(OSError):
-            write(_note(self.name), json.dumps(renewed))
+            records.write(_note(self.name), renewed, compact=True)
         return renewed
 
     def _learn(self, known: origins.Origin) -> None:

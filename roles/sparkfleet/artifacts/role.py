@@ -19,6 +19,7 @@ from sparkfleet.site import engine_flags
 from sparkfleet_runtime.artifact.integrity import NO_CHAT_TEMPLATE, NO_TOKENIZER
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.artifacts import staging, upkeep
+from sparkfleet_runtime.node.artifacts.manifest import size_of
 from sparkfleet_runtime.wording import amount, some
 
 _MOST_LEFT_OUT = 20
@@ -93,7 +94,7 @@ def _plan(run: Run, cluster: Cluster, origin: Origin, alone: bool, is_drafter: b
         prepare = node.action(staging.prepare, origin.files, needs["damaged"])
         yield Change([node], _summary(needs), prepare, disk_bytes=needs["disk_bytes"])
     if needy or not origin.identify():
-        total = amount(sum(size for size, _ in origin.files.values()))
+        total = amount(sum(size_of(origin.files, path) for path in origin.files))
         summary = f"verify and complete {origin.identify() or 'the artifact'}, {total} from {origin.name}"
         nodes = list(needy) if needy and not alone else cluster.nodes
         yield Change(nodes, summary, partial(_copy, run, cluster, origin))

@@ -80,11 +80,8 @@ class Build:
                 self._add_source(name)
         each(self.lacking, self._finish)
 
-    def _survey(self, node: Node) -> releases.Survey:
-        survey: releases.Survey = node.call(
-            releases.survey, self.recipe.folder, UV.version, _wheel_folder(node)
-        )
-        return survey
+    def _survey(self, node: Node) -> releases.BuildResources:
+        return node.call(releases.survey, self.recipe.folder, UV.version, _wheel_folder(node))
 
     def _missing(self, node: Node) -> list[str]:
         offered = self.platform.offered(map(Path, self.surveys[node]["wheelhouse"] or ()))
@@ -142,7 +139,9 @@ class Build:
             warning := node.call(compilers.fused_kernel, order, node.settings.build_job_gib)
         ):
             self.warnings[node] = warning
-        node.call(environment.finish, order, self.recipe.record([warning] if warning else []))
+        record = self.recipe.record([warning] if warning else [])
+        compiled = [name for name, source in self.stack.sources.items() if source.needs_build]
+        node.call(environment.finish, order, record, compiled)
 
     def _everywhere(
         self,

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -19,7 +18,7 @@ from sparkfleet.packages.locking import build_requirements
 from sparkfleet.site.lock import Pin, format_lock, load_lock
 from sparkfleet.site.stack import Stack
 from sparkfleet_runtime.node.builds.job import Edit
-from sparkfleet_runtime.node.builds.releases import FORMAT
+from sparkfleet_runtime.node.builds.release_record import FORMAT, PatchedFiles, PatchVerdict, ReleaseRecord
 
 _FUSED_BUILD = "sparkfleet_runtime/experts/fused/build.py"
 
@@ -28,7 +27,7 @@ _FUSED_BUILD = "sparkfleet_runtime/experts/fused/build.py"
 class Recipe:
     stack: Stack
     edits: Mapping[str, list[Edit]] = field(default_factory=dict)  # the change set, by source
-    patches: Sequence[Mapping[str, str]] = ()  # their names and verdicts, for the record
+    patches: Sequence[PatchVerdict] = ()  # for the record
     group: str = "releases"  # the folder under a node's root that holds environments of this kind
 
     @cached_property
@@ -63,29 +62,27 @@ class Recipe:
     def changes(self, source: str) -> list[Edit]:
         return self.edits.get(source, [])
 
-    def record(self, warnings: Sequence[str] = ()) -> dict[str, Any]:
+    def record(self, warnings: Sequence[str] = ()) -> ReleaseRecord:
         """What becomes release.json."""
         site = f"venv/lib/python{self.stack.python}/site-packages"
-        patched = {
-            name: {
-                "root": site if source.build else f"sources/{name}/{source.subdirectory}",
-                "built": source.needs_build,
-                "files": {edit["path"]: edit["after"] for edit in self.changes(name)},
-            }
-            for name, source in self.stack.sources.items()
-            if self.changes(name)
-        }
-        return {
-            "format": FORMAT,
-            "id": self.id,
-            "stack": self.stack.name,
-            "python": self.stack.python,
-            "sources": {name: source.pin for name, source in self.stack.sources.items()},
-            "patches": [dict(patch) for patch in self.patches],
-            "patched": patched,
-            "products": sorted(self.products.values()),
-            "warnings": list(warnings),
-        }
+        patched = {}
+        for name, source in self.stack.sources.items():
+            if edits := self.changes(name):
+                patched[name] = PatchedFiles(
+                    root=site if source.build else f"sources/{name}/{source.subdirectory}",
+                    files={edit["path"]: edit["after"] for edit in edits},
+                )
+        return ReleaseRecord(
+            format=FORMAT,
+            id=self.id,
+            stack=self.stack.name,
+            python=self.stack.python,
+            sources={name: source.pin for name, source in self.stack.sources.items()},
+            patches=list(self.patches),
+            patched=patched,
+            products=sorted(self.products.values()),
+            warnings=list(warnings),
+        )
 
     def _compiles_on_import(self, name: str) -> bool:
         source = self.stack.sources[name]

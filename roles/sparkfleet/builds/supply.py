@@ -11,17 +11,17 @@ from sparkfleet.packages.archives import origin_of
 from sparkfleet.packages.index import UV, Platform, wheel
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import blocking, each
-from sparkfleet_runtime.node.artifacts.manifest import sha256
 from sparkfleet_runtime.node.builds import store, tools
 from sparkfleet_runtime.node.builds.job import Order
-from sparkfleet_runtime.node.builds.releases import Survey
+from sparkfleet_runtime.node.builds.releases import BuildResources
+from sparkfleet_runtime.node.files import sha256
 
 
 class Supply:
     """Knows what each surveyed node's store holds, and sends only what is missing."""
 
     def __init__(self) -> None:
-        self.surveys: dict[Node, Survey] = {}
+        self.surveys: dict[Node, BuildResources] = {}
         self.makers: dict[str, Node] = {}  # by key, the node that the plan has compile it
         self.turn = Semaphore()  # one build at a time, since a later one may count on its results
 

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
-from typing import cast
 
 from sparkfleet.checks.small_launch import small_launch
 from sparkfleet.cluster import speedups
@@ -16,7 +15,6 @@ from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet.site import engine_flags
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node.builds import stamps
 from sparkfleet_runtime.node.builds.stamps import ALL_REDUCE, BACKEND, ENGINE, FLAGS, Outcome
 from sparkfleet_runtime.node.checks import survey, unit
 from sparkfleet_runtime.node.checks.order import Subject
@@ -87,7 +85,9 @@ class Trial:
             self._refuse_a_mix(outcomes)
         else:
             outcomes = dict.fromkeys(nodes, outcomes[nodes[0]])
-        each(nodes, lambda node: node.call(stamps.record, self.launch, check, outcomes[node], self.subject))
+        each(
+            nodes, lambda node: node.call(unit.record_pass, check, self.launch, self.subject, outcomes[node])
+        )
         return outcomes
 
     def _with(self, tried: Sequence[str]) -> tuple[Launch, Subject]:
@@ -116,14 +116,14 @@ class Trial:
         name = "-".join([ENGINE, *tried]).replace(" ", "-")
         logs = each(self.cluster.nodes, lambda node: node.call(unit.set_aside, ENGINE, name, self.launch))
         node, reason = next(iter(reasons.items()))
-        path, error = logs[self.cluster.nodes.index(node)]
-        return (
-            f"{node.name}: {reason} ({error}; see {path})" if error else f"{node.name}: {reason} (see {path})"
-        )
+        log = logs[self.cluster.nodes.index(node)]
+        if log["first_error"]:
+            return f"{node.name}: {reason} ({log['first_error']}; see {log['path']})"
+        return f"{node.name}: {reason} (see {log['path']})"
 
     def _outcomes(self, check: str, nodes: Sequence[Node], tried: Sequence[str] = ()) -> dict[Node, Outcome]:
         launch, subject = self._with(tried)
-        launch = cast(Launch, {**launch, **nodes[0].call(unit.free_ports)})
+        launch = {**launch, **nodes[0].call(unit.free_ports)}
 
         def start(node: Node) -> None:
             if check not in _ON_ONE_NODE:

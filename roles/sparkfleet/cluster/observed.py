@@ -10,7 +10,7 @@ class Observed:
     def __init__(self, cluster: Cluster) -> None:
         surveys = each(cluster.nodes, lambda node: node.call(control.survey))
         self.surveys = dict(zip(cluster.nodes, surveys, strict=True))
-        self.reports = {node: report.parse(survey["watch"]) for node, survey in self.surveys.items()}
+        self.reports = {node: report.Report(**survey["watch"]) for node, survey in self.surveys.items()}
         states = [survey["state"] for survey in surveys]
         self.state = max(states, key=lambda found: found["serial"], default=state.empty())
         self.agreed = all(found == self.state for found in states)

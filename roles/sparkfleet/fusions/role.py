@@ -13,7 +13,7 @@ from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 from sparkfleet_runtime.node import fusions
-from sparkfleet_runtime.node.fusions import Outcome, Survey
+from sparkfleet_runtime.node.fusions import FusionsStatus, Outcome
 
 COLUMN = "fusions"
 
@@ -47,7 +47,7 @@ def environment(run: Run) -> Iterator[Item]:
         yield Note(f"{names(cell.node for cell in cells if cell.detail == detail)}: {detail}")
 
 
-def _survey(node: Node) -> Survey | str:
+def _survey(node: Node) -> FusionsStatus | str:
     """Or why the node has to be left alone, as with a record of a newer format."""
     try:
         return node.call(fusions.survey)
@@ -60,7 +60,7 @@ def _wanted(node: Node) -> bool:
     return node.facts["machine"] == "aarch64" if chosen is None else chosen
 
 
-def _place(cluster: Cluster, surveys: dict[Node, Survey], attempts: dict[str, Attempt]) -> list[Cell]:
+def _place(cluster: Cluster, surveys: dict[Node, FusionsStatus], attempts: dict[str, Attempt]) -> list[Cell]:
     """Enters the nodes that have work to do in an attempt, and returns every node's cell."""
     if not surveys:
         return []
@@ -83,7 +83,7 @@ def _place(cluster: Cluster, surveys: dict[Node, Survey], attempts: dict[str, At
     return cells
 
 
-def _standing(node: Node, survey: Survey, recipe: Recipe) -> Outcome | None:
+def _standing(node: Node, survey: FusionsStatus, recipe: Recipe) -> Outcome | None:
     """The last attempt's outcome, if another attempt has no reason to go differently."""
     outcome = survey["outcome"]
     if not outcome or node.settings.fusions_retry or outcome["inputs"] != inputs(recipe, node.settings):

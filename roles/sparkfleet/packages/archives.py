@@ -25,7 +25,7 @@ from sparkfleet.site.lock import Pin, read_lock_if_any
 from sparkfleet.site.stack import Source, Stack
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 from sparkfleet_runtime.node import masking
-from sparkfleet_runtime.node.artifacts.manifest import sha256
+from sparkfleet_runtime.node.files import sha256
 
 # zipfile raises RuntimeError for a password, and for a compression that it lacks.
 _NOT_AN_ARCHIVE = (

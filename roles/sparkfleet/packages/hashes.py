@@ -9,8 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sparkfleet.packages.cache import cache_dir
-from sparkfleet_runtime.node.artifacts.manifest import sha256
-from sparkfleet_runtime.node.files import write
+from sparkfleet_runtime.node.files import sha256, write
 
 # File systems keep times in ticks, so a second write within one tick would leave no trace.
 _SETTLED_NS = 2 * 10**9

@@ -23,7 +23,7 @@ from sparkfleet.site.lock import Pin, format_lock
 from sparkfleet.site.stack import Stack
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import masking
-from sparkfleet_runtime.node.artifacts.manifest import sha256
+from sparkfleet_runtime.node.files import sha256
 
 # The installer on the nodes: its wheels for aarch64 and x86_64.
 UV = Pin(

@@ -12,7 +12,7 @@ from sparkfleet.packages.index import UV, Origin, Platform, adopt, cache_folder,
 from sparkfleet.site.lock import Pin, load_lock
 from sparkfleet.site.stack import Stack
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node.artifacts.manifest import sha256
+from sparkfleet_runtime.node.files import sha256
 from sparkfleet_runtime.wording import some
 
 _DOWNLOADS = 4

@@ -4,11 +4,12 @@ from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.launch import launch_of, model_of
 from sparkfleet.cluster.values import KnownDrafter, Network, StagedArtifact, StagedRelease
 from sparkfleet.preflight import access
-from sparkfleet.preflight.memory import GIB, shortfalls
+from sparkfleet.preflight.memory import shortfalls
 from sparkfleet.release.plan import Item, Problem, Run, role
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.node.system import gpu, ports
+from sparkfleet_runtime.wording import amount
 
 
 @role("Hosts")
@@ -31,7 +32,7 @@ def capacity(run: Run) -> Iterator[Item]:
     for node in run.nodes:
         needed, free = sum(change.disk_bytes for change in run.changes(node)), node.facts["disk_free"]
         if needed > free:
-            found = f"needs {needed / GIB:.1f} GiB under {node.layout.root} and has {free / GIB:.1f} free"
+            found = f"needs {amount(needed)} under {node.layout.root} and has {amount(free)} free"
             yield Problem(node, "disk", f"{found}. Make room, or set sparkfleet_root.")
     for problems in each(run.clusters, lambda cluster: list(_room_for_ranks(run, cluster))):
         yield from problems
@@ -68,9 +69,9 @@ def _weights(run: Run, cluster: Cluster) -> int:
 def _taken_ports(node: Node) -> list[Problem]:
     names = ["watch_port", *(["api_port", "master_port"] if node.rank == 0 else [])]
     settings = {getattr(node.settings, name): name for name in names}
-    return [
-        Problem(
-            node, "port", f"port {port} is taken by {owner}. Stop it, or set sparkfleet_{settings[port]}."
-        )
-        for port, owner in node.call(ports.taken, list(settings))
-    ]
+    problems = []
+    for listener in node.call(ports.taken, list(settings)):
+        port = listener["port"]
+        remedy = f"Stop it, or set sparkfleet_{settings[port]}."
+        problems.append(Problem(node, "port", f"port {port} is taken by {listener['owner']}. {remedy}"))
+    return problems

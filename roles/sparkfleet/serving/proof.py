@@ -93,7 +93,7 @@ def _await_serving(nodes: Sequence[Node], deployment: Deployment) -> Node:
 
 def _reports(nodes: Sequence[Node], deployment: Deployment) -> dict[Node, Report]:
     """Of the nodes that have taken up this deployment. Raises if the cluster has given up."""
-    found = each(nodes, lambda node: report.parse(node.call(control.watch_report)))
+    found = each(nodes, lambda node: report.Report(**node.call(control.watch_report)))
     reports = {
         node: seen for node, seen in zip(nodes, found, strict=True) if seen.token == deployment["token"]
     }

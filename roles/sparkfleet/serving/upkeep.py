@@ -8,7 +8,7 @@ from sparkfleet.release.plan import Change
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet.serving.wording import text_diff
-from sparkfleet_runtime.node import artifacts
+from sparkfleet_runtime.node.artifacts import store
 from sparkfleet_runtime.node.builds import releases
 from sparkfleet_runtime.node.serving import control, units
 from sparkfleet_runtime.node.state import State
@@ -47,7 +47,7 @@ def prune(cluster: Cluster, state: State, staged_drafter: str | None) -> None:
         node.call(releases.prune, kept(node.call(control.newest, "releases"), state, "release", keep))
         # Drafters do not take the places of old models.
         models = [id for id in node.call(control.newest, "artifacts") if id not in drafters]
-        node.call(artifacts.prune, [*kept(models, state, "artifact", keep), *drafters])
+        node.call(store.prune, [*kept(models, state, "artifact", keep), *drafters])
 
     each(cluster.nodes, on)
 

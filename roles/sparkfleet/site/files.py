@@ -2,13 +2,13 @@
 
 import fcntl
 import os
-import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sparkfleet_runtime.errors import InputError, SparkfleetError
+from sparkfleet_runtime.node.files import created, draft_for
 
 
 def read_text(path: Path, most_mib: int, remedy: str) -> str:
@@ -35,7 +35,7 @@ def write_whole(contents: Mapping[Path, bytes], before_renaming: Callable[[], No
     try:
         for path, content in contents.items():
             target = Path(os.path.realpath(path))
-            drafts[target] = target.with_name(f".{target.name}.{secrets.token_hex(4)}")
+            drafts[target] = draft_for(target)
             _write_draft(drafts[target], target, content)
         before_renaming()
         for target, draft in drafts.items():
@@ -48,12 +48,10 @@ def write_whole(contents: Mapping[Path, bytes], before_renaming: Callable[[], No
 
 def _write_draft(draft: Path, target: Path, content: bytes) -> None:
     try:
-        with draft.open("xb") as file:
+        with created(draft) as file:
             if target.exists():
                 shutil.copymode(target, draft)
             file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
     except OSError as error:
         raise SparkfleetError(
             f"Cannot write {target}: {error.strerror}. Mend that, and run this again."

@@ -14,6 +14,7 @@ from sparkfleet.release.plan import Change, Item, Note, Run, role
 from sparkfleet.remote.node import Node
 from sparkfleet_runtime.errors import InputError
 from sparkfleet_runtime.node.builds import releases
+from sparkfleet_runtime.node.builds.release_record import PatchVerdict
 
 
 @role("Release")
@@ -22,7 +23,7 @@ def release(run: Run) -> Iterator[Item]:
     alike: dict[str, tuple[Recipe, Patched, list[Cluster]]] = {}
     for cluster in run.clusters:
         patched = _patched(run, cluster)
-        verdicts = [{"name": p.name, "source": p.source, "verdict": p.verdict} for p in patched.patches]
+        verdicts = [PatchVerdict(name=p.name, source=p.source, verdict=p.verdict) for p in patched.patches]
         recipe = Recipe(cluster.stack, patched.edits, verdicts)
         alike.setdefault(recipe.id, (recipe, patched, []))[2].append(cluster)
     supply = Supply()

@@ -14,7 +14,7 @@ from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet.site import secrets
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import artifacts
+from sparkfleet_runtime.node.artifacts import store
 from sparkfleet_runtime.node.builds import releases
 from sparkfleet_runtime.node.serving import api, rank
 from sparkfleet_runtime.wording import some
@@ -116,7 +116,7 @@ def _release(row: NodeStatus, node: Node, id: str, wanted: StagedRelease | None)
 
 
 def _artifact(row: NodeStatus, node: Node, id: str, wanted: StagedArtifact | None) -> None:
-    found = node.call(artifacts.inspect, id)
+    found = node.call(store.inspect, id)
     ok = found["complete"] and not found["drifted"] and (not wanted or wanted.identify() == id)
     row.set("artifact", id, ok, f"changed: {some(found['drifted'])}" if found["drifted"] else "")
 

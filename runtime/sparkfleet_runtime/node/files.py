@@ -1,9 +1,14 @@
 """Small file operations that survive a kill or a power cut."""
 
+import glob
+import hashlib
 import os
 import shutil
-import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import cache_from_source
 from pathlib import Path
+from typing import BinaryIO
 
 from sparkfleet_runtime.node.layout import Layout
 
@@ -13,23 +18,68 @@ CHUNK = 1 << 21
 def write(path: Path, data: bytes | str, mode: int = 0o644, group: str | None = None) -> None:
     """Readers see the old content or the new, and never a wider mode than `mode`."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    handle, draft = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
+    draft = draft_for(path)
     try:
-        with os.fdopen(handle, "wb") as file:
+        with created(draft, 0o600) as file:
             file.write(data.encode() if isinstance(data, str) else data)
-            file.flush()
-            os.fsync(file.fileno())
         if group:
             shutil.chown(draft, group=group)
         os.chmod(draft, mode)
         os.replace(draft, path)
     finally:
-        Path(draft).unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
+        draft.unlink(missing_ok=True)
+    flush(path.parent)
+
+
+def draft_for(path: Path) -> Path:
+    """A hidden name beside the file, since a rename is atomic only within one file system."""
+    return path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+
+
+@contextmanager
+def created(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """Opens a new file, whose content is on the disk when the block ends. The umask narrows `mode`."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    with open(descriptor, "wb") as file:
+        yield file
+        file.flush()
+        os.fsync(descriptor)
+
+
+def flush(path: Path) -> None:
+    """Waits until a file's content, or the names in a folder, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(folder)
+        os.fsync(descriptor)
     finally:
-        os.close(folder)
+        os.close(descriptor)
+
+
+def sha256(path: Path | str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def drop_cached_pages(path: Path | str) -> None:
+    """On a Spark the page cache takes memory from the GPU. Pages that a rank has mapped stay."""
+    with suppress(OSError), open(path, "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def drop_bytecode(source: Path) -> list[Path]:
+    """Removes what Python compiled from a file, and returns those paths.
+
+    Python trusts bytecode whose source has the same size and second, which an edit may keep.
+    """
+    if source.suffix != ".py":
+        return []
+    dropped = []
+    # The two differ under PYTHONPYCACHEPREFIX.
+    for folder in {source.with_name("__pycache__"), Path(cache_from_source(str(source))).parent}:
+        for compiled in folder.glob(f"{glob.escape(source.stem)}.*.pyc"):
+            compiled.unlink(missing_ok=True)
+            dropped.append(compiled)
+    return dropped
 
 
 def read(path: Path | str) -> str | None:

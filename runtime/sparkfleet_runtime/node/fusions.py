@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import files
+from sparkfleet_runtime.node import files, records
 from sparkfleet_runtime.node.builds import folders
 from sparkfleet_runtime.node.builds.contents import FUSIONS_HOOK
 from sparkfleet_runtime.node.layout import USER, Layout
 from sparkfleet_runtime.node.process import progress, run, tail
 from sparkfleet_runtime.node.system import apt
+from sparkfleet_runtime.wording import amount
 
 FORMAT = 1
 GROUP = "fusions"
@@ -27,13 +28,13 @@ class Outcome(TypedDict):
     speed_ratio: float | None
 
 
-class Survey(TypedDict):
+class FusionsStatus(TypedDict):
     outcome: Outcome | None
     current: str | None  # the id of the environment that scripts use, if it is whole
     on: bool  # whether the fusions switch on by themselves there
 
 
-def survey(layout: Layout) -> Survey:
+def survey(layout: Layout) -> FusionsStatus:
     current = _current(layout)
     whole = layout.is_complete(current.resolve().parent) and (current / "bin/python").exists()
     return {
@@ -44,9 +45,9 @@ def survey(layout: Layout) -> Survey:
 
 
 def prepare(layout: Layout, packages: list[str], disk_bytes: int) -> None:
-    """An extra must not fill the disk that serving writes to."""
+    """Installs the packages, if the build fits: it must not fill the disk that serving writes to."""
     if (free := shutil.disk_usage(layout.root).free) < disk_bytes:
-        found = f"needs {disk_bytes / 2**30:.1f} GiB under {layout.root}, which has {free / 2**30:.1f} free"
+        found = f"needs {amount(disk_bytes)} under {layout.root}, which has {amount(free)} free"
         raise SparkfleetError(f"The build {found}. Make room.")
     if missing := apt.missing(packages):
         apt.install(layout, missing)
@@ -74,7 +75,7 @@ def is_gain(outcome: Outcome) -> bool:
 
 
 def remember(layout: Layout, outcome: Outcome) -> None:
-    files.write(_record(layout), json.dumps({"format": FORMAT, **outcome}, indent=2) + "\n")
+    records.write(_record(layout), {"format": FORMAT, **outcome})
 
 
 def switch_off(layout: Layout) -> None:
@@ -110,7 +111,7 @@ def _verify(layout: Layout, venv: Path) -> dict[str, Any]:
 
 
 def _make_current(layout: Layout, venv: Path) -> None:
-    """The one that it replaces stays, for the scripts that are running in it."""
+    """Points `current` at the environment. The one before stays, since scripts may be running in it."""
     current, draft = _current(layout), layout.root / GROUP / ".current"
     before = current.resolve()
     if before == venv.resolve():
@@ -125,19 +126,16 @@ def _make_current(layout: Layout, venv: Path) -> None:
 
 
 def _last_outcome(layout: Layout) -> Outcome | None:
-    """A record that cannot be read costs one more attempt, and no more."""
-    try:
-        found = json.loads(files.read(_record(layout)) or "")
-        if found["format"] > FORMAT:
-            raise SparkfleetError(f"{_record(layout)} has format {found['format']}. Upgrade sparkfleet.")
-        return Outcome(
-            inputs=found["inputs"],
-            state=found["state"],
-            reason=found["reason"],
-            speed_ratio=found["speed_ratio"],
-        )
-    except (ValueError, KeyError, TypeError):
+    """None for a damaged record too, so that the next deploy makes another attempt."""
+    found = records.read_or_none(_record(layout), FORMAT)
+    if found is None or not found.keys() >= Outcome.__required_keys__:
         return None
+    return Outcome(
+        inputs=found["inputs"],
+        state=found["state"],
+        reason=found["reason"],
+        speed_ratio=found["speed_ratio"],
+    )
 
 
 def _current(layout: Layout) -> Path:

@@ -1,11 +1,10 @@
 """What the cluster should be serving. The controller writes the same record to all four nodes."""
 
-import json
 from contextlib import suppress
 from typing import Literal, NotRequired, TypedDict
 
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import files
+from sparkfleet_runtime.node import records
 from sparkfleet_runtime.node.layout import USER, Layout
 
 FORMAT = 1
@@ -84,21 +83,21 @@ def read(layout: Layout) -> State:
     path = layout.root / "state.json"
     remedy = "Delete it and run deploys/serve.py, which restores it from the other nodes."
     try:
-        state: State = json.loads(path.read_text(encoding="utf-8-sig"))
+        state: State = records.read(path, FORMAT)
+        if not state.keys() >= empty().keys():
+            raise records.Damaged("fields are missing")
     except FileNotFoundError:
         return empty()
-    except (ValueError, RecursionError) as error:
+    except records.NotJson as error:
         raise SparkfleetError(f"{path} is not JSON: {error}. {remedy}") from None
-    if isinstance(state, dict) and isinstance(state.get("format"), int) and state["format"] > FORMAT:
-        raise SparkfleetError(f"{path} has format {state['format']}. Upgrade sparkfleet.")
-    if not isinstance(state, dict) or not state.keys() >= empty().keys():
-        raise SparkfleetError(f"{path} is not a node's state. {remedy}")
+    except records.Damaged:
+        raise SparkfleetError(f"{path} is not a node's state. {remedy}") from None
     return state
 
 
 def write(layout: Layout, state: State) -> None:
     # Not for all to read: the engine's environment may hold secrets.
-    files.write(layout.root / "state.json", json.dumps(state, indent=1) + "\n", 0o640, USER)
+    records.write(layout.root / "state.json", state, mode=0o640, group=USER)
 
 
 def version(layout: Layout) -> int | None:

@@ -1,12 +1,10 @@
 """The only code that writes to a local tree. Its state folder lets the next run undo a killed one."""
 
-import glob
 import os
 import shutil
 import stat
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from importlib.util import cache_from_source
 from pathlib import Path
 
 from sparkfleet.patches.local import state
@@ -14,6 +12,7 @@ from sparkfleet.patches.local.ledger import Record
 from sparkfleet.patches.tree.files import ChangeSet, Edit, File
 from sparkfleet.patches.tree.views import STATE_FOLDER, Folder, Overlay, Tree
 from sparkfleet_runtime.errors import InputError, SparkfleetError
+from sparkfleet_runtime.node import files
 
 
 class Journal:
@@ -79,9 +78,9 @@ class Journal:
         for path, edit in changes.items():
             if edit.after is None:
                 target = self._tree.locate(path)
-                _drop_bytecode(target)
+                files.drop_bytecode(target)
                 target.unlink()
-                _sync(target.parent)
+                files.flush(target.parent)
         refilled = _parents(path for path, edit in changes.items() if edit.after)
         for path in sorted(set(prune) - refilled, reverse=True):
             folder = self._tree.location / path
@@ -91,25 +90,25 @@ class Journal:
             if edit.after:
                 target = self._tree.locate(path)
                 # Before, in case this run is killed. And after, in case Python has imported it meanwhile.
-                _drop_bytecode(target)
+                files.drop_bytecode(target)
                 self._replace(target, edit.after)
-                _drop_bytecode(target)
+                files.drop_bytecode(target)
 
     def _replace(self, target: Path, file: File) -> None:
         """By renaming, never by writing through: the old file may be a hard link into uv's cache."""
         _make_folder(target.parent)
         staged = self._folder / "staged"
         staged.unlink(missing_ok=True)
-        with staged.open("xb") as stream:
+        with files.created(staged) as stream:
             stream.write(file.content)
+            # A later write would clear the set-ID bits of the mode.
             stream.flush()
             owner = (target if target.exists() else target.parent).stat()
             with suppress(PermissionError):
                 os.fchown(stream.fileno(), owner.st_uid, owner.st_gid)
             os.fchmod(stream.fileno(), file.mode)
-            os.fsync(stream.fileno())
         os.replace(staged, target)
-        _sync(target.parent)
+        files.flush(target.parent)
 
     def _save(self, records: Sequence[Record], unfinished: Record | None) -> None:
         for name, file in state.dump(records, unfinished).items():
@@ -152,21 +151,3 @@ def _make_folder(folder: Path) -> None:
         os.chown(folder, parent.st_uid, parent.st_gid, follow_symlinks=False)
     # Never so that others may write in it, as they may in /tmp.
     folder.chmod(stat.S_IMODE(parent.st_mode) & ~(stat.S_IWOTH | stat.S_ISVTX))
-
-
-def _drop_bytecode(source: Path) -> None:
-    """Python trusts it if the source has the same size and second, and an unchecked one always."""
-    if source.suffix != ".py":
-        return
-    # The two differ under PYTHONPYCACHEPREFIX.
-    for folder in {source.with_name("__pycache__"), Path(cache_from_source(str(source))).parent}:
-        for cached in folder.glob(f"{glob.escape(source.stem)}.*.pyc"):
-            cached.unlink(missing_ok=True)
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

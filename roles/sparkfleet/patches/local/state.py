@@ -12,17 +12,18 @@ from typing import Any
 from sparkfleet.patches.local.ledger import Record
 from sparkfleet.patches.tree.files import Edit, File
 from sparkfleet_runtime.errors import InputError
+from sparkfleet_runtime.node import records
 
 FORMAT = 1
 INDEX = "state.json"
 
 
-def dump(records: Sequence[Record], unfinished: Record | None) -> dict[str, File]:
+def dump(applied: Sequence[Record], unfinished: Record | None) -> dict[str, File]:
     """The folder's files, in the order in which they must be written."""
-    edits = [edit for record in (*records, unfinished) if record for edit in record.changes.values()]
+    edits = [edit for record in (*applied, unfinished) if record for edit in record.changes.values()]
     index = {
         "format": FORMAT,
-        "applied": [_encode(record) for record in records],
+        "applied": [_encode(record) for record in applied],
         "unfinished": unfinished and _encode(unfinished),
     }
     return {
@@ -37,15 +38,13 @@ def load(folder: Path) -> tuple[list[Record], Record | None]:
     if not path.exists():
         return [], None
     try:
-        index = json.loads(path.read_bytes())
-        if index["format"] <= FORMAT:
-            unfinished = index["unfinished"] and _decode(folder, index["unfinished"])
-            return [_decode(folder, record) for record in index["applied"]], unfinished
+        index = records.read(path, FORMAT)
+        unfinished = index["unfinished"] and _decode(folder, index["unfinished"])
+        return [_decode(folder, record) for record in index["applied"]], unfinished
+    except records.NewerFormat as error:
+        raise InputError(str(error)) from None
     except (ValueError, LookupError, TypeError, AttributeError, FileNotFoundError) as error:
         raise InputError(f"{path} is damaged ({error}). Reinstall the package and delete {folder}.") from None
-    raise InputError(
-        f"{path}: format {index['format']} is newer than this sparkfleet reads. Upgrade sparkfleet."
-    )
 
 
 def _encode(record: Record) -> dict[str, object]:

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sparkfleet_runtime.node.artifacts import store
-from sparkfleet_runtime.node.artifacts.manifest import Files, records, sha256, sizes
+from sparkfleet_runtime.node.artifacts.manifest import Files, digests, records_in, sizes
 from sparkfleet_runtime.node.artifacts.pool import Pool, writing
+from sparkfleet_runtime.node.files import drop_cached_pages, sha256
 from sparkfleet_runtime.node.layout import Layout
 
 _FICLONE = 0x40049409  # Python names it from 3.12 on.
@@ -23,8 +24,8 @@ def find(
     wanted = sizes(files)
     found = defaultdict(list)
     places = [(digest, Pool(layout).verified / digest) for digest in wanted]
-    for held, record in records(store.home(layout)).items():
-        places += [(digest, held / path) for path, (_, digest) in record["files"].items()]
+    for held, record in records_in(store.home(layout)).items():
+        places += [(digest, held / path) for path, digest in digests(record["files"]).items()]
     for folder in folders:
         places += _places_in(folder, files)
     for digest, path in places:
@@ -72,8 +73,8 @@ def private_copy(layout: Layout, source: Path, digest: str) -> Iterator[Path | N
         _clone(source, copy)
         sound = sha256(copy) == digest
         copy.chmod(0o644)
-        store.forget(source)
-        store.forget(copy)
+        drop_cached_pages(source)
+        drop_cached_pages(copy)
         yield copy if sound else None
     finally:
         copy.unlink(missing_ok=True)
@@ -81,7 +82,7 @@ def private_copy(layout: Layout, source: Path, digest: str) -> Iterator[Path | N
 
 def _places_in(folder: str, files: Files) -> Iterator[tuple[str, Path]]:
     for root in model_folders(folder):
-        for path, (_, digest) in files.items():
+        for path, digest in digests(files).items():
             yield digest, root / path
 
 

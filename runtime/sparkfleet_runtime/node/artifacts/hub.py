@@ -20,8 +20,9 @@ from sparkfleet_runtime.artifact.walk import MOST_FILES
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import masking
 from sparkfleet_runtime.node.artifacts import copies, store
-from sparkfleet_runtime.node.artifacts.manifest import Files, sha256
+from sparkfleet_runtime.node.artifacts.manifest import Files
 from sparkfleet_runtime.node.artifacts.pool import Pool, Receipt, listing, writing
+from sparkfleet_runtime.node.files import sha256
 from sparkfleet_runtime.node.layout import Layout
 
 GIT = "git-"  # before the id of a file that the Hub keeps in git, and so knows no sha256 of
@@ -73,7 +74,7 @@ def list_files(layout: Layout, repository: Repository, folders: Sequence[str]) -
             places += [Pool(layout).verified / name for name in pooled if pooled[name] == size]
             same = (place for place in places if copies.has_size(place, size) and _git_id(place) == digest)
             files[path] = size, next(map(sha256, same), digest)
-    return {path: entry for path, entry in files.items() if "/." not in f"/{path}"}
+    return {path: [size, digest] for path, (size, digest) in files.items() if "/." not in f"/{path}"}
 
 
 def download(

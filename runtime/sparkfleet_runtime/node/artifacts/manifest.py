@@ -2,18 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node.files import write
+from sparkfleet_runtime.node import records
 
 VERSION = 1
 RECORD = ".sparkfleet-manifest.json"
 
-Files = Mapping[str, Sequence[Any]]  # path -> (bytes, sha256)
+# For each path, [bytes, sha256]. Ids are hashes of this form, so it stays; `size_of` and `digest_of` read it.
+Files = dict[str, list[int | str]]
 
 
 class Record(TypedDict):
@@ -25,37 +24,32 @@ class Record(TypedDict):
     ctimes: NotRequired[dict[str, int]]  # of the same files; absent in older records
 
 
-class NewerFormat(SparkfleetError):
-    """A later sparkfleet wrote the file, so it is neither read nor replaced."""
-
-
 def identify(files: Files) -> str:
     text = json.dumps({"version": VERSION, "files": files}, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
+def size_of(files: Files, path: str) -> int:
+    return int(files[path][0])
+
+
+def digest_of(files: Files, path: str) -> str:
+    return str(files[path][1])
+
+
+def digests(files: Files) -> dict[str, str]:
+    """Each path's hash."""
+    return {path: digest_of(files, path) for path in files}
+
+
 def sizes(files: Files) -> dict[str, int]:
-    """Hash -> bytes. Equal files move once."""
-    return {digest: size for size, digest in files.values()}
-
-
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    """Each hash's size in bytes. Equal files count once, since they move once."""
+    return {digest_of(files, path): size_of(files, path) for path in files}
 
 
 def read_versioned(path: Path) -> Any:
-    """None if it is missing or damaged: all that we store can be worked out again."""
-    try:
-        stored = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return None
-    version = stored.get("version") if isinstance(stored, dict) else None
-    if isinstance(version, int) and version > VERSION:
-        raise NewerFormat(
-            f"{path} has format {version}, and this sparkfleet reads {VERSION}. Upgrade sparkfleet."
-        )
-    return stored if version == VERSION else None
+    """A manifest, or a note about an origin. None if it is missing or damaged."""
+    return records.read_or_none(path, VERSION, key="version")
 
 
 def read_record(folder: Path) -> Record | None:
@@ -66,15 +60,15 @@ def read_record(folder: Path) -> Record | None:
     return record if identify(record.get("files", {})) == folder.name else None
 
 
-def records(home: Path) -> dict[Path, Record]:
+def records_in(home: Path) -> dict[Path, Record]:
     """Our artifacts in `home`, complete or not. Those of a later sparkfleet are not ours to touch."""
     found = {}
     for folder in sorted(home.glob("[!.]*")):
-        with suppress(NewerFormat):
+        with suppress(records.NewerFormat):
             if record := read_record(folder):
                 found[folder] = record
     return found
 
 
 def write_record(folder: Path, record: Record) -> None:
-    write(folder / RECORD, json.dumps(record).encode())
+    records.write(folder / RECORD, record, compact=True)

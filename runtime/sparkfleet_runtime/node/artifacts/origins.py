@@ -1,17 +1,16 @@
 """What a Hub commit turned out to hold. With this note, later runs need neither the Hub nor a check."""
 
 import hashlib
-import json
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
 from sparkfleet_runtime.artifact import ArtifactError, check, publisher_hashes
 from sparkfleet_runtime.artifact.contents import FolderContents
 from sparkfleet_runtime.artifact.summary import Summary, summarize
+from sparkfleet_runtime.node import records
 from sparkfleet_runtime.node.artifacts import store
 from sparkfleet_runtime.node.artifacts.manifest import VERSION, Files, identify, read_versioned
 from sparkfleet_runtime.node.artifacts.survey import disagreements
-from sparkfleet_runtime.node.files import write
 from sparkfleet_runtime.node.layout import Layout
 
 
@@ -29,7 +28,7 @@ def recall(layout: Layout, name: str) -> Origin | None:
 
 
 def remember(layout: Layout, name: str, origin: Origin) -> None:
-    write(_note(layout, name), json.dumps(origin))
+    records.write(_note(layout, name), origin, compact=True)
 
 
 def examine(layout: Layout, files: Files) -> Origin:

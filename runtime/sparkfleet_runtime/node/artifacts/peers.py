@@ -10,7 +10,7 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -80,7 +80,7 @@ class _Server(threading.Thread):
 _servers: list[_Server] = []
 
 
-def serve(layout: Layout, addresses: Sequence[str], port: int, password: str) -> dict[str, int]:
+def serve(layout: Layout, addresses: list[str], port: int, password: str) -> dict[str, int]:
     """Offers the pool's verified files. Returns the port on each address where it could listen."""
     if not shutil.which("rsync"):
         raise SparkfleetError("rsync is not installed. Run deploys/provision.py.")
@@ -100,7 +100,7 @@ def serve(layout: Layout, addresses: Sequence[str], port: int, password: str) ->
     return {address: listener.getsockname()[1] for address, listener in sockets.items()}
 
 
-def own_addresses(layout: Layout, addresses: Sequence[str]) -> list[str]:
+def own_addresses(layout: Layout, addresses: list[str]) -> list[str]:
     """Those that this node has."""
     return list(filter(is_own, addresses))
 

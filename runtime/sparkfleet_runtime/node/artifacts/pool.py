@@ -11,7 +11,7 @@ from typing import TypedDict
 
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.artifacts import stamps, store
-from sparkfleet_runtime.node.artifacts.manifest import sha256
+from sparkfleet_runtime.node.files import drop_cached_pages, sha256
 from sparkfleet_runtime.node.layout import Layout
 
 
@@ -78,7 +78,7 @@ class Pool:
     def keep(self, path: Path, digest: str) -> None:
         """Admits a file that is ours alone."""
         path.chmod(0o644)
-        store.forget(path)
+        drop_cached_pages(path)
         link(path, self.verified / digest, self.scratch)
         path.unlink()
 

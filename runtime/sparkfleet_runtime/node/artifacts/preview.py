@@ -9,7 +9,8 @@ from sparkfleet_runtime.artifact.contents import Contents
 from sparkfleet_runtime.artifact.files import JSON_LIMIT, parse_object, require_size
 from sparkfleet_runtime.artifact.summary import Summary, foresee
 from sparkfleet_runtime.node.artifacts import copies, hub
-from sparkfleet_runtime.node.artifacts.manifest import Files, sha256
+from sparkfleet_runtime.node.artifacts.manifest import Files, digest_of, size_of
+from sparkfleet_runtime.node.files import sha256
 from sparkfleet_runtime.node.layout import Layout
 
 
@@ -19,12 +20,10 @@ class Preview(TypedDict):
     summary: Summary
 
 
-def preview(
-    layout: Layout, repository: hub.Repository, folders: Sequence[str], include: Sequence[str]
-) -> Preview:
+def preview(layout: Layout, repository: hub.Repository, folders: list[str], include: list[str]) -> Preview:
     files = hub.list_files(layout, repository, folders)
     contents = _HubContents(layout, repository, files, folders)
-    summary = foresee(contents, {path: size for path, (size, _) in files.items()})
+    summary = foresee(contents, {path: size_of(files, path) for path in files})
     taken = {path: files[path] for path in own.of_repository(contents, files, include)}
     return Preview(files=taken, left_out=own.left_out(files, taken), summary=summary)
 
@@ -39,9 +38,10 @@ class _HubContents(Contents):
         self._folders = folders
 
     def read(self, name: str, limit: int = JSON_LIMIT) -> dict[str, Any]:
-        size, digest = self._entries[name]
+        size = size_of(self._entries, name)
+        digest = digest_of(self._entries, name)
         require_size(name, size, limit)
-        places = copies.find(self._layout, {name: (size, digest)}, self._folders, ())
+        places = copies.find(self._layout, {name: [size, digest]}, self._folders, ())
         for place in map(Path, places.get(digest, ())):
             if sha256(place) == digest:
                 return parse_object(place.read_bytes(), name)

@@ -12,14 +12,16 @@ from sparkfleet_runtime.node.artifacts.manifest import (
     VERSION,
     Files,
     Record,
+    digest_of,
+    digests,
     identify,
     read_record,
-    records,
+    records_in,
     sizes,
     write_record,
 )
 from sparkfleet_runtime.node.artifacts.pool import Pool, link, listing, make_folder, writing
-from sparkfleet_runtime.node.files import write
+from sparkfleet_runtime.node.files import flush, write
 from sparkfleet_runtime.node.layout import MARK, Layout
 
 
@@ -41,7 +43,7 @@ class Holdings(TypedDict):
     partial: dict[str, int]
 
 
-def assess(layout: Layout, files: Files, folders: Sequence[str], deep: bool) -> Needs | None:
+def assess(layout: Layout, files: Files, folders: list[str], deep: bool) -> Needs | None:
     """What it takes to hold `files`, or None. Writes nothing, and reads no file unless `deep`."""
     id = identify(files)
     condition = store.inspect(layout, id, deep)
@@ -72,7 +74,7 @@ def assess(layout: Layout, files: Files, folders: Sequence[str], deep: bool) -> 
     )
 
 
-def prepare(layout: Layout, files: Files, damaged: Sequence[str]) -> None:
+def prepare(layout: Layout, files: Files, damaged: list[str]) -> None:
     """Frees what an abandoned run for another artifact left."""
     with stamps.carried(store.home(layout)):
         for path in list(_stale(layout, files)):
@@ -80,14 +82,14 @@ def prepare(layout: Layout, files: Files, damaged: Sequence[str]) -> None:
     note_damage(layout, files, damaged)
 
 
-def note_damage(layout: Layout, files: Files, damaged: Sequence[str]) -> None:
+def note_damage(layout: Layout, files: Files, damaged: list[str]) -> None:
     """So that after a failed repair it takes no deep verify to see the damage."""
     if damaged:
         with writing():
             stamps.renew(layout.artifact(identify(files)), {}, damaged)
 
 
-def begin(layout: Layout, files: Files, folders: Sequence[str]) -> Holdings:
+def begin(layout: Layout, files: Files, folders: list[str]) -> Holdings:
     """Offers the sound files of a complete artifact to peers, and says where the others may be."""
     pool, id = Pool(layout), identify(files)
     _refuse_what_is_not_ours(layout, files)
@@ -97,9 +99,9 @@ def begin(layout: Layout, files: Files, folders: Sequence[str]) -> Holdings:
         pool.create()
         upkeep.drop_shared_leftovers(layout)
         for path in sound:
-            link(layout.artifact(id) / path, pool.verified / files[path][1], pool.scratch)
+            link(layout.artifact(id) / path, pool.verified / digest_of(files, path), pool.scratch)
     places = copies.find(layout, files, _with_own(layout, id, folders), ())
-    return Holdings(held=[files[path][1] for path in sound], places=places, partial=pool.received())
+    return Holdings(held=[digest_of(files, path) for path in sound], places=places, partial=pool.received())
 
 
 def assemble(layout: Layout, files: Files) -> None:
@@ -112,13 +114,13 @@ def assemble(layout: Layout, files: Files) -> None:
             write_record(folder, Record(version=VERSION, files=files, mtimes={}))
             (folder / MARK).unlink(missing_ok=True)
         for digest in sizes(files):
-            _flush(pool.verified / digest)
+            flush(pool.verified / digest)
         with stamps.carried(store.home(layout)):
-            for path, (_, digest) in files.items():
+            for path, digest in digests(files).items():
                 make_folder((folder / path).parent)
                 _replace(layout, folder / path, digest)
         for parent in {folder / parent for path in files for parent in Path(path).parents}:
-            _flush(parent)
+            flush(parent)
 
 
 def seal(layout: Layout, files: Files) -> None:
@@ -177,9 +179,9 @@ def _replace(layout: Layout, target: Path, digest: str) -> None:
     source = pool.verified / digest
     sharers = []
     if target.exists() and not target.samefile(source):
-        for folder, record in records(store.home(layout)).items():
-            for path, entry in record["files"].items():
-                if entry[1] == digest and (folder / path).exists() and target.samefile(folder / path):
+        for folder, record in records_in(store.home(layout)).items():
+            for path, held in digests(record["files"]).items():
+                if held == digest and (folder / path).exists() and target.samefile(folder / path):
                     sharers.append((folder, path))
     link(source, target, pool.scratch)
     for folder, path in sharers:
@@ -197,11 +199,3 @@ def _stale(layout: Layout, files: Files) -> Iterator[Path]:
     pool, wanted = Pool(layout), sizes(files)
     for folder in (pool.verified, pool.partial):
         yield from (folder / name for name in listing(folder).keys() - wanted.keys())
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sparkfleet_runtime.node.artifacts.manifest import Record, read_record, records, write_record
+from sparkfleet_runtime.node.artifacts.manifest import Record, read_record, records_in, write_record
 
 _lock = threading.RLock()
 
@@ -52,7 +52,7 @@ def renew(folder: Path, sound: dict[str, os.stat_result], damaged: Iterable[str]
 def carried(home: Path) -> Iterator[None]:
     """Stamps that hold before this block hold after it. Keep it short: an edit within it may be missed."""
     with _lock:
-        before = {folder: _proven(folder, record) for folder, record in records(home).items()}
+        before = {folder: _proven(folder, record) for folder, record in records_in(home).items()}
         try:
             yield
         finally:

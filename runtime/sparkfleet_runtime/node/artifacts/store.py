@@ -1,6 +1,5 @@
 """The artifacts that a node holds."""
 
-import os
 import re
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,13 +15,14 @@ from sparkfleet_runtime.node.artifacts import stamps
 from sparkfleet_runtime.node.artifacts.manifest import (
     RECORD,
     Files,
-    NewerFormat,
     Record,
+    digest_of,
     read_record,
-    records,
-    sha256,
+    records_in,
 )
+from sparkfleet_runtime.node.files import drop_cached_pages, sha256
 from sparkfleet_runtime.node.layout import MARK, Layout
+from sparkfleet_runtime.node.records import NewerFormat
 
 HASHERS = 8
 _ID = re.compile("[0-9a-f]{16}")
@@ -74,10 +74,12 @@ def files_of(layout: Layout, id: str) -> Files | None:
     return record["files"] if record else None
 
 
-def prune(layout: Layout, keep_ids: Collection[str]) -> list[str]:
+def prune(layout: Layout, keep_ids: list[str]) -> list[str]:
     """Removes our other artifacts, though never one that is serving. Returns their ids."""
     kept = {*keep_ids, *serving(layout)}
-    doomed = {folder: record for folder, record in records(home(layout)).items() if folder.name not in kept}
+    doomed = {
+        folder: record for folder, record in records_in(home(layout)).items() if folder.name not in kept
+    }
     with stamps.carried(home(layout)):
         for folder, record in doomed.items():
             _remove(folder, record)
@@ -87,7 +89,7 @@ def prune(layout: Layout, keep_ids: Collection[str]) -> list[str]:
 def drop_page_cache(layout: Layout, id: str) -> None:
     """The page cache and the GPU share memory, and vLLM refuses to start beside a freshly copied model."""
     for path in _paths(layout.artifact(id)):
-        forget(path)
+        drop_cached_pages(path)
 
 
 def drop_idle_page_cache(layout: Layout, id: str) -> None:
@@ -95,13 +97,7 @@ def drop_idle_page_cache(layout: Layout, id: str) -> None:
     spared = {_inode(path) for running in serving(layout) for path in _paths(layout.artifact(running))}
     for path in _paths(layout.artifact(id)):
         if _inode(path) not in spared:
-            forget(path)
-
-
-def forget(path: Path) -> None:
-    """Drops a file's clean pages, and starts writing out its dirty ones."""
-    with suppress(OSError), path.open("rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            drop_cached_pages(path)
 
 
 def serving(layout: Layout) -> list[str]:
@@ -119,7 +115,7 @@ def takes_chats(layout: Layout, id: str) -> bool:
 
 def folders(layout: Layout) -> list[Path]:
     """The artifacts that we made and recorded. Whatever else lies beside them is someone else's."""
-    return list(records(home(layout)))
+    return list(records_in(home(layout)))
 
 
 def is_ours(folder: Path) -> bool:
@@ -142,8 +138,7 @@ def digest(path: Path) -> str | None:
 
 def _differing(folder: Path, record: Record, paths: Collection[str]) -> list[str]:
     def differs(path: str) -> bool:
-        wanted: str = record["files"][path][1]
-        return digest(folder / path) != wanted
+        return digest(folder / path) != digest_of(record["files"], path)
 
     with ThreadPoolExecutor(HASHERS) as pool:
         verdicts = list(pool.map(differs, paths))

@@ -1,7 +1,7 @@
 """Checking and hashing a source folder, on the controller or on a node. Writes nothing."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypedDict
@@ -12,13 +12,16 @@ from sparkfleet_runtime.artifact.files import opened
 from sparkfleet_runtime.artifact.folder import require_folder
 from sparkfleet_runtime.artifact.summary import Summary, summarize
 from sparkfleet_runtime.artifact.walk import Tree, walk
-from sparkfleet_runtime.node.artifacts.manifest import VERSION, Files, sha256
+from sparkfleet_runtime.node.artifacts.manifest import VERSION, Files, digest_of, digests
+from sparkfleet_runtime.node.files import sha256
 from sparkfleet_runtime.node.layout import Layout
 
 _HASHERS = 8
 
 
-class Survey(TypedDict):
+class SourceListing(TypedDict):
+    """The files of a model's folder, and what checking them showed. The controller keeps the last one."""
+
     version: int
     files: Files
     unhashed: list[str]  # what `complete` adds to `files`
@@ -36,29 +39,31 @@ def locate_on_node(layout: Layout, folder: str, revision: str | None) -> str:
     return str(downloads.snapshot_in(Path(folder), revision))
 
 
-def look_on_node(layout: Layout, folder: str, earlier: Survey | None, include: Sequence[str]) -> Survey:
+def look_on_node(
+    layout: Layout, folder: str, earlier: SourceListing | None, include: list[str]
+) -> SourceListing:
     return look(folder, earlier, include)
 
 
-def complete_on_node(layout: Layout, folder: str, found: Survey) -> Survey:
+def complete_on_node(layout: Layout, folder: str, found: SourceListing) -> SourceListing:
     return complete(folder, found)
 
 
-def survey(folder: str, earlier: Survey | None, include: Sequence[str] = ()) -> Survey:
+def survey(folder: str, earlier: SourceListing | None, include: Sequence[str] = ()) -> SourceListing:
     return complete(folder, look(folder, earlier, include))
 
 
-def look(folder: str, earlier: Survey | None, include: Sequence[str]) -> Survey:
-    """Checks, and hashes nothing. Given the `earlier` survey, opens no file unless one has changed since."""
+def look(folder: str, earlier: SourceListing | None, include: Sequence[str]) -> SourceListing:
+    """Checks, and hashes nothing. Given the `earlier` listing, opens no file unless one has changed since."""
     return _reporting(lambda: _look(require_folder(folder), earlier, list(include)))
 
 
-def complete(folder: str, found: Survey) -> Survey:
+def complete(folder: str, found: SourceListing) -> SourceListing:
     """Hashes what `look` left, which may take minutes."""
     return _reporting(lambda: _complete(require_folder(folder), found)) if found["unhashed"] else found
 
 
-def _reporting(step: Callable[[], Survey]) -> Survey:
+def _reporting(step: Callable[[], SourceListing]) -> SourceListing:
     try:
         return step()
     except ArtifactError as error:
@@ -68,8 +73,8 @@ def _reporting(step: Callable[[], Survey]) -> Survey:
     return _failed([problem])
 
 
-def _failed(problems: list[str]) -> Survey:
-    return Survey(
+def _failed(problems: list[str]) -> SourceListing:
+    return SourceListing(
         version=VERSION,
         files={},
         unhashed=[],
@@ -84,7 +89,7 @@ def _failed(problems: list[str]) -> Survey:
     )
 
 
-def _look(root: Path, earlier: Survey | None, include: list[str]) -> Survey:
+def _look(root: Path, earlier: SourceListing | None, include: list[str]) -> SourceListing:
     if earlier and _stands(root, earlier, include):
         return earlier
     contents = FolderContents(root)
@@ -99,7 +104,7 @@ def _look(root: Path, earlier: Survey | None, include: list[str]) -> Survey:
             pass
     stamps = {path: _stamp(root / path) for path in paths}
     files = _still_known(root, earlier, stamps) if earlier else {}
-    found = Survey(
+    found = SourceListing(
         version=VERSION,
         files=files,
         unhashed=[path for path in paths if path not in files],
@@ -115,8 +120,8 @@ def _look(root: Path, earlier: Survey | None, include: list[str]) -> Survey:
     return found if found["unhashed"] else _judged(root, found)
 
 
-def _stands(root: Path, earlier: Survey, include: list[str]) -> bool:
-    """A survey by an older sparkfleet has no `include`, and never stands."""
+def _stands(root: Path, earlier: SourceListing, include: list[str]) -> bool:
+    """Whether the listing is still true. One from an older sparkfleet has no `include`, and is not."""
     if earlier["problems"] or earlier.get("include") != include:
         return False
     if _names(root, walk(root, lambda: earlier["files"])) != earlier["names"]:
@@ -124,9 +129,9 @@ def _stands(root: Path, earlier: Survey, include: list[str]) -> bool:
     return all(_stamp(root / path) == stamp for path, stamp in earlier["stamps"].items())
 
 
-def _still_known(root: Path, earlier: Survey, stamps: dict[str, list[int]]) -> Files:
+def _still_known(root: Path, earlier: SourceListing, stamps: dict[str, list[int]]) -> Files:
     # An older sparkfleet took the publisher's hashes for true without reading the files.
-    unread: Files = {} if "include" in earlier else publisher_hashes(root)
+    unread: Collection[str] = () if "include" in earlier else publisher_hashes(root)
     return {
         path: earlier["files"][path]
         for path, stamp in stamps.items()
@@ -134,7 +139,7 @@ def _still_known(root: Path, earlier: Survey, stamps: dict[str, list[int]]) -> F
     }
 
 
-def _complete(root: Path, found: Survey) -> Survey:
+def _complete(root: Path, found: SourceListing) -> SourceListing:
     hashed = _hash(root, {path: found["stamps"][path][0] for path in found["unhashed"]})
     completed = found.copy()
     completed["files"] = dict(sorted({**found["files"], **hashed}.items()))
@@ -142,28 +147,30 @@ def _complete(root: Path, found: Survey) -> Survey:
     return _judged(root, completed)
 
 
-def _judged(root: Path, found: Survey) -> Survey:
+def _judged(root: Path, found: SourceListing) -> SourceListing:
     """Holds the hashes to those of the publisher and of the download."""
     judged = found.copy()
     judged["problems"] = disagreements(found["files"], publisher_hashes(root))
     judged["warnings"] = list(found["warnings"])
-    for path, (_, digest) in found["files"].items():
+    for path, digest in digests(found["files"]).items():
         downloads.compare(root, path, digest, judged["problems"], judged["warnings"])
     return judged
 
 
-def disagreements(files: Files, published: Files) -> list[str]:
+def disagreements(files: Files, published: dict[str, tuple[int, str]]) -> list[str]:
     return [
-        f"{path}: its sha256 is {files[path][1]}, the publisher's is {digest}. Download the file again. "
+        f"{path}: its sha256 is {digest_of(files, path)}, the publisher's is {digest}. "
+        "Download the file again. "
         "If you changed it on purpose, put the new hash in the publisher's manifest or sidecar."
         for path, (_, digest) in sorted(published.items())
-        if path in files and files[path][1] != digest
+        if path in files and digest_of(files, path) != digest
     ]
 
 
 def _hash(root: Path, sizes: dict[str, int]) -> Files:
     with ThreadPoolExecutor(_HASHERS) as pool:
-        return dict(pool.map(lambda path: (path, (sizes[path], sha256(root / path))), sizes))
+        hashes = list(pool.map(sha256, [root / path for path in sizes]))
+    return {path: [sizes[path], digest] for path, digest in zip(sizes, hashes, strict=True)}
 
 
 def _names(root: Path, tree: Tree) -> list[str]:

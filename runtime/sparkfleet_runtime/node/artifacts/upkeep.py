@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import TypedDict
 
 from sparkfleet_runtime.node.artifacts import copies, stamps, store
-from sparkfleet_runtime.node.artifacts.manifest import records
+from sparkfleet_runtime.node.artifacts.manifest import digests, records_in
 from sparkfleet_runtime.node.artifacts.pool import Pool, link, writing
+from sparkfleet_runtime.node.files import drop_cached_pages
 from sparkfleet_runtime.node.layout import Layout
 
 
@@ -85,9 +86,9 @@ def _files(layout: Layout) -> list[_File]:
         status = path.lstat()
         return found.setdefault((status.st_dev, status.st_ino), _File(status))
 
-    for folder, record in records(store.home(layout)).items():
+    for folder, record in records_in(store.home(layout)).items():
         unproven = set(stamps.unproven(folder, record))
-        for path, (_, digest) in record["files"].items():
+        for path, digest in digests(record["files"]).items():
             if not os.path.isfile(folder / path):
                 continue
             file = at(folder / path)
@@ -111,7 +112,7 @@ def _settle(layout: Layout, file: _File) -> None:
         status = _path(file).stat()
         if store.digest(_path(file)) != file.digest:
             status = None
-        store.forget(_path(file))
+        drop_cached_pages(_path(file))
     paths = defaultdict(list)
     for folder, path in file.names:
         paths[folder].append(path)

@@ -14,6 +14,7 @@ from sparkfleet_runtime.node.builds.job import Job, Order, Tree
 from sparkfleet_runtime.node.layout import BUILDER, Layout
 from sparkfleet_runtime.node.process import run
 from sparkfleet_runtime.node.system import base
+from sparkfleet_runtime.wording import amount
 
 GIB = 1 << 30
 _RESERVE = 2 * GIB  # left to whatever else runs, a serving model above all
@@ -40,7 +41,7 @@ def job_count(free: int, cores: int, job_gib: float) -> int:
     fitting = int((free - _RESERVE) / (job_gib * GIB))
     if fitting < 1:
         raise SparkfleetError(
-            f"Only {free / GIB:.1f} GiB of memory is free, and one compiler needs {job_gib:g} GiB beside a "
+            f"Only {amount(free)} of memory is free, and one compiler needs {job_gib:g} GiB beside a "
             f"reserve of {_RESERVE // GIB}. Run deploys/stop.py first, or lower sparkfleet_build_job_gib."
         )
     return min(cores, fitting)

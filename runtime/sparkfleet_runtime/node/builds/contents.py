@@ -1,13 +1,12 @@
 """What every file of an environment was when it was built, and which differ now."""
 
-import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
-from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import files
-from sparkfleet_runtime.node.builds import digests, folders, wheels
+from sparkfleet_runtime.node import files, records
+from sparkfleet_runtime.node.builds import digests, folders, release_record, wheels
+from sparkfleet_runtime.node.builds.release_record import ReleaseRecord
 from sparkfleet_runtime.node.layout import Layout
 
 FORMAT = 1
@@ -16,6 +15,12 @@ _UNTOUCHED = "contents.stamp"  # the fingerprint from when no file differed
 FUSIONS_HOOK = "sparkfleet-fusions.pth"
 
 Wanted = dict[str, str | None]  # for each path, its digest, or None if there should be no such file
+
+
+class _Stored(TypedDict):
+    format: int
+    digests: Wanted
+    stamps: dict[str, str]  # of the same files, from when each last had its digest
 
 
 class Comparison(NamedTuple):
@@ -30,7 +35,7 @@ def record(folder: Path) -> None:
     files.write(folder / _UNTOUCHED, fingerprint)
 
 
-def compare(folder: Path, release: Mapping[str, Any]) -> Comparison:
+def compare(folder: Path, release: ReleaseRecord) -> Comparison:
     """Reads only the files whose stamps have moved, and writes nothing."""
     if _is_untouched(folder):
         return Comparison({}, stale=False)
@@ -42,7 +47,10 @@ def compare(folder: Path, release: Mapping[str, Any]) -> Comparison:
 
 
 def restamp(folder: Path) -> None:
-    """Another release that links or unlinks a shared file moves its stamp, and leaves it the same."""
+    """Renews the stamps of files whose content is unchanged, so that the next look need not read them.
+
+    A file's stamp moves whenever another release makes or removes a hard link to it.
+    """
     if _is_untouched(folder) or (stored := _read(folder)) is None:
         return
     # Taken first, so that an edit while the files are read does not pass for seen.
@@ -70,7 +78,7 @@ def has_sound_bytecode(folder: Path) -> bool:
 
 
 def forget(folder: Path, paths: Collection[str]) -> None:
-    """For bytecode that a repair has removed."""
+    """Takes paths out of the record, such as the bytecode that a repair has removed."""
     if stored := _read(folder):
         for path in paths:
             stored["digests"].pop(path, None)
@@ -79,7 +87,7 @@ def forget(folder: Path, paths: Collection[str]) -> None:
 
 
 def is_made_later(path: str) -> bool:
-    """Root's Python writes the bytecode that the build left out, and the fusions' hook comes last."""
+    """Whether the file may appear after the build, as bytecode and the fusions' hook do."""
     return (path.endswith(".pyc") and "/__pycache__/" in path) or path.endswith(f"/{FUSIONS_HOOK}")
 
 
@@ -88,7 +96,7 @@ def _is_untouched(folder: Path) -> bool:
     return bool(noted) and noted == digests.fingerprint(folder)
 
 
-def _differing(folder: Path, stored: Mapping[str, Any], stamps: Mapping[str, str]) -> Wanted:
+def _differing(folder: Path, stored: _Stored, stamps: Mapping[str, str]) -> Wanted:
     wanted = stored["digests"]
     moved = [path for path, stamp in stored["stamps"].items() if stamps.get(path) != stamp]
     actual = digests.of(folder, moved)
@@ -97,14 +105,14 @@ def _differing(folder: Path, stored: Mapping[str, Any], stamps: Mapping[str, str
     return differing | {path: None for path in added if not is_made_later(path)}
 
 
-def _differing_from_wheels(folder: Path, release: Mapping[str, Any]) -> Wanted:
+def _differing_from_wheels(folder: Path, release: ReleaseRecord) -> Wanted:
     """For a release without a record of its contents, as the first sparkfleet built them."""
     allowed = wheels.listed(folder, folder.glob("venv/lib/*/site-packages/*.dist-info"))
     patched: Wanted = {}
     for source in release["patched"].values():
         patched |= {str(Path(source["root"], path)): after for path, after in source["files"].items()}
     # Some wheels list wrong hashes, so only what was written since the build is held to them.
-    built = (folder / "release.json").stat().st_mtime_ns
+    built = (folder / release_record.NAME).stat().st_mtime_ns
     untouched = {path for path, status in digests.walk(folder) if status.st_mtime_ns <= built}
     suspects = [path for path in allowed.keys() - untouched - patched.keys() if not is_made_later(path)]
     actual = digests.of(folder, [*suspects, *patched])
@@ -113,14 +121,15 @@ def _differing_from_wheels(folder: Path, release: Mapping[str, Any]) -> Wanted:
 
 
 def _write(folder: Path, found: Wanted, stamps: dict[str, str]) -> None:
-    files.write(folder / NAME, json.dumps({"format": FORMAT, "digests": found, "stamps": stamps}))
+    records.write(folder / NAME, _Stored(format=FORMAT, digests=found, stamps=stamps), compact=True)
 
 
-def _read(folder: Path) -> dict[str, Any] | None:
-    try:
-        stored: dict[str, Any] = json.loads(files.read(folder / NAME) or "")
-        if stored["format"] > FORMAT:
-            raise SparkfleetError(f"{folder / NAME} has format {stored['format']}. Upgrade sparkfleet.")
-        return stored if stored["digests"].keys() == stored["stamps"].keys() else None
-    except (ValueError, KeyError, TypeError, AttributeError):
+def _read(folder: Path) -> _Stored | None:
+    stored: _Stored | None = records.read_or_none(folder / NAME, FORMAT)
+    if stored is None:
         return None
+    try:
+        is_whole = stored["digests"].keys() == stored["stamps"].keys()
+    except (KeyError, AttributeError):
+        return None
+    return stored if is_whole else None

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from sparkfleet_runtime.node import files
 from sparkfleet_runtime.node.process import SYSTEM_PATH
 
 _HASHERS = 8
@@ -35,7 +36,7 @@ def scan(folder: Path) -> dict[str, str]:
 
 
 def walk(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
-    """Plain strings, as this runs for some fifty thousand files."""
+    """Yields every file and link. Paths are strings, since `Path` is slow for fifty thousand."""
     pending = [part for part in _PARTS if (folder / part).is_dir()]
     while pending:
         inside = pending.pop()
@@ -77,10 +78,10 @@ def _digest(path: str) -> str | None:
 
 
 def _read(path: str, size: int) -> str:
-    with open(path, "rb", buffering=0) as file:
-        if size < _LARGE:
+    if size < _LARGE:
+        # Most files are small, and for them one read costs less than a buffer for many.
+        with open(path, "rb", buffering=0) as file:
             return hashlib.sha256(file.readall()).hexdigest()
-        found = hashlib.file_digest(file, "sha256").hexdigest()
-        # On a Spark the page cache takes memory from the GPU. Pages that a rank has mapped stay.
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        return found
+    found = files.sha256(path)
+    files.drop_cached_pages(path)
+    return found

@@ -28,9 +28,7 @@ def apply(root: Path, edits: Sequence[Edit]) -> None:
 
 def write(root: Path, edit: Edit) -> None:
     path = _inside(root, edit["path"])
-    if path.suffix == ".py":
-        for stale in (path.parent / "__pycache__").glob(f"{path.stem}.*.pyc"):
-            stale.unlink()
+    files.drop_bytecode(path)
     if edit["after"] is None:
         path.unlink(missing_ok=True)
         return

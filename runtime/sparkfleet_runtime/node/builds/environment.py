@@ -1,20 +1,27 @@
 """The steps that make an environment, in the order in which the controller calls them."""
 
-import json
 import os
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import files
-from sparkfleet_runtime.node.builds import bytecode, contents, edits, folders, store, swap, tools, wheels
+from sparkfleet_runtime.node.builds import (
+    bytecode,
+    contents,
+    edits,
+    folders,
+    release_record,
+    store,
+    swap,
+    tools,
+    wheels,
+)
 from sparkfleet_runtime.node.builds.job import Edit, Job, Order, Tree
+from sparkfleet_runtime.node.builds.release_record import ReleaseRecord
 from sparkfleet_runtime.node.layout import MARK, Layout
-
-RECORD = "release.json"
 
 
 def create(layout: Layout, order: Order, lock: str) -> None:
@@ -66,17 +73,18 @@ def add_runtime(layout: Layout, order: Order, name: str, wheel: bytes) -> None:
         _install_wheel(job, Path(scratch, name), "--no-cache", "--link-mode=copy")
 
 
-def finish(layout: Layout, order: Order, record: dict[str, Any]) -> None:
+def finish(layout: Layout, order: Order, record: ReleaseRecord, compiled: list[str]) -> None:
+    """Makes the environment complete. `compiled` names the sources that were built into wheels."""
     job = Job(layout, order)
     bytecode.make(job)
-    for source in record["patched"].values():
-        if source.pop("built"):
+    for name, source in record["patched"].items():
+        if name in compiled:
             # These were patched before their build, and only some are in the wheel as they were.
             hashes = source["files"].items()
             source["files"] = {
                 path: after for path, after in hashes if store.digest(job.site / path) == after
             }
-    files.write(job.folder / RECORD, json.dumps(record, indent=2).encode() + b"\n")
+    release_record.write(job.folder, record)
     if order["anew"]:
         swap.prepare(job)
     job.say("Hashing its files")

@@ -64,8 +64,10 @@ def restore(layout: Layout, id: str, name: str, wanted: Wanted) -> None:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 target.symlink_to(digest.removeprefix("-> "))
     discard(layout, name)
-    sources = [path for path in wanted if path.endswith(".py")]
-    contents.forget(folder, [*filter(contents.is_made_later, wanted), *_drop_bytecode(folder, sources)])
+    gone = [path for path in wanted if contents.is_made_later(path)]
+    for path in wanted:
+        gone += [os.path.relpath(compiled, folder) for compiled in files.drop_bytecode(folder / path)]
+    contents.forget(folder, gone)
     actual = digests.of(folder, _needed(wanted))
     if damaged := [path for path, digest in actual.items() if digest != wanted[path]]:
         raise SparkfleetError(f"{folder / damaged[0]} arrived damaged. Check the disk, and deploy again.")
@@ -73,7 +75,7 @@ def restore(layout: Layout, id: str, name: str, wanted: Wanted) -> None:
 
 
 def set_aside(layout: Layout, folder: Path, paths: Iterable[str]) -> None:
-    """An edit on a node may be the only copy of someone's work."""
+    """Copies these files to builds/edited, since an edit may be the only copy of someone's work."""
     edited = [path for path in paths if (folder / path).is_file() and not contents.is_made_later(path)]
     shelf = layout.root / "builds/edited" / f"{folder.name}-{time.strftime('%Y%m%d-%H%M%S')}"
     for path in edited:
@@ -95,7 +97,7 @@ def _find(layout: Layout, wanted: Wanted) -> dict[str, Path]:
 
 
 def _needed(wanted: Wanted) -> Wanted:
-    """Bytecode differs from node to node, and Python does without it."""
+    """The files to copy. Bytecode is not among them: it differs by node, and Python does without it."""
     needed: Wanted = {}
     for path, digest in wanted.items():
         if digest and not _is_link(digest) and not contents.is_made_later(path):
@@ -105,13 +107,3 @@ def _needed(wanted: Wanted) -> Wanted:
 
 def _is_link(digest: str) -> bool:
     return digest.startswith("-> ")
-
-
-def _drop_bytecode(folder: Path, sources: Iterable[str]) -> list[str]:
-    """Python knows its bytecode by the source's size and second, which an edit may share."""
-    dropped = []
-    for source in map(Path, sources):
-        for compiled in (folder / source.parent / "__pycache__").glob(f"{source.stem}.*.pyc"):
-            compiled.unlink()
-            dropped.append(os.path.relpath(compiled, folder))
-    return dropped

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
 
-from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import files
+from sparkfleet_runtime.node import files, records
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.state import Launch
 
@@ -38,7 +37,7 @@ def record(
 ) -> None:
     """Stamps for other settings stay, so that a rollback finds its own."""
     passed = _read(layout, launch) | {_key(layout, launch, check, subject): outcome}
-    files.write(_path(layout, launch), json.dumps({"format": FORMAT, "passed": passed}, indent=1) + "\n")
+    records.write(_path(layout, launch), {"format": FORMAT, "passed": passed})
 
 
 def backend(layout: Layout, launch: Launch) -> str:
@@ -81,18 +80,17 @@ def _path(layout: Layout, launch: Launch) -> Path:
 
 def _read(layout: Layout, launch: Launch) -> dict[str, Outcome]:
     """A damaged file holds no stamps: the checks run again."""
-    path = _path(layout, launch)
+    stored = records.read_or_none(_path(layout, launch), FORMAT)
+    if stored is None:
+        return {}
     try:
-        stored = json.loads(files.read(path) or "")
-        if stored["format"] > FORMAT:
-            raise SparkfleetError(f"{path} has format {stored['format']}. Upgrade sparkfleet.")
         return {key: _stamp(fields) for key, fields in stored["passed"].items()}
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except (ValueError, LookupError, TypeError, AttributeError):
         return {}
 
 
 def _stamp(fields: dict[str, Any]) -> Outcome:
-    """An older sparkfleet wrote neither of the last two."""
+    """Stamps from an older sparkfleet have no `tuning` and no `left_out`."""
     return Outcome(
         state="passed",
         text=fields["text"],

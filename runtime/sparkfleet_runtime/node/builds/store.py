@@ -1,7 +1,5 @@
 """Files that builds take as input or share as output. Each lies alone in a folder named by its key."""
 
-import hashlib
-import os
 import shutil
 from collections.abc import Collection
 from pathlib import Path
@@ -19,9 +17,9 @@ def folder(layout: Layout) -> Path:
 
 
 def digest(path: Path) -> str | None:
+    """The file's sha256, or None if there is no such file."""
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return files.sha256(path)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         return None
 
@@ -72,8 +70,7 @@ def accept(layout: Layout, key: str, sha256: str | None = None) -> None:
     if sha256 and arrived != sha256:
         shutil.rmtree(incoming)
         raise SparkfleetError(f"{file.name} arrived damaged. Check the link and the disk, and deploy again.")
-    with file.open("rb") as written:
-        os.fsync(written.fileno())
+    files.flush(file)
     files.write(incoming / _RECEIPT, f"{arrived} {digests.stamp(file.stat())}")
     shutil.rmtree(folder(layout) / key, ignore_errors=True)
     incoming.rename(folder(layout) / key)

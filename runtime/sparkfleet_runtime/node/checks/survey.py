@@ -12,6 +12,7 @@ from sparkfleet_runtime.node.serving import rank, report
 from sparkfleet_runtime.node.serving.launch import wants_firewall
 from sparkfleet_runtime.node.state import Launch, Policy
 from sparkfleet_runtime.node.system import facts
+from sparkfleet_runtime.wording import amount
 
 GIB = 1 << 30
 # Estimates, by device. On a GPU most of the engine's is for the compilers that it starts.
@@ -22,17 +23,17 @@ _NEEDS = {
 _RESERVE = {"cuda": 4 * GIB, "cpu": GIB}
 
 
-class Survey(TypedDict):
+class CheckResults(TypedDict):
     passed: dict[str, Outcome]
     obstacles: dict[str, str]  # why a check cannot run just now
     backend: str  # that the rank would be told to use
     running: str | None  # the backend that the running rank was told to use
 
 
-def survey(layout: Layout, launch: Launch, policy: Policy, subject: Subject) -> Survey:
+def survey(layout: Layout, launch: Launch, policy: Policy, subject: Subject) -> CheckResults:
     built = releases.is_built(layout, launch["release"])
     found = {check: stamps.find(layout, launch, check, subject) for check in CHECKS if built}
-    return Survey(
+    return CheckResults(
         passed={check: stamp for check, stamp in found.items() if stamp},
         obstacles={check: why for check in CHECKS if (why := _obstacle(layout, launch, policy, check))},
         backend=stamps.backend(layout, launch),
@@ -52,7 +53,7 @@ def _obstacle(layout: Layout, launch: Launch, policy: Policy, check: str) -> str
         return None
     needed = _NEEDS[launch["device"]][check] + reserve(check, launch["device"])
     if (free := facts.meminfo()["MemAvailable"]) < needed:
-        return f"it needs {needed // GIB} GiB beside the serving model, and {free / GIB:.0f} are free"
+        return f"it needs {amount(needed)} beside the serving model, and {amount(free)} are free"
     # The firewall is the watchdog's while ranks run.
     admitted = not wants_firewall(walls) or {*serving["addresses"], *walls["peers"]} >= {*launch["addresses"]}
     if check != BACKEND and (not admitted or wants_firewall(policy) > wants_firewall(walls)):

@@ -8,8 +8,10 @@ import socket
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import TypedDict
 
 from sparkfleet_runtime.node import files, masking, state
+from sparkfleet_runtime.node.builds import stamps
 from sparkfleet_runtime.node.builds.stamps import Outcome
 from sparkfleet_runtime.node.checks.order import DRAFTER, FOLDER, MODEL, ORDER, OUTCOME, Order, Subject
 from sparkfleet_runtime.node.checks.survey import reserve
@@ -26,7 +28,17 @@ _HARMLESS = re.compile(r"\b(DEBUG|INFO|WARNING)\b")
 _ERROR = re.compile(r"\w*(Error|Exception): .{1,200}")
 
 
-def free_ports(layout: Layout) -> dict[str, int]:
+class Ports(TypedDict):
+    master_port: int
+    api_port: int
+
+
+class KeptLog(TypedDict):
+    path: str
+    first_error: str | None
+
+
+def free_ports(layout: Layout) -> Ports:
     with socket.socket() as master, socket.socket() as api:
         master.bind(("", 0))
         api.bind(("", 0))
@@ -85,19 +97,24 @@ def outcome(layout: Layout, wait: float) -> Outcome | None:
     return None if running else Outcome(state="failed", text="it was killed, or did not start", backend=None)
 
 
+def record_pass(layout: Layout, check: str, launch: Launch, subject: Subject, passed: Outcome) -> None:
+    """The controller calls this once every node has passed, which no node can tell by itself."""
+    stamps.record(layout, launch, check, passed, subject)
+
+
 def excerpt(layout: Layout, check: str, launch: Launch) -> str:
     shown = essentials(_log_lines(layout, check, launch), _LAST_LINES)
     return f"{_log(layout, check)}:" + tail("\n".join(shown), len(shown)) if shown else ""
 
 
-def set_aside(layout: Layout, check: str, name: str, launch: Launch) -> tuple[str, str | None]:
-    """Moves the log out of the next attempt's way. Returns its new path, and the first error in it."""
+def set_aside(layout: Layout, check: str, name: str, launch: Launch) -> KeptLog:
+    """Moves the log out of the next attempt's way."""
     lines = _log_lines(layout, check, launch)
     errors = (_ERROR.search(line) for line in lines if not _HARMLESS.search(line))
     first = next(filter(None, errors), None)
     with suppress(FileNotFoundError):
         _log(layout, check).replace(_log(layout, name))
-    return str(_log(layout, name)), first[0].rstrip(". ") if first else None
+    return KeptLog(path=str(_log(layout, name)), first_error=first[0].rstrip(". ") if first else None)
 
 
 def stop(layout: Layout) -> None:

@@ -1,12 +1,11 @@
 """What the controller asks of a node about serving."""
 
 import hashlib
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import artifacts, files, state
+from sparkfleet_runtime.node import files, state
 from sparkfleet_runtime.node.artifacts import store
 from sparkfleet_runtime.node.builds import folders as environments
 from sparkfleet_runtime.node.builds import releases
@@ -15,9 +14,9 @@ from sparkfleet_runtime.node.serving import api, rank, report, units
 from sparkfleet_runtime.node.state import Launch, State
 
 
-class Survey(TypedDict):
+class ServingStatus(TypedDict):
     state: State
-    watch: dict[str, Any]  # the fields of its Report
+    watch: report.Fields
     watching: bool
     units: dict[str, str]
     running: bool
@@ -25,15 +24,15 @@ class Survey(TypedDict):
     key: str | None  # the API key's sha256
 
 
-def survey(layout: Layout) -> Survey:
+def survey(layout: Layout) -> ServingStatus:
     wanted, own = state.read(layout), report.load()
     running = bool(own.pid and rank.is_running(own.pid))
     launch = state.active(wanted)
     marks = [folder / MARK for folder in folders(layout, launch)] if launch and running else []
     key = files.read(api.key_file(layout))
-    return Survey(
+    return ServingStatus(
         state=wanted,
-        watch=asdict(own),
+        watch=report.fields_of(own),
         watching=units.watching(),
         units=units.installed(),
         running=running,
@@ -42,8 +41,8 @@ def survey(layout: Layout) -> Survey:
     )
 
 
-def watch_report(layout: Layout) -> dict[str, Any]:
-    return asdict(report.load())
+def watch_report(layout: Layout) -> report.Fields:
+    return report.fields_of(report.load())
 
 
 def key_digest(key: str) -> str:
@@ -62,7 +61,7 @@ def lacking(layout: Layout, launch: Launch) -> list[str]:
     release = releases.inspect(layout, launch["release"])
     differing = {layout.release(launch["release"]): list(release["drift"]) if release["complete"] else [MARK]}
     for id in state.artifacts(launch):
-        differing[layout.artifact(id)] = artifacts.verify(layout, id)
+        differing[layout.artifact(id)] = store.verify(layout, id)
     found = []
     for folder, paths in differing.items():
         if paths == [MARK]:

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import artifacts, state
+from sparkfleet_runtime.node import state
+from sparkfleet_runtime.node.artifacts import store
 from sparkfleet_runtime.node.builds import stamps
 from sparkfleet_runtime.node.fabric import environment as fabric
 from sparkfleet_runtime.node.fabric.addresses import is_own
@@ -97,6 +98,6 @@ def main(layout: Layout, arguments: list[str]) -> NoReturn:
     # Nothing serves just now, and on a Spark cached files count against the GPU's memory.
     for deployment in filter(None, (wanted["trial"], wanted["current"], wanted["previous"])):
         for artifact in state.artifacts(deployment):
-            artifacts.drop_page_cache(layout, artifact)
+            store.drop_page_cache(layout, artifact)
     os.chdir(layout.cache)
     os.execve(words[0], words, environment(layout, launch, rank))

@@ -9,12 +9,14 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from http.client import HTTPConnection, HTTPException
 from http.server import BaseHTTPRequestHandler
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, cast
 
 from sparkfleet_runtime.node import files
 from sparkfleet_runtime.node.layout import RUN
 
 _PATH = RUN / "watch.json"
+
+Phase = Literal["waiting", "starting", "serving", "down"]
 
 
 @dataclass
@@ -27,13 +29,36 @@ class Report:
     started: float = 0
     trouble: str | None = None  # this node's own
     # The rest is the head's.
-    phase: Literal["waiting", "starting", "serving", "down"] = "waiting"
+    phase: Phase = "waiting"
     tickets: list[str] = field(default_factory=list)  # of the ranks that should run
     serving_since: float | None = None
     failures: int = 0
     reason: str | None = None  # for the last restart, or for staying down
     culprits: list[int] = field(default_factory=list)
     waiting_for: str | None = None
+
+
+class Fields(TypedDict):
+    """A report as the controller gets it, for `Report(**fields)`."""
+
+    token: str | None
+    ticket: str
+    rank: int | None
+    pid: int | None
+    started: float
+    trouble: str | None
+    phase: Phase
+    tickets: list[str]
+    serving_since: float | None
+    failures: int
+    reason: str | None
+    culprits: list[int]
+    waiting_for: str | None
+
+
+def fields_of(report: Report) -> Fields:
+    """All of them, also where an older watchdog wrote fewer, because `parse` has filled in the rest."""
+    return cast(Fields, asdict(report))
 
 
 def load() -> Report:

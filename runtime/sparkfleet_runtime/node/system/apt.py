@@ -41,7 +41,7 @@ def missing(packages: Sequence[str]) -> list[str]:
     ]
 
 
-def install(layout: Layout, packages: Sequence[str]) -> None:
+def install(layout: Layout, packages: list[str]) -> None:
     # This finishes what a power cut left half done. Files under /etc that somebody edited stay as they are.
     patiently("dpkg", "--configure", "--pending", "--force-confold")
     # One stale third-party source fails the update, and must not stop an install that can go ahead.

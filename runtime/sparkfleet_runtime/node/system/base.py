@@ -14,16 +14,16 @@ from sparkfleet_runtime.node.process import run
 from sparkfleet_runtime.node.system import apt, root
 
 
-class Survey(TypedDict):
+class SetupStatus(TypedDict):
     missing_packages: list[str]
     faults: list[str]  # why we may not set up here
     prepared: bool
     agent: str | None  # its sha256
 
 
-def survey(layout: Layout, packages: list[str]) -> Survey:
+def survey(layout: Layout, packages: list[str]) -> SetupStatus:
     agent = hashlib.sha256(layout.agent.read_bytes()).hexdigest() if layout.agent.is_file() else None
-    return Survey(
+    return SetupStatus(
         missing_packages=apt.missing(packages),
         faults=_faults(layout),
         prepared=_prepared(layout),
