@@ -100,4 +100,7 @@ def _turn(folder: str) -> Iterator[None]:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
     finally:
+        # Once pyinfra is imported, gevent may put the closing off, and the lock would outlast this block.
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)

@@ -94,6 +94,8 @@ def _opened(root: Path, lock: int) -> Iterator[Journal]:
         fcntl.flock(descriptor, lock)
         yield Journal(Folder(root))
     finally:
+        # Once pyinfra is imported, gevent may put the closing off, and the lock would outlast this block.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
 
 
