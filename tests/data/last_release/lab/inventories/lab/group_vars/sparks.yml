@@ -1,0 +1,12 @@
+# Settings for all four Sparks. docs/settings.md lists the rest.
+
+# The model: a folder on this machine, spark-1:/a/folder/there, or hf://ORG/NAME.
+sparkfleet_model: /path/to/GLM-5.3-Flash-EXL3
+
+# Who logs in, by SSH key. If sudo asks that user for a password, add the output of
+#   ansible-vault encrypt_string --stdin-name ansible_become_password
+# ansible_user: nvidia
+
+# The API listens on spark-1's loopback. To open it to the network it needs a key:
+# sparkfleet_api_key from the vault, or SPARKFLEET_API_KEY from the environment.
+# sparkfleet_api_host: 0.0.0.0
