@@ -1,4 +1,8 @@
-"""Bytecode for an environment. The service cannot write any, so without it every start would compile."""
+"""Bytecode for an environment. The service cannot write any, so without it every start would compile.
+
+uv's --compile-bytecode would compile every installed file for each new environment, before it is patched.
+This runs once after the patches, skips what is seldom imported, and links what an earlier release has.
+"""
 
 import os
 import re
@@ -55,7 +59,7 @@ def _sources(site: Path) -> Iterator[str]:
 
 
 def _borrow(site: str, path: str, donors: Sequence[str], tag: str) -> bool:
-    """Plain strings, as this runs for some ten thousand files."""
+    """Links a donor's bytecode for the file. Paths are strings, since `Path` is slow for ten thousand."""
     folder, name = os.path.split(path)
     cache = os.path.join(folder, "__pycache__")
     compiled = f"{cache}/{name[:-3]}.{tag}.pyc"
