@@ -59,8 +59,10 @@ sudo = {"_sudo": True, "_sudo_password": open("password").read()}
 server.shell(f"echo {host.get_fact(Hostname)} > fact; cat >> fact", _stdin="from stdin")
 server.shell("test -t 0 && id -un > /root/on-terminal", _get_pty=True, **sudo)
 server.shell("cat > /root/fed; sleep 1", _stdin="fed", **sudo)
-files.put("data", "/root/it's data", **sudo)
-files.get("/root/it's data", "fetched", _sudo=True, _sudo_password=sudo["_sudo_password"])
+files.put("data", "/root/data", **sudo)
+files.get("/root/data", "fetched", **sudo)
+files.put("data", "it's data")
+files.get("it's data", "fetched again")
 files.template(StringIO("I am {{ host.name }}"), "rendered")
 files.rsync("tree/", "tree", flags=["-r"])
 server.shell("sleep 60", _timeout=1, _ignore_errors=True)
@@ -111,7 +113,10 @@ class Controller:
 
     def run(self, *argv):
         with self.start(*argv) as process:
-            output, _ = process.communicate("", timeout=120)
+            try:
+                output, _ = process.communicate("", timeout=120)
+            finally:
+                process.terminate()
         assert "Traceback" not in output and "0451" not in output, output
         return subprocess.CompletedProcess(argv, process.returncode, output)
 
@@ -158,6 +163,11 @@ def keygen(*args):
 def succeeded(done):
     assert done.returncode == 0, done.stdout
     return done.stdout
+
+
+def reached(done):
+    """The hosts whose agents answered who.py."""
+    return set(re.findall(r"(\S+) is \S+, by ", succeeded(done)))
 
 
 def command_lines():
@@ -309,7 +319,7 @@ def test_askpass_is_asked_once_for_a_key_and_once_for_each_password_and_host_key
     for name in ("spark-3", "spark-4"):
         controller.hosts[name] |= {"ansible_user": "ops", "ansible_become_password": PASSWORD}
     before = logins(lab, "spark-3")
-    assert succeeded(controller.pyinfra("who.py")).count(", by 10.77.0.") == 4
+    assert len(reached(controller.pyinfra("who.py"))) == 4
     questions = asked.read_text()
     assert [questions.count(word) for word in ("authenticity", "passphrase", "password")] == [4, 1, 2]
     assert logins(lab, "spark-3") == before + 1
@@ -366,7 +376,7 @@ def test_a_plain_inventory_logs_in_by_pyinfras_data_and_flags(lab, controller, f
     controller.lock_key()
     by_key = ("--user", "spark", "--port", "22", "--key", controller.key, "--ssh-key-password", PASSPHRASE)
     for flags in (by_key, ("--user", "ops", "--ssh-password", PASSWORD)):
-        assert succeeded(controller.pyinfra(*flags, "who.py")).count(", by 10.77.0.") == 4
+        assert len(reached(controller.pyinfra(*flags, "who.py"))) == 4
     assert lab.hosts[3].public_key.split()[1] in known_hosts.read_text()
 
 
@@ -389,7 +399,8 @@ def test_own_operations_share_one_login_and_show_no_password_to_the_controllers_
     assert process.returncode == 0 and "timed out" in output, output
     assert any("dd bs=1" in line for line in clients) and not any("0451" in line for line in clients)
     assert logins(lab, "spark-2") == before + 1
-    assert (controller.folder / "fetched").read_bytes() == data
+    for name in ("fetched", "fetched again"):
+        assert (controller.folder / name).read_bytes() == data
     written = lab.on("spark-2", "cd ~ops; cat fact /root/on-terminal /root/fed tree/leaf rendered").stdout
     assert written.splitlines() == ["spark-2", "from stdin", "root", "fed", "leaf", "I am spark-2"]
     assert not lab.on("spark-2", "ls /tmp | grep askpass", check=False).stdout
@@ -398,8 +409,11 @@ def test_own_operations_share_one_login_and_show_no_password_to_the_controllers_
 def test_pyinfras_reboot_logs_in_again_without_asking_again(lab, controller):
     asked = controller.answer_by_askpass()
     controller.lock_key()
+    # pyinfra waits for the uptime to fall, and a container has that of this machine.
+    lab.on("spark-4", "echo '999999999.0 0.0' > /run/uptime && mount --bind /run/uptime /proc/uptime")
     before = lab.hosts[3].init_process()
-    succeeded(controller.pyinfra("--limit", "spark-4", "server.reboot", "delay=5", "_sudo=true"))
+    reboot = ("server.reboot", "delay=5", "reboot_timeout=30", "_sudo=true")
+    succeeded(controller.pyinfra("--limit", "spark-4", *reboot))
     assert lab.hosts[3].init_process() not in (None, before)
     assert asked.read_text().count("passphrase") == 1
 
