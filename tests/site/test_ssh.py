@@ -129,11 +129,11 @@ class Controller:
     def lock_key(self):
         keygen("-p", "-P", "", "-N", PASSPHRASE, "-f", self.key)
 
-    def answer_by_askpass(self):
+    def answer_by_askpass(self, seconds=0.1):
         """Returns the log of the questions. A second one at the same time would fail at `mkdir`."""
         script = self.folder / "askpass"
         script.write_text(f"""#!/bin/sh
-mkdir asking && echo "$1" | head -n1 >> asked && sleep 0.1 && rmdir asking || exit 1
+mkdir asking && echo "$1" | head -n1 >> asked && sleep {seconds} && rmdir asking || exit 1
 case $1 in
     *passphrase*) echo {shlex.quote(PASSPHRASE)} ;;
     *password*) echo {shlex.quote(PASSWORD)} ;;
@@ -323,6 +323,15 @@ def test_askpass_is_asked_once_for_a_key_and_once_for_each_password_and_host_key
     questions = asked.read_text()
     assert [questions.count(word) for word in ("authenticity", "passphrase", "password")] == [4, 1, 2]
     assert logins(lab, "spark-3") == before + 1
+
+
+def test_a_jump_host_gets_its_own_password_however_long_askpass_takes(lab, controller):
+    asked = controller.answer_by_askpass(seconds=3)
+    gate = f"ProxyCommand=ssh -oBatchMode=no -W %h:%p ops@{lab.hosts[0].address}"
+    arguments = shlex.join(["-o", gate, "-oConnectTimeout=2"])
+    controller.hosts["spark-2"] |= {"ansible_ssh_extra_args": arguments, "ansible_password": "the node's"}
+    assert f"from={lab.hosts[0].address}." in succeeded(controller.login("--limit", "spark-2"))
+    assert asked.read_text() == f"ops@{lab.hosts[0].address}'s password: \n"
 
 
 def test_a_terminal_is_asked_one_question_at_a_time_and_shows_no_answer(controller):
