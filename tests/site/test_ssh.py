@@ -304,12 +304,15 @@ def test_failed_logins_name_their_cause_and_leave_the_other_hosts_alone(lab, con
     controller.config = "StrictHostKeyChecking accept-new"
     controller.hosts["spark-1"]["ansible_ssh_private_key_file"] = "no-such-key"
     controller.hosts["spark-1"]["ansible_ssh_extra_args"] = "-oPasswordAuthentication=no"
+    (exposed := controller.folder / "exposed").write_text(Path(controller.key).read_text())
+    exposed.chmod(0o644)
     controller.hosts["spark-4"] = {"ansible_host": four.address, "ansible_user": "ops"}
+    controller.hosts["spark-4"]["ansible_ssh_private_key_file"] = str(exposed)
     output = controller.login().stdout
     assert "[spark-3] from=" in output and "[spark-2] from=" not in output
     assert three.public_key.split()[1] in controller.known_hosts.read_text()
     assert re.search(r"spark-1.*no-such-key.*Permission denied", output)
-    assert re.search(r"spark-4.*'s password\". No answer came from a terminal or SSH_ASKPASS", output)
+    assert re.search(r"spark-4.*bad permissions.*'s password\". No answer came from a terminal", output)
 
 
 def test_askpass_is_asked_once_for_a_key_and_once_for_each_password_and_host_key(lab, controller):

@@ -21,7 +21,7 @@ from pyinfra.connectors import ssh, util
 from pyinfra.connectors.local import LocalConnector
 
 from sparkfleet.ssh import commands
-from sparkfleet.ssh.master import LoginFailed, Master, log_in
+from sparkfleet.ssh.master import LoginFailed, LoginRefused, Master, log_in
 from sparkfleet.ssh.target import PARAMIKO_ARGUMENTS, Target, target_of
 from sparkfleet_runtime.errors import SparkfleetError
 
@@ -77,6 +77,8 @@ class OpenSSHConnector(ParamikoConnector):
         for _ in range(self.data["ssh_connect_retries"]):
             try:
                 return log_in(self.host.name, self.target, self.data["ssh_forward_agent"])
+            except LoginRefused:
+                raise
             except LoginFailed:
                 shortest = self.data["ssh_connect_retry_min_delay"]
                 longest = self.data["ssh_connect_retry_max_delay"]

@@ -48,6 +48,7 @@ _DEFAULTS = (
 _POLL_SECONDS = 0.01
 _SLOW_SECONDS = 3
 _CHATTER = ("@", "Warning: Permanently added", "Permission denied, please try again", "debug")
+_KEY_TROUBLES = ("Load key ", "Warning: Identity file ", "no such identity")
 _AFTERMATH = ("Connection closed by UNKNOWN", "kex_exchange_identification: Connection closed by remote")
 
 _second_attempt = Semaphore()
@@ -55,6 +56,10 @@ _second_attempt = Semaphore()
 
 class LoginFailed(SparkfleetError):
     """In the words of ssh, with a remedy."""
+
+
+class LoginRefused(LoginFailed):
+    """Another attempt would fail too, and might lock the account."""
 
 
 class Master:
@@ -112,6 +117,10 @@ class Master:
         causes = [line for line in lines if not line.startswith(_AFTERMATH)] or lines
         return ". ".join(line.rstrip(".") for line in causes[-3:])
 
+    def unusable_keys(self) -> list[str]:
+        """What ssh has said of keys that are missing or that others may read, before it tried a password."""
+        return [line.rstrip(".") for line in self._lines if line.startswith(_KEY_TROUBLES)]
+
     def has_said(self, text: str) -> bool:
         return any(text in line for line in self._lines)
 
@@ -158,7 +167,7 @@ def log_in(name: str, target: Target, forward_agent: bool) -> Master:
             master = Master(name, target, options)
             if master.wait_for_login():
                 return master
-    raise LoginFailed(_explanation(master))
+    raise _failure(master)
 
 
 def _with_defaults(target: Target) -> Target:
@@ -173,20 +182,17 @@ def _with_defaults(target: Target) -> Target:
 
 def _ran_out_of_time(master: Master) -> bool:
     """The clocks of ssh and sshd run on while a person types, also for another host."""
-    if not master.prompts.has_waited or master.prompts.unanswered:
-        return False
-    return not (master.has_said("Permission denied") or master.has_said("Host key verification failed"))
+    return master.prompts.has_waited and not isinstance(_failure(master), LoginRefused)
 
 
-def _explanation(master: Master) -> str:
+def _failure(master: Master) -> LoginFailed:
     if master.prompts.unanswered:
-        return f"{master.prompts.unanswered}."
+        return LoginRefused(". ".join([*master.unusable_keys(), master.prompts.unanswered]) + ".")
+    cause = master.last_words() or "ssh ended without a message"
     if master.has_said("REMOTE HOST IDENTIFICATION HAS CHANGED"):
-        remedy = "If the host was reinstalled, remove its old key with ssh-keygen -R."
-    elif master.has_said("Host key verification failed"):
-        remedy = "Log in once with ssh, to accept the host's key."
-    elif master.has_said("Permission denied"):
-        remedy = "Check the user and the key, or install one with ssh-copy-id."
-    else:
-        remedy = "Check that the host is up, and that ssh reaches it."
-    return f"{master.last_words() or 'ssh ended without a message'}. {remedy}"
+        return LoginRefused(f"{cause}. If the host was reinstalled, remove its old key with ssh-keygen -R.")
+    if master.has_said("Host key verification failed"):
+        return LoginRefused(f"{cause}. Log in once with ssh, to accept the host's key.")
+    if master.has_said("Permission denied") or master.has_said("Too many authentication failures"):
+        return LoginRefused(f"{cause}. Check the user and the key, or install one with ssh-copy-id.")
+    return LoginFailed(f"{cause}. Check that the host is up, and that ssh reaches it.")
