@@ -65,15 +65,18 @@ def backend(faults, words):
 
 def all_reduce(faults, address, port, rank, size):
     """The ranks really meet, through the firewall."""
-    if "no-route" in faults:
-        finish("NCCL WARN ibv_modify_qp failed", 1)
     if rank == "0":
         with socket.create_server((address, int(port))) as server:
-            for _ in range(int(size) - 1):
-                server.accept()
+            met = 1
+            while met < int(size):
+                met += len(server.accept()[0].recv(1))
     else:
-        while socket.socket().connect_ex((address, int(port))):
+        while (peer := socket.socket()).connect_ex((address, int(port))):
             time.sleep(0.05)
+        # It fails only now, or a busy rank 0 could be stopped before it has noted its start.
+        if "no-route" in faults:
+            finish("NCCL WARN ibv_modify_qp failed", 1)
+        peer.sendall(b".")
     network = "Socket" if "tcp" in faults else "IB"
     result = {"correct": "sum" not in faults, "microseconds": 25, "gbits": 13 if "slow" in faults else 150}
     return f"spark:1:1 [0] NCCL INFO Using network {network}\n{json.dumps(result)}"
