@@ -306,8 +306,7 @@ def test_failed_logins_name_their_cause_and_leave_the_other_hosts_alone(lab, con
     controller.hosts["spark-1"]["ansible_ssh_extra_args"] = "-oPasswordAuthentication=no"
     (exposed := controller.folder / "exposed").write_text(Path(controller.key).read_text())
     exposed.chmod(0o644)
-    controller.hosts["spark-4"] = {"ansible_host": four.address, "ansible_user": "ops"}
-    controller.hosts["spark-4"]["ansible_ssh_private_key_file"] = str(exposed)
+    controller.hosts["spark-4"] = {"ansible_host": four.address, "ansible_ssh_private_key_file": str(exposed)}
     output = controller.login().stdout
     assert "[spark-3] from=" in output and "[spark-2] from=" not in output
     assert three.public_key.split()[1] in controller.known_hosts.read_text()
