@@ -58,7 +58,7 @@ def print_conclusions() -> None:
 
 
 @contextmanager
-def reassuring(doing: str) -> Iterator[None]:
+def showing_progress(doing: str) -> Iterator[None]:
     """Keeps a long step from looking like a hang."""
     start = _last_line[0] = time.monotonic()
 

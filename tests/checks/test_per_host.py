@@ -60,5 +60,5 @@ def test_only_the_host_that_skips_the_firewall_goes_without(skipping, expected, 
     done = []
     monkeypatch.setattr(firewall, "load", lambda *_: done.append("load"))
     monkeypatch.setattr(firewall, "unload", lambda: done.append("unload"))
-    unit.wall(LAYOUT, launch_of(run, cluster, "artifact"), policy_of(run, cluster))
+    unit.ensure_firewall(LAYOUT, launch_of(run, cluster, "artifact"), policy_of(run, cluster))
     assert done == [expected]

@@ -168,7 +168,7 @@ class Scripted:
             state = self.verdict(self.starts[-1])
             outcome = {"state": state, "text": f"<{self.starts[-1]}>", "backend": None}
             return outcome if self.rank == (0 if state == "passed" else 2) else None
-        elif function in (unit.free_ports, unit.wall, unit.stop):
+        elif function in (unit.free_ports, unit.ensure_firewall, unit.stop):
             return {}
         else:
             return function(self.layout, *args)

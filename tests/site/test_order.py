@@ -122,6 +122,13 @@ def test_each_deploy_file_sees_what_the_one_before_has_done(lab, flag):
     assert lab.events == ["stopped", "serving", "stopped", "serving"]
 
 
+def test_a_role_that_the_deploy_file_defines_is_planned_once(lab):
+    lab.write(mine='apply(role("Mine")(planner("stopped")))')
+    lab.run("mine.py -y")
+    assert lab.events == ["stopped"]
+    assert "is made again" not in lab.output
+
+
 def test_the_same_call_twice_in_a_file_is_planned_twice(lab):
     lab.write(twice="for step in (stop, serve, stop):\n    apply(step)")
     lab.run("twice.py -y")

@@ -53,7 +53,7 @@ def choose(cluster: Cluster) -> Choice:
 
 
 def announce(run: Run, choice: Choice) -> Iterator[Value]:
-    """What later roles need to know of it."""
+    """Yields what later roles need to know of the chosen model."""
     if choice.model:
         refused = not all(map(run.skips, choice.problems))
         yield KnownModel(choice.cluster, partial(_describe, choice.model, choice.cluster, refused))

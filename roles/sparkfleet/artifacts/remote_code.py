@@ -66,7 +66,7 @@ class _Tables:
 
 
 def _text(package: Path, file: str) -> str:
-    """From a wheel or a source tree. Empty if it has no such file."""
+    """Reads a file from a wheel or a source tree, or returns "" if it has no such file."""
     if package.is_dir():
         places = [path for path in (package / file, package / "src" / file) if path.is_file()]
         return places[0].read_text(encoding="utf-8") if places else ""

@@ -51,7 +51,7 @@ class Supply:
                 self.send_file(nodes, key, archive)
 
     def share(self, nodes: Sequence[Node], key: str) -> None:
-        """By way of the controller: nodes need not be able to log in to each other."""
+        """Copies a stored file through the controller, so that nodes need no logins to each other."""
         if self._without(nodes, key):
             holder = self.holders(key)[0]
             held = holder.call(store.describe, key)
@@ -61,7 +61,7 @@ class Supply:
                 self.send_file(nodes, key, copy, held["sha256"])
 
     def install_uv(self, node: Node, order: Order, platform: Platform) -> None:
-        """From the node's wheelhouse if it is there, else from the controller."""
+        """Takes uv from the node's wheelhouse if it is there, and else from the controller."""
         survey = self.surveys[node]
         if survey["has_uv"]:
             return

@@ -36,14 +36,14 @@ def _plan(trial: Trial, check: str) -> Iterator[Item]:
     nodes = trial.due(check)
     # The engine is tried with the backend that the first check chooses.
     if check == ENGINE and _will_run(trial, BACKEND):
-        nodes = trial.takers(check)
+        nodes = trial.nodes_for(check)
     obstacles = trial.obstacles(check, nodes)
     if obstacles:
         yield from map(Note, _postponements(check, obstacles))
     elif nodes:
         yield Change(nodes, _summary(trial, check), partial(_perform, trial.run, trial.cluster, check))
     else:
-        passed = {node: trial.surveys[node]["passed"][check] for node in trial.takers(check)}
+        passed = {node: trial.surveys[node]["passed"][check] for node in trial.nodes_for(check)}
         yield from map(Note, _results(check, passed))
     if check == ENGINE:
         if not trial.model.small:

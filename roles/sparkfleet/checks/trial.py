@@ -39,7 +39,7 @@ class Trial:
         )
         self.surveys = dict(zip(cluster.nodes, found, strict=True))
 
-    def takers(self, check: str) -> list[Node]:
+    def nodes_for(self, check: str) -> list[Node]:
         """One node reads the flags, and the backend is each node's own affair. The others need all four."""
         if (check == BACKEND and not self.model.exl3) or (check == ENGINE and not self.model.small):
             return []
@@ -52,9 +52,9 @@ class Trial:
         if check == ENGINE:
             failures = self.failures()
             again = failures is None or (failures and self.cluster.settings.speedups_retry)
-            return self.takers(check) if again else []
-        lacking = [node for node in self.takers(check) if check not in self.surveys[node]["passed"]]
-        return self.takers(check) if lacking and check != BACKEND else lacking
+            return self.nodes_for(check) if again else []
+        lacking = [node for node in self.nodes_for(check) if check not in self.surveys[node]["passed"]]
+        return self.nodes_for(check) if lacking and check != BACKEND else lacking
 
     def failures(self) -> speedups.Failures:
         """A verdict counts only if all nodes hold it: a deploy may have been killed as it stamped them."""
@@ -127,7 +127,7 @@ class Trial:
 
         def start(node: Node) -> None:
             if check not in _ON_ONE_NODE:
-                node.call(unit.wall, launch, self.policy)
+                node.call(unit.ensure_firewall, launch, self.policy)
             node.call(unit.start, check, launch, node.rank, subject)
 
         limit = _SECONDS.get(check, self.cluster.settings.start_timeout)

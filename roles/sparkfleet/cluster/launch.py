@@ -17,7 +17,7 @@ def model_of(run: Values, cluster: Cluster) -> Model:
 
 
 def own_arguments(cluster: Cluster) -> list[str]:
-    """The lab's own. They come last, and so win."""
+    """Returns the flags that the lab gives vLLM. They come after ours, and so win."""
     return [word for command in own_commands(cluster) for word in command.args]
 
 
@@ -26,7 +26,7 @@ def own_commands(cluster: Cluster) -> list[recipes.Command]:
 
 
 def launch_of(run: Values, cluster: Cluster, artifact: str) -> Launch:
-    """Without drafting and 8 bits, which `speedups` adds."""
+    """Builds the plain launch, to which `speedups` adds drafting and 8 bits."""
     release, network = run.find(StagedRelease, cluster), run.find(Network, cluster)
     if not (release and network):
         raise InputError("This deploy needs fabric.links and sources.release among its earlier roles.")

@@ -13,7 +13,7 @@ from sparkfleet.fabric.topology import Surveys, misordered
 from sparkfleet.release.plan import Problem
 from sparkfleet.remote.node import Node
 from sparkfleet.site.settings import Settings
-from sparkfleet_runtime.node.fabric.survey import Survey
+from sparkfleet_runtime.node.fabric.survey import NetworkSurvey
 
 Heard = Mapping[Node, Mapping[str, list[int]]]  # For each port, the ranks at the other end.
 Sockets = dict[str, list[str]]  # For each socket, the names of its ports.
@@ -36,7 +36,7 @@ def block(settings: Settings) -> IPv4Network:
     return IPv4Network((start, _BLOCK_PREFIX))
 
 
-def sockets(survey: Survey) -> Sockets:
+def sockets(survey: NetworkSurvey) -> Sockets:
     """Returns the sockets that have a cable, and those that are switched off and so may have one."""
     found: Sockets = {}
     for port in survey["ports"]:

@@ -12,14 +12,14 @@ from sparkfleet.remote.node import Node
 from sparkfleet_runtime.node.fabric.addresses import bare
 from sparkfleet_runtime.node.fabric.connectx import Port
 from sparkfleet_runtime.node.fabric.probes import MTU, Echo
-from sparkfleet_runtime.node.fabric.survey import Survey
+from sparkfleet_runtime.node.fabric.survey import NetworkSurvey
 
 SPEED = 200_000
 REPLACE = "set sparkfleet_fabric_replace: true to have it configured"
 Target = tuple[Node, str | None, str]  # a peer, our address on the fabric, and its address
 
 
-def cables(node: Node, survey: Survey) -> Iterator[Problem]:
+def cables(node: Node, survey: NetworkSurvey) -> Iterator[Problem]:
     if not survey["ports"]:
         found = "no ConnectX-7 is on the PCI bus, which it leaves when it has no cable"
         yield Problem(node, "cable", f"{found}. Check the cable, and reboot if it does not come back.")
@@ -27,7 +27,7 @@ def cables(node: Node, survey: Survey) -> Iterator[Problem]:
         yield Problem(node, "cable", "no ConnectX socket has a link. Check the cable, and its other end.")
 
 
-def speeds(node: Node, survey: Survey, used: dict[str, str]) -> Iterator[Problem]:
+def speeds(node: Node, survey: NetworkSurvey, used: dict[str, str]) -> Iterator[Problem]:
     slow = {
         p["socket"]: p["speed"]
         for p in survey["ports"]
@@ -38,7 +38,7 @@ def speeds(node: Node, survey: Survey, used: dict[str, str]) -> Iterator[Problem
         yield Problem(node, "link-speed", f"{found}. Fix the switch's port at 200G, or change the cable.")
 
 
-def ports(node: Node, survey: Survey, used: dict[str, str]) -> Iterator[Problem]:
+def ports(node: Node, survey: NetworkSurvey, used: dict[str, str]) -> Iterator[Problem]:
     yield from speeds(node, survey, used)
     first: dict[IPv4Network, str] = {}
     for port in (port for port in survey["ports"] if port["name"] in used):
@@ -70,15 +70,15 @@ def adopted(network: Network, surveys: Surveys) -> Iterator[Problem]:
     yield Problem(None, "netplan", f"{found}, and {whose}. Check the cables and mend that, or {REPLACE}.")
 
 
-def is_management(node: Node, survey: Survey, port: Port) -> bool:
+def is_management(node: Node, survey: NetworkSurvey, port: Port) -> bool:
     held = [*map(bare, port["addresses"]), *port["addresses6"]]
     if node.facts["ssh_address"] in held or node.facts.get("entry_address") in held:
         return True
     return ("default", port["name"]) in map(tuple, survey["routes"])
 
 
-def obstacles(node: Node, survey: Survey) -> Iterator[Problem]:
-    """To our configuring the ports."""
+def obstacles(node: Node, survey: NetworkSurvey) -> Iterator[Problem]:
+    """Reports what makes it unsafe for sparkfleet to configure this node's ports."""
     ours = block(node.settings)
     for port in survey["ports"]:
         name = port["name"]

@@ -17,7 +17,7 @@ from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.fabric import arp
 from sparkfleet_runtime.node.fabric import netplan as node_netplan
-from sparkfleet_runtime.node.fabric.survey import Survey
+from sparkfleet_runtime.node.fabric.survey import NetworkSurvey
 from sparkfleet_runtime.node.system import apt
 
 # A new MTU may take a link down for a moment, and these checks fail until it is back.
@@ -60,7 +60,7 @@ def assign_addresses(links: Links, assignment: Assignment) -> Iterator[Change]:
             yield _netplan_change(node, links.surveys[node], wanted)
 
 
-def _netplan_change(node: Node, survey: Survey, wanted: dict[str, str]) -> Change:
+def _netplan_change(node: Node, survey: NetworkSurvey, wanted: dict[str, str]) -> Change:
     text = netplan.render(wanted, survey["network_manager"])
     files_to_retire = list(netplan.claims(survey))
     ports_to_clear = []

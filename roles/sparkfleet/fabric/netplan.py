@@ -8,7 +8,7 @@ import yaml
 
 from sparkfleet_runtime.node.fabric.connectx import Port
 from sparkfleet_runtime.node.fabric.probes import MTU
-from sparkfleet_runtime.node.fabric.survey import Survey
+from sparkfleet_runtime.node.fabric.survey import NetworkSurvey
 
 _HEADER = (
     "# Written by sparkfleet, which undoes edits. To keep a configuration of your own, remove this file.\n"
@@ -21,13 +21,13 @@ def render(addresses: Mapping[str, str], network_manager: bool) -> str:
     return _HEADER + str(yaml.safe_dump({"network": {"version": 2, "ethernets": ethernets}}))
 
 
-def own_addresses(survey: Survey) -> dict[str, str]:
+def own_addresses(survey: NetworkSurvey) -> dict[str, str]:
     stanzas = _table(_network(survey["own_netplan"]), "ethernets")
     lists = {name: _table(stanzas, name).get("addresses") for name in stanzas}
     return {name: str(found[0]) for name, found in lists.items() if found and isinstance(found, list)}
 
 
-def foreign(survey: Survey) -> list[str]:
+def foreign(survey: NetworkSurvey) -> list[str]:
     """Whatever else configures the ports. An installer's DHCP entry that got no address does not count."""
     own = own_addresses(survey)
     found = [f"{port['master']} on {port['name']}" for port in survey["ports"] if port["master"]]
@@ -37,7 +37,7 @@ def foreign(survey: Survey) -> list[str]:
     return found + (list(claims(survey)) or strays[:1])
 
 
-def claims(survey: Survey) -> dict[str, bool]:
+def claims(survey: NetworkSurvey) -> dict[str, bool]:
     """The files that give a port an address, each with whether it is about such ports alone."""
     found = {}
     for path, text in survey["other_netplans"].items():
@@ -59,7 +59,7 @@ def _stanza(name: str, address: str, network_manager: bool) -> dict[str, Any]:
     return stanza | fixed | {"addresses": [address]}
 
 
-def _gives_address(stanza: dict[str, Any], ports: list[Port], survey: Survey) -> bool:
+def _gives_address(stanza: dict[str, Any], ports: list[Port], survey: NetworkSurvey) -> bool:
     own = own_addresses(survey)
     leased = any(address != own.get(port["name"]) for port in ports for address in port["addresses"])
     return leased or bool(stanza.get("addresses"))

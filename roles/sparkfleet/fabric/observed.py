@@ -11,7 +11,7 @@ from sparkfleet.release.plan import Problem
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.node.fabric import probes
-from sparkfleet_runtime.node.fabric.survey import Survey, survey
+from sparkfleet_runtime.node.fabric.survey import NetworkSurvey, survey
 
 _LISTEN_SECONDS = (1.5, 6)  # The second try allows for a busy node, or a slow switch.
 
@@ -127,7 +127,7 @@ class Links:
         return Cabling.discovered(self.cluster, self.surveys, heard)
 
 
-def _cabled_addresses(seen: Survey) -> dict[str, str]:
+def _cabled_addresses(seen: NetworkSurvey) -> dict[str, str]:
     """Returns the first address of each port that has a link."""
     found = {}
     for port in seen["ports"]:

@@ -10,10 +10,10 @@ from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.values import Network
 from sparkfleet.remote.node import Node
 from sparkfleet_runtime.node.fabric.addresses import Interface, bare
-from sparkfleet_runtime.node.fabric.survey import Survey
+from sparkfleet_runtime.node.fabric.survey import NetworkSurvey
 from sparkfleet_runtime.node.system.lan import is_tunnel
 
-Surveys = Mapping[Node, Survey]
+Surveys = Mapping[Node, NetworkSurvey]
 Addresses = Mapping[Node, Iterable[str]]  # with their prefix lengths
 Subnet = dict[Node, list[str]]  # without
 
@@ -93,7 +93,7 @@ def _management(surveys: Surveys) -> dict[Node, str]:
     return {node: _routed(node, survey) for node, survey in surveys.items()}
 
 
-def _routed(node: Node, survey: Survey) -> str:
+def _routed(node: Node, survey: NetworkSurvey) -> str:
     """For nodes that share no subnet: the address in use, or else the one on the local network."""
     others = [bare(address) for address in _usable(survey["others"])]
     for address in others:
@@ -110,7 +110,7 @@ def _is_in_use(node: Node, address: str) -> bool:
     return address in node.facts.get("rendezvous_addresses", ())
 
 
-def _sources(survey: Survey, meeting: str) -> list[str]:
+def _sources(survey: NetworkSurvey, meeting: str) -> list[str]:
     """A host with Wi-Fi and a cable may call from either."""
     own = [IPv4Interface(address) for address in _usable(survey["others"])]
     subnets = [address.network for address in own if str(address.ip) == meeting]
@@ -119,7 +119,7 @@ def _sources(survey: Survey, meeting: str) -> list[str]:
     return near + [bare(address) for address in _usable(holders + _outward(survey))]
 
 
-def _outward(survey: Survey) -> list[Interface]:
+def _outward(survey: NetworkSurvey) -> list[Interface]:
     return [
         interface
         for interface in survey["others"]

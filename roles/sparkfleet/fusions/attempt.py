@@ -58,7 +58,7 @@ class Attempt:
         self.outcomes[node] = node.call(fusions.adopt, self.recipe.id, inputs(self.recipe, node.settings))
 
     def _survey(self) -> Build:
-        """Not at planning: earlier roles change what a node holds, and pinned sources need a download."""
+        """This runs after planning, since earlier roles change the nodes and sources need a download."""
         return Build(self.recipe, [*self._left(), *self.done])
 
     def _left(self) -> list[Node]:

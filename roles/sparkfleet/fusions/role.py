@@ -48,7 +48,7 @@ def environment(run: Run) -> Iterator[Item]:
 
 
 def _survey(node: Node) -> FusionsStatus | str:
-    """Or why the node has to be left alone, as with a record of a newer format."""
+    """Returns the node's survey, or why it has to be left alone, such as a record of a newer format."""
     try:
         return node.call(fusions.survey)
     except SparkfleetError as error:

@@ -57,7 +57,7 @@ def _refused_for_memory(run: Run, node: Node) -> bool:
 
 
 def _weights(run: Run, cluster: Cluster) -> int:
-    """Of one rank, as stored: 8 bits would make them smaller, but the check `engine` may leave that out."""
+    """Counts one rank's bytes as stored. 8 bits would be less, but the check `engine` may rule that out."""
     model = model_of(run, cluster)
     if drafter := run.find(KnownDrafter, cluster):
         return model.rank_bytes + drafter.rank_bytes

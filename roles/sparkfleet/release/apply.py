@@ -16,8 +16,9 @@ from sparkfleet.release.deploy import Deploy
 from sparkfleet.release.hosts import Fleet
 from sparkfleet.release.plan import Role
 
-# Where `apply` is called: the deploy file's number, the roles, and `read_only`.
-_Call = tuple[int, tuple[Role, ...], bool]
+# Where `apply` is called: the deploy file's number, the roles' titles, and `read_only`.
+# Titles, because a role that is defined in a deploy file is another object for each host.
+_Call = tuple[int, tuple[str, ...], bool]
 
 
 def apply(*roles: Role, read_only: bool = False) -> None:
@@ -56,7 +57,8 @@ class _Calls:
 
     def find(self, host: Host, roles: tuple[Role, ...], read_only: bool) -> Deploy:
         """The first host to make a call plans it for all."""
-        call = (self._state.current_op_file_number, roles, read_only)
+        titles = tuple(role.title for role in roles)
+        call = (self._state.current_op_file_number, titles, read_only)
         self._repeats[host.name, call] += 1
         key = (call, self._repeats[host.name, call])
         with self._planning:

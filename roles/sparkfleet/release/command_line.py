@@ -51,12 +51,6 @@ def refuse(reason: str) -> NoReturn:
     leave(1)
 
 
-def end_unless_waiting() -> None:
-    """With --no-wait, pyinfra turns a failed operation into a traceback and forgets it."""
-    if pyinfra_options().get("no_wait"):
-        leave(1)
-
-
 def leave(status: int) -> NoReturn:
     """Each host's greenlet gets here. A second exit, while the first is under way, prints a traceback."""
     _leaving.acquire()
@@ -76,10 +70,7 @@ def _confirm(message: str) -> bool:
         return state.current_stage == StateStage.Connect
     if not any(meta.ops_change for meta in state.meta.values()):
         return True
-    try:
-        if click.confirm("\nMake these changes?", default=True, err=True):
-            return True
-    except click.Abort:
-        pass
+    if console.agrees():
+        return True
     console.conclude("Nothing was changed. Pass -y to deploy without being asked.")
     sys.exit(1)

@@ -33,7 +33,7 @@ class Fleet:
             self._sessions[name] = Session(partial(login.open_channel, state, host))
 
     def clusters(self, purpose: Purpose) -> list[Cluster]:
-        """Those that have a host within --limit."""
+        """Returns the clusters that have a host within --limit."""
         specs = self._load(self._listed, purpose)
         by_mention = specs if self._listed == list(self._hosts) else self._load(self._hosts, purpose)
         mentioned = {spec.name: spec for spec in by_mention}

@@ -36,7 +36,7 @@ class Step:
         return any(node.name == host for change in self.changes for node in change.nodes)
 
     def execute(self) -> None:
-        with console.reassuring(self.title):
+        with console.showing_progress(self.title):
             for is_single, batch in groupby(self.changes, lambda change: len(change.nodes) == 1):
                 if is_single:
                     by_node = grouped((change, change.nodes[0]) for change in batch)
@@ -63,7 +63,7 @@ def plan(run: Run, roles: Sequence[Role], lenient: bool) -> list[Step]:
 
 
 def _plan_role(run: Run, role: Role) -> None:
-    with console.reassuring(f"Planning {role.title}"):
+    with console.showing_progress(f"Planning {role.title}"):
         # One at a time, since a planner may look at what it has yielded.
         for item in role.plan(run):
             run.items.append(item)

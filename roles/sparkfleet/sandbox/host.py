@@ -108,7 +108,7 @@ class Host:
         self.add_file(_SETUP_SCRIPT, "\n".join(setup) + "\n")
 
     def power_on(self) -> None:
-        """For `Sandbox.start`, which makes the capped group that the host joins."""
+        """Boots the host. Go through `Sandbox.start`, which makes the capped group that the host joins."""
         self.power_off()
         network_namespace = ("nsenter", f"--net={network.NAMESPACES / self.namespace}")
         mount_namespace = ("unshare", "--mount", "--propagation=private")

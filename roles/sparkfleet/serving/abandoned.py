@@ -24,7 +24,7 @@ def find(traits: Sequence[Trait], launch: Launch) -> Trait | None:
 
 
 def without(traits: Sequence[Trait], launch: Launch) -> list[Trait]:
-    """For when that launch is started after all."""
+    """Drops the traits that this launch has, for when it is started after all."""
     return [found for found in traits if not _has(launch, found)]
 
 

@@ -39,7 +39,7 @@ def prove(nodes: Sequence[Node], deployment: Deployment, policy: Policy) -> list
 
 def distance(old: Sequence[Answer], new: Sequence[Answer]) -> float:
     """How far the logprob of the old greedy choice has moved, at worst, over the steps that both share."""
-    return max((move for moves in _moves(old, new) for move in moves), default=0.0)
+    return max((move for moves in _logprob_shifts(old, new) for move in moves), default=0.0)
 
 
 def typical_distance(old: Sequence[Answer], new: Sequence[Answer]) -> float:
@@ -48,12 +48,12 @@ def typical_distance(old: Sequence[Answer], new: Sequence[Answer]) -> float:
     Rounding sends a token to another expert now and then, which moves that one logprob far. A fault moves
     those of every prompt.
     """
-    means = [statistics.fmean(moves) for moves in _moves(old, new) if moves]
+    means = [statistics.fmean(moves) for moves in _logprob_shifts(old, new) if moves]
     return statistics.median_high(means) if means else 0.0
 
 
-def _moves(old: Sequence[Answer], new: Sequence[Answer]) -> Iterator[list[float]]:
-    """For each prompt, step by step."""
+def _logprob_shifts(old: Sequence[Answer], new: Sequence[Answer]) -> Iterator[list[float]]:
+    """Yields, for each prompt, how far the log probability of the old choice moved at each step."""
     for old_steps, new_steps in zip(old, new, strict=False):
         moves = []
         for before, after in zip(old_steps, new_steps, strict=False):

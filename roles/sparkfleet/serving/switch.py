@@ -32,7 +32,7 @@ class Switch:
         self.state = self.seen.state
 
     def record(self, **changes: object) -> None:
-        """The watchdogs do the rest."""
+        """Writes the changed state to every node, whose watchdog then acts on it."""
         self.state = cast(State, {**self.state, **changes, "serial": self.state["serial"] + 1})
         each(self.nodes, lambda node: node.call(state.write, self.state))
 

@@ -51,7 +51,7 @@ def read_settings(
 
 
 def usable_settings(data: Mapping[str, object]) -> Settings:
-    """With its default in the place of each value that is wrong."""
+    """Returns the host's settings, with the default in the place of each value that is wrong."""
     given = _given(data)
     try:
         return Settings.model_validate(given)
@@ -77,7 +77,7 @@ def _given(data: Mapping[str, object]) -> dict[str, object]:
 
 
 def _hide(name: str, value: object) -> None:
-    """Before validation, whose messages quote values."""
+    """Notes a setting's secrets before it is validated, since validation's messages quote values."""
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             _hide(name, item)

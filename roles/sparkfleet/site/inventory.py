@@ -226,7 +226,7 @@ def _data(host: AnsibleHost) -> dict[str, object]:
 
 
 def _guarded(value: object, always: bool) -> object:
-    """With its secrets in a form that neither `debug-inventory` nor a log shows."""
+    """Returns the value with its secrets in a form that neither `debug-inventory` nor a log shows."""
     if isinstance(value, dict):
         # These are environment variables, which often hold tokens.
         return {key: _guarded(item, always=True) for key, item in value.items()}

@@ -137,7 +137,7 @@ def _rank(row: NodeStatus, seen: Observed, node: Node) -> None:
 
 
 def _mark_odd_ones(rows: list[NodeStatus]) -> None:
-    """Those that differ from the majority, or all of them where there is none."""
+    """Marks the values that differ from their column's majority, or all of them if it has none."""
     for column in _ALIKE:
         counts = Counter(row.values[column] for row in rows)
         for row in rows:

@@ -26,7 +26,7 @@ VISION, VISION_HEADS, PATCH = 256, 4, 14
 
 @dataclass(frozen=True)
 class Widths:
-    """Of attention and the dense layers."""
+    """The dimensions of attention and of the dense layers."""
 
     heads: int
     query_rank: int

@@ -25,7 +25,7 @@ class Installed:
         self._owners: dict[str, dict[str, dict[str, str]]] = {}
 
     def versions(self, tree: Tree, paths: Iterable[str]) -> dict[str, str]:
-        """For the top folder of each path, where the tree tells."""
+        """Finds the installed version of each path's top-level package, if the tree states one."""
         found = {}
         for package in sorted({_top(path) for path in paths}):
             version = ", ".join(self._distributions(package)) or _stated_version(tree, package)
@@ -45,7 +45,7 @@ class Installed:
         return f"sha256={digest.decode().rstrip('=')}" in hashes
 
     def _distributions(self, package: str) -> dict[str, dict[str, str]]:
-        """Those with files in this top folder, each with the hashes of its files."""
+        """Finds the distributions that have files in this package, each with the hashes of its files."""
         if package not in self._owners:
             self._owners[package] = {}
             for name, text in self._records.items():

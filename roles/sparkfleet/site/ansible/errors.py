@@ -59,7 +59,7 @@ def _without_template(text: str) -> str:
 
 
 def _place(error: BaseException | None) -> str:
-    """The innermost, which is the most exact."""
+    """Returns the FILE:LINE of the innermost cause, which is the most exact."""
     if error is None:
         return ""
     inner, own = _place(error.__cause__ or error.__context__), place_of(getattr(error, "obj", None))

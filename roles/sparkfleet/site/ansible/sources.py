@@ -40,7 +40,7 @@ class Sources:
             raise InputError(self._unparsed(error) if self._file else describe(error)) from None
 
     def slips(self, group: Any) -> Iterator[str]:
-        """Those that concern this group's hosts."""
+        """Describes the likely mistakes in the inventory's files that concern this group's hosts."""
         hosts = {host.name for host in group.get_hosts()}
         inner = {child.name for child in group.get_descendants(include_self=True)}
         related = inner | {parent.name for host in group.get_hosts() for parent in host.get_groups()}

@@ -90,7 +90,7 @@ class VaultUse(NotifiableAccessContextBase):  # type: ignore[misc]
 
     @property
     def values(self) -> list[object]:
-        """Those that came from the vault."""
+        """Returns the values that came from the vault."""
         return [*self._read, *self._loader.decrypted[self._start :]]
 
     def _notify(self, value: object) -> None:

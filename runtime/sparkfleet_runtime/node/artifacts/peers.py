@@ -101,7 +101,7 @@ def serve(layout: Layout, addresses: list[str], port: int, password: str) -> dic
 
 
 def own_addresses(layout: Layout, addresses: list[str]) -> list[str]:
-    """Those that this node has."""
+    """Returns those of the addresses that this node has."""
     return list(filter(is_own, addresses))
 
 

@@ -139,7 +139,7 @@ def link(source: Path, target: Path, scratch: Path) -> None:
 
 
 def make_folder(folder: Path) -> None:
-    """Open to the service user, whatever the umask."""
+    """Makes the folder and its parents so that the service user can enter them, whatever the umask."""
     if not folder.is_dir():
         make_folder(folder.parent)
         folder.mkdir(exist_ok=True)

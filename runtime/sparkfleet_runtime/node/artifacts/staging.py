@@ -83,7 +83,7 @@ def prepare(layout: Layout, files: Files, damaged: list[str]) -> None:
 
 
 def note_damage(layout: Layout, files: Files, damaged: list[str]) -> None:
-    """So that after a failed repair it takes no deep verify to see the damage."""
+    """Records the files as damaged, so that a later run sees it without a deep verify."""
     if damaged:
         with writing():
             stamps.renew(layout.artifact(identify(files)), {}, damaged)

@@ -51,7 +51,7 @@ def wheel(layout: Layout, order: Order, tree: Tree, key: str, job_gib: float) ->
     """Build a source tree, patched, into the store."""
     job = Job(layout, order)
     limits = _limits(job_gib)
-    with _workshop(job, key) as work:
+    with _work_folder(job, key) as work:
         project = environment.unpack(job, tree, work / "source")
         options = ["--wheel", "--no-build-isolation", "--no-sources", "--force-pep517", "--offline"]
         arguments: list[str | Path] = ["--python", job.python, "--out-dir", work / "built", project]
@@ -65,7 +65,7 @@ def exllamav3_extension(layout: Layout, order: Order, key: str, job_gib: float) 
     job = Job(layout, order)
     limits = _limits(job_gib)
     _require_nvcc(job)
-    with _workshop(job, key) as work:
+    with _work_folder(job, key) as work:
         doing = f"Compiling exllamav3's extension with {limits['MAX_JOBS']} jobs"
         _compile(job, work, doing, [job.python, "-I", "-u", "-c", EXLLAMAV3_BUILD, work], limits)
         _keep(layout, key, work / "exllamav3_ext.so")
@@ -83,7 +83,7 @@ def fused_kernel(layout: Layout, order: Order, job_gib: float) -> str | None:
 
 
 def _compile(job: Job, work: Path, doing: str, argv: list[str | Path], limits: dict[str, str]) -> None:
-    """Not as root, and not as the service user, who can read the API key."""
+    """Builds as a user of its own, since root and the service user can read the API key."""
     # The home lasts, since Triton's build downloads an LLVM there.
     home = job.shared / "home"
     base.add_user(BUILDER, home)
@@ -107,8 +107,8 @@ def _require_nvcc(job: Job) -> None:
 
 
 @contextmanager
-def _workshop(job: Job, key: str) -> Iterator[Path]:
-    """On the root's disk: /tmp may be memory."""
+def _work_folder(job: Job, key: str) -> Iterator[Path]:
+    """Makes an empty folder for one build under sparkfleet's root, since /tmp may be in memory."""
     work = job.shared / "work" / key
     shutil.rmtree(work, ignore_errors=True)
     work.mkdir(parents=True)

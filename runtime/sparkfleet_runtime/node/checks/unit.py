@@ -45,8 +45,8 @@ def free_ports(layout: Layout) -> Ports:
         return {"master_port": master.getsockname()[1], "api_port": api.getsockname()[1]}
 
 
-def wall(layout: Layout, launch: Launch, policy: Policy) -> None:
-    """The firewall goes by user, so that of a serving model covers the checks too."""
+def ensure_firewall(layout: Layout, launch: Launch, policy: Policy) -> None:
+    """The firewall's rules go by user, so those of a serving model cover the checks too."""
     wanted = state.read(layout)
     if (serving := state.active(wanted)) and wanted["policy"]:
         launch, policy = serving, wanted["policy"]

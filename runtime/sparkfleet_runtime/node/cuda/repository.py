@@ -34,7 +34,7 @@ def add(layout: Layout, url: str, fingerprint: str) -> None:
     files.write(draft, source)
     alone = [f"-oDir::Etc::SourceList={draft}", "-oDir::Etc::SourceParts=-", "--no-list-cleanup"]
     try:
-        apt.patiently("apt-get", "update", "--error-on=any", *alone)
+        apt.run_when_unlocked("apt-get", "update", "--error-on=any", *alone)
     except SparkfleetError as error:
         keyring.unlink()
         said = str(error).partition("\n")[2]

@@ -11,7 +11,7 @@ from sparkfleet_runtime.node.process import SYSTEM_PATH
 _TOOLS = {"netplan": "netplan.io", "ping": "iputils-ping"}
 
 
-class Survey(TypedDict):
+class NetworkSurvey(TypedDict):
     ports: list[connectx.Port]
     others: list[addresses.Interface]
     routes: list[list[str]]  # Each is a destination and its interface.
@@ -22,11 +22,11 @@ class Survey(TypedDict):
     missing_packages: list[str]
 
 
-def survey(layout: Layout) -> Survey:
+def survey(layout: Layout) -> NetworkSurvey:
     interfaces = addresses.interfaces()
     ports = connectx.ports(interfaces)
     names = [port["name"] for port in ports]
-    return Survey(
+    return NetworkSurvey(
         ports=ports,
         others=[interface for interface in interfaces if interface["name"] not in names],
         routes=addresses.routes(),

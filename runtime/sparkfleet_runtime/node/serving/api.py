@@ -100,7 +100,7 @@ def speed(layout: Layout, launch: Launch, timeout: float) -> Speed:
 
 
 def speed_of(arrivals: dict[int, float]) -> Speed:
-    """From the seconds after which each count of tokens was reached."""
+    """Works out the speed from the seconds after which each count of tokens was reached."""
     counts = sorted(arrivals)
     if len(counts) > 2:
         counts.pop()  # The limit on tokens may have cut the last step's accepted drafts short.

@@ -57,7 +57,7 @@ def command(layout: Layout, launch: Launch, rank: int, model: Path | None = None
 
 
 def environment(layout: Layout, launch: Launch, rank: int) -> dict[str, str]:
-    """The whole of it: nothing is inherited."""
+    """Returns every variable that the rank gets, since it inherits none."""
     launch = state.for_rank(launch, rank)
     variables = local_environment(layout, launch) | fabric.for_rank(layout, launch, rank) | launch["env"]
     # vLLM's other server runs no middleware, and so would not ask for the key.

@@ -66,7 +66,7 @@ def is_compiling(layout: Layout) -> bool:
 
 
 def log(layout: Layout) -> list[str]:
-    """Of its last start."""
+    """Returns the lines that the rank has logged since its last start."""
     since = report.load().started
     options = [f"--unit={units.SERVE}", f"--since=@{since:.6f}", "--lines=3000", "--output=cat", "--quiet"]
     run(["journalctl", "--sync"], check=False)

@@ -14,7 +14,7 @@ _QUIET = {"DEBIAN_FRONTEND": "noninteractive", "NEEDRESTART_SUSPEND": "1"}
 
 
 def versions(patterns: Sequence[str]) -> dict[str, str]:
-    """Of the installed packages among those named."""
+    """Returns the version of each installed package that matches a pattern."""
     fields = "${db:Status-Status} ${Package} ${Version}\n"
     listing = run(["dpkg-query", "--show", f"--showformat={fields}", "--", *patterns], check=False).stdout
     rows = (line.split() for line in listing.splitlines())
@@ -27,7 +27,7 @@ def held() -> list[str]:
 
 
 def hold(packages: Sequence[str]) -> None:
-    patiently("dpkg", "--set-selections", input="".join(f"{name} hold\n" for name in packages))
+    run_when_unlocked("dpkg", "--set-selections", input="".join(f"{name} hold\n" for name in packages))
 
 
 def missing(packages: Sequence[str]) -> list[str]:
@@ -43,14 +43,14 @@ def missing(packages: Sequence[str]) -> list[str]:
 
 def install(layout: Layout, packages: list[str]) -> None:
     # This finishes what a power cut left half done. Files under /etc that somebody edited stay as they are.
-    patiently("dpkg", "--configure", "--pending", "--force-confold")
+    run_when_unlocked("dpkg", "--configure", "--pending", "--force-confold")
     # One stale third-party source fails the update, and must not stop an install that can go ahead.
-    patiently("apt-get", "update", check=False)
+    run_when_unlocked("apt-get", "update", check=False)
     options = ["--yes", "--no-install-recommends", "--no-remove", "-oDpkg::Options::=--force-confold"]
-    patiently("apt-get", "install", *options, "--", *packages)
+    run_when_unlocked("apt-get", "install", *options, "--", *packages)
 
 
-def patiently(*argv: str, check: bool = True, input: str | None = None) -> None:
+def run_when_unlocked(*argv: str, check: bool = True, input: str | None = None) -> None:
     """Waits while something else holds dpkg's or apt's lock, as a first boot's updates do."""
     deadline, reminder = time.monotonic() + LOCK_SECONDS, 0.0
     while (done := run(argv, input=input, env=_QUIET, timeout=None, check=False, survive=True)).returncode:

@@ -76,6 +76,6 @@ def _rendezvous_addresses(layout: Layout) -> list[str]:
 
 
 def meminfo() -> dict[str, int]:
-    """In bytes."""
+    """Returns the sizes in /proc/meminfo, in bytes."""
     lines = re.findall(r"^(\S+):\s*(\d+) kB", files.read("/proc/meminfo") or "", re.MULTILINE)
     return {name: int(size) * 1024 for name, size in lines}
