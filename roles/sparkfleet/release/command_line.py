@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from contextlib import suppress
+from functools import cache
 from importlib import import_module
 from typing import NoReturn
 
@@ -15,7 +16,7 @@ from pyinfra.api.state import StateStage
 from pyinfra.context import state
 
 from sparkfleet import console
-from sparkfleet.release import streams
+from sparkfleet.release import preload, streams
 from sparkfleet.site.options import pyinfra_options
 from sparkfleet.ssh import connector
 
@@ -34,13 +35,16 @@ def deploy_files() -> list[str]:
     return [word for word in pyinfra_options().get("operations") or () if word.endswith(".py")]
 
 
+@cache
 def take_over() -> None:
+    """Call it first in an inventory file, so that it covers the logins too. `apply` calls it otherwise."""
     connector.install()
     if pyinfra.is_cli:
         streams.protect()
         signal.signal(signal.SIGINT, _interrupted)
         # Its own prompt takes "y" for no, and ends in a traceback when there is no input.
         vars(import_module("pyinfra_cli.cli"))["_do_confirm"] = _confirm
+        preload.start(deploy_files())
 
 
 def refuse(reason: str) -> NoReturn:

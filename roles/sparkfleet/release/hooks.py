@@ -1,5 +1,6 @@
 """Joins `apply` to the later stages of pyinfra's command, which has no hooks of its own for them."""
 
+import inspect
 import sys
 from collections.abc import Sequence
 from functools import cache, partial
@@ -7,6 +8,7 @@ from importlib import import_module
 from typing import NoReturn
 
 import pyinfra
+from pyinfra.api import util
 from pyinfra.api.operations import run_ops
 from pyinfra.api.state import State
 
@@ -24,6 +26,10 @@ def install(state: State, deploys: Sequence[Deploy]) -> None:
         command["run_ops"] = _run_in_step
     command["print_run_json"] = partial(plan_json.print_run, deploys)
     command["_exit"] = partial(_exit, state, deploys)
+
+    # pyinfra orders operations by line numbers, and would look up each frame's source for every host.
+    vars(util)["stack"] = partial(inspect.stack, context=0)
+    vars(util)["getframeinfo"] = partial(inspect.getframeinfo, context=0)
 
     # pyinfra resets its configuration after it has loaded each deploy file.
     reset = state.config.reset_locked_state

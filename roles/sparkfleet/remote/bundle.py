@@ -1,13 +1,18 @@
 """The node's code as one zip, which the system's Python runs as it is."""
 
 import io
+import marshal
 import zipfile
 from functools import cache
+from importlib.machinery import SourceFileLoader
+from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 
 import sparkfleet_runtime
 
 _PARTS = ("__init__.py", "errors.py", "wording.py", "artifact/**/*.py", "node/**/*.py")
+# PEP 552's header for bytecode that is not compared with its source.
+_UNCHECKED_HEADER = MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
 # The archive is read into memory, so that replacing it does not pull modules from under a running program.
 _MAIN = """\
 import importlib, os, pathlib, sys
@@ -28,10 +33,27 @@ except SparkfleetError as error:
 @cache
 def bundle() -> bytes:
     """The same bytes for the same code, so that its hash shows whether a node's copy is current."""
-    package = Path(sparkfleet_runtime.__file__).parent
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr(zipfile.ZipInfo("__main__.py"), _MAIN)
-        for path in sorted(path for part in _PARTS for path in package.glob(part)):
-            archive.writestr(zipfile.ZipInfo(path.relative_to(package.parent).as_posix()), path.read_bytes())
+        for name, path in _sources().items():
+            archive.writestr(zipfile.ZipInfo(name), path.read_bytes())
     return buffer.getvalue()
+
+
+@cache
+def compiled_bundle() -> bytes:
+    """With bytecode too, for a node whose Python is of our version. Python keeps none for a zip."""
+    buffer = io.BytesIO(bundle())
+    with zipfile.ZipFile(buffer, "a") as archive:
+        for name, path in _sources().items():
+            code = SourceFileLoader(name, str(path)).get_code(name)
+            archive.writestr(zipfile.ZipInfo(f"{name}c"), _UNCHECKED_HEADER + marshal.dumps(code))
+    return buffer.getvalue()
+
+
+def _sources() -> dict[str, Path]:
+    """By their names in the zip."""
+    package = Path(sparkfleet_runtime.__file__).parent
+    paths = sorted(path for part in _PARTS for path in package.glob(part))
+    return {path.relative_to(package.parent).as_posix(): path for path in paths}

@@ -3,6 +3,7 @@
 import itertools
 import os
 import socket
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -13,7 +14,7 @@ from gevent import subprocess
 from gevent.event import AsyncResult, Event
 from gevent.lock import Semaphore
 
-from sparkfleet.remote.bundle import bundle
+from sparkfleet.remote.bundle import bundle, compiled_bundle
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import wire
 
@@ -27,7 +28,7 @@ _BOOT = "; ".join(
         "import os, sys",
         "sys.version_info >= (3, 11) or "
         'sys.exit("/usr/bin/python3 is older than 3.11. Use DGX OS 7, Ubuntu 24.04 or Debian 12")',
-        f'print("{wire.READY.decode().strip()}", flush=True)',
+        f'print(sys.implementation.cache_tag, "{wire.READY.decode().strip()}", flush=True)',
         'code = os.memfd_create("sparkfleet")',
         "os.write(code, sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))",
         'sys.path.insert(0, "/proc/self/fd/%d" % code)',
@@ -115,7 +116,9 @@ class Channel:
             _, ours, connection = line.decode(errors="replace").rpartition(_CONNECTION)
             if ours:
                 self.ssh_connection = connection.strip()
-        self._send(b"%d\n%b" % (len(bundle()), bundle()))
+        has_our_python = line.endswith(f"{sys.implementation.cache_tag} ".encode() + wire.READY)
+        code = compiled_bundle() if has_our_python else bundle()
+        self._send(b"%d\n%b" % (len(code), code))
         self._started = True
 
     def _line(self) -> bytes:

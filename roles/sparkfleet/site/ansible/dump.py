@@ -13,9 +13,13 @@ def main() -> None:
     # Plugins and password scripts may print, so the answer keeps standard output to itself.
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    gc.set_threshold(50_000)  # Collecting during the imports costs a tenth of the run.
+    # Collecting during the imports would cost a fifth of the run.
+    gc.disable()
     from sparkfleet.site.ansible.hosts import read
 
+    gc.freeze()
+    gc.set_threshold(200_000)
+    gc.enable()
     signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
     answer.write(json.dumps(read(sys.argv[1:]), default=str))
     answer.close()
