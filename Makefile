@@ -8,8 +8,9 @@ TEST_PACKAGES := git gpg g++ g++-aarch64-linux-gnu ninja-build openssh-client pa
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 APT := $(AS_ROOT) env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet --no-compile
+# pyinfra writes no bytecode, and an editable install has none of ours.
 # All cores at once, where pip would use one. Some packages ship files that are not meant to compile.
-PRECOMPILE := $(BIN)/python -m compileall -qq -j0 -x '/(tests?|testing|ansible_test)/' .venv/lib >/dev/null 2>&1 || true
+PRECOMPILE := $(BIN)/python -m compileall -qq -j0 -x '/(tests?|testing|ansible_test)/' .venv/lib roles runtime >/dev/null 2>&1 || true
 
 # Installs those of the given apt packages that are missing.
 define apt_install

@@ -3,6 +3,7 @@
 python -m tests.benchmarks.fleet [HOSTS...]      # 4 and 40 by default, with the stand-in engine
 """
 
+import compileall
 import os
 import statistics
 import sys
@@ -11,7 +12,7 @@ import time
 from contextlib import ExitStack
 from functools import partial
 
-from tests.sandbox.lab import started
+from tests.sandbox.lab import PROJECT, started
 from tests.serving.fleet import standin_fleet
 
 RUNS = 5
@@ -46,6 +47,9 @@ def measure(fleet):
 
 
 def main():
+    # As pip does when it installs. pyinfra writes no bytecode, so a checkout would be compiled in every run.
+    for folder in ("roles", "runtime"):
+        compileall.compile_dir(PROJECT / folder, quiet=1)
     print("| Hosts | Time | Controller CPU | Controller memory | SSH commands a host |")
     for hosts in map(int, sys.argv[1:] or (4, 40)):
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:

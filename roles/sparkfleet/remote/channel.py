@@ -1,7 +1,6 @@
 """One long-lived command on a host, over which the agent is called."""
 
 import itertools
-import os
 import socket
 import sys
 from collections.abc import Callable
@@ -9,23 +8,24 @@ from contextlib import suppress
 from typing import Any
 
 import gevent
-from gevent import socket as cooperative
-from gevent import subprocess
 from gevent.event import AsyncResult, Event
 from gevent.lock import Semaphore
 
 from sparkfleet.remote.bundle import bundle, compiled_bundle
+from sparkfleet.ssh.child import Child
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import wire
 
 SILENT_SECONDS = 30
 _PROMPT = "[sparkfleet-sudo]"
 _CONNECTION = "sparkfleet-connection "
+# Collecting garbage less often shortens the imports.
 # The login shell reads the command first. tcsh and fish quote as sh does only if the quoted text has
 # no line break, no single quote, no backslash and no exclamation mark.
 _BOOT = "; ".join(
     [
-        "import os, sys",
+        "import gc, os, sys",
+        "gc.set_threshold(50000)",
         "sys.version_info >= (3, 11) or "
         'sys.exit("/usr/bin/python3 is older than 3.11. Use DGX OS 7, Ubuntu 24.04 or Debian 12")',
         f'print(sys.implementation.cache_tag, "{wire.READY.decode().strip()}", flush=True)',
@@ -45,7 +45,7 @@ _SCRIPT = "; ".join(
     ]
 )
 # -X utf8 names files alike in whatever locale the login has.
-AGENT = ["sh", "-c", _SCRIPT, "sh", "/usr/bin/python3", "-I", "-B", "-Xutf8", "-c", _BOOT]
+AGENT = ["sh", "-c", _SCRIPT, "sh", "/usr/bin/python3", "-I", "-S", "-B", "-Xutf8", "-c", _BOOT]
 
 
 class Unreachable(SparkfleetError):
@@ -72,19 +72,8 @@ class Channel:
         self._errors, self._errors_read = "", Event()
         self._pieces: list[bytes] = []
         self.ssh_connection = ""
-        # Sockets, because shutting one down wakes whoever waits on it, which closing a pipe does not.
-        self._input, their_input = _socket_pair()
-        self._output, their_output = _socket_pair()
-        self._error_output, their_errors = _socket_pair()
-        with their_input, their_output, their_errors:
-            # Without the terminal, a local sudo cannot take it over.
-            self._process = subprocess.Popen(
-                command,
-                stdin=their_input.fileno(),
-                stdout=their_output.fileno(),
-                stderr=their_errors.fileno(),
-                start_new_session=True,
-            )
+        # Without the terminal, a local sudo cannot take it over.
+        self._process = Child(command, new_session=True)
         gevent.spawn(self._read_errors, password)
         gevent.spawn(self._watch)
         self._start_agent()
@@ -124,7 +113,7 @@ class Channel:
     def _line(self) -> bytes:
         """Empty at the end."""
         while not (self._pieces and b"\n" in self._pieces[-1]):
-            if not (piece := _receive(self._output, 1 << 20)):
+            if not (piece := _receive(self._process.output, 1 << 20)):
                 return b""
             self._silent_beats = 0
             self._pieces.append(piece)
@@ -135,7 +124,7 @@ class Channel:
     def _send(self, data: bytes) -> None:
         with self._sending:
             try:
-                self._input.sendall(data)
+                self._process.input.sendall(data)
             except OSError:
                 self._end("the connection was lost")
 
@@ -152,7 +141,7 @@ class Channel:
 
     def _read_errors(self, password: str | None) -> None:
         answered = False
-        while piece := _receive(self._error_output, 4096):
+        while piece := _receive(self._process.errors, 4096):
             self._errors = (self._errors + piece.decode(errors="replace"))[-4096:]
             if not self._errors.endswith(_PROMPT):
                 continue
@@ -180,16 +169,9 @@ class Channel:
         self._ended = self._ended or reason
         for answer in self._pending.values():
             answer.set({})
-        for end in (self._input, self._output, self._error_output):
+        for end in (self._process.input, self._process.output, self._process.errors):
             with suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
-
-
-def _socket_pair() -> tuple[socket.socket, socket.socket]:
-    """Our end, and a child's."""
-    ours, theirs = cooperative.socketpair()
-    os.set_blocking(theirs.fileno(), True)
-    return ours, theirs
 
 
 def _receive(end: socket.socket, size: int) -> bytes:

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import gevent
-from gevent import subprocess
 from gevent.event import Event
 from gevent.lock import Semaphore
 from pyinfra import logger
 
+from sparkfleet.ssh.child import Child
 from sparkfleet.ssh.prompts import Prompts
 from sparkfleet.ssh.target import Target, program
 from sparkfleet_runtime.errors import SparkfleetError
@@ -77,13 +77,8 @@ class Master:
         if target.connect_timeout:
             ssh.append(f"-oConnectTimeout={target.connect_timeout}")
         ssh += ["-N", "-S", str(self._socket), "--", target.host]
-        self._process = subprocess.Popen(
-            ["sh", "-c", _TETHER, "sh", str(folder), *ssh],
-            env=self.prompts.environment(),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-        )
+        self._process = Child(["sh", "-c", _TETHER, "sh", str(folder), *ssh], self.prompts.environment())
+        self._process.output.close()
         gevent.spawn(self._watch)
 
     def wait_for_login(self) -> bool:
@@ -125,8 +120,7 @@ class Master:
         return any(text in line for line in self._lines)
 
     def close(self) -> None:
-        assert self._process.stdin
-        self._process.stdin.close()
+        self._process.input.close()
 
     def _watch(self) -> None:
         reader = gevent.spawn(self._read_errors)
@@ -137,8 +131,7 @@ class Master:
         self._ended.set()
 
     def _read_errors(self) -> None:
-        assert self._process.stderr
-        with self._process.stderr as errors:
+        with self._process.errors, self._process.errors.makefile("rb") as errors:
             for line in errors:
                 if text := line.decode(errors="replace").strip():
                     self._lines.append(text)

@@ -6,12 +6,14 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gevent import subprocess
-from pydantic import SecretStr
-
+from sparkfleet.ssh.child import Child
 from sparkfleet_runtime.errors import InputError, SparkfleetError
+
+if TYPE_CHECKING:
+    # Importing it here would hold up the start of ansible-core.
+    from pydantic import SecretStr
 
 # Those of `ssh_paramiko_connect_kwargs` that have a counterpart among the other data.
 PARAMIKO_ARGUMENTS = {
@@ -37,19 +39,13 @@ class Target:
 
     def resolve(self) -> dict[str, str]:
         """The options that `ssh` would log in with, by their names in lower case. It connects to nothing."""
-        done = subprocess.run(
-            [program(), "-G", *self.arguments, "--", self.host],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
-        if done.returncode:
-            lines = [line for line in done.stderr.splitlines() if not line.startswith(("Warning", "Pseudo"))]
+        status, output, errors = Child([program(), "-G", *self.arguments, "--", self.host]).finish()
+        if status:
+            lines = [line for line in errors.splitlines() if not line.startswith(("Warning", "Pseudo"))]
             reason = "".join(lines[:1]).rstrip(".")
             raise InputError(f"ssh refuses its settings: {reason}. Check the inventory and the SSH config.")
         options = {}
-        for line in done.stdout.splitlines():
+        for line in output.splitlines():
             name, _, value = line.partition(" ")
             options[name] = value
         return options
@@ -78,10 +74,10 @@ def target_of(name: str, host_data: Mapping[str, Any]) -> Target:
     )
 
 
-def revealed(secret: SecretStr | str | None) -> str | None:
-    if isinstance(secret, SecretStr):
-        return secret.get_secret_value() or None
-    return secret or None
+def revealed(secret: "SecretStr | str | None") -> str | None:
+    if secret is None or isinstance(secret, str):
+        return secret or None
+    return secret.get_secret_value() or None
 
 
 def _arguments(data: Mapping[str, Any]) -> list[str]:
