@@ -7,9 +7,12 @@ past.json, if it is there, holds for each host what earlier deploys left on it.
 import json
 from pathlib import Path
 
+from pyinfra.api.exceptions import ConnectError
+
 from sparkfleet.remote import login
 from sparkfleet.ssh.connector import OpenSSHConnector, ParamikoConnector
 
+DOWN = set()  # the hosts that refuse a login
 _NO_PAST = {"root": None, "rank": None, "args": [], "env": []}
 
 
@@ -28,8 +31,13 @@ class _Channel:
         return {}
 
 
+def _connect(connector):
+    if connector.host.name in DOWN:
+        raise ConnectError("Could not connect")
+
+
 def install():
     for kind in (OpenSSHConnector, ParamikoConnector):
-        kind.connect = lambda connector: None
+        kind.connect = _connect
         kind.disconnect = lambda connector: None
     login.open_channel = _Channel

@@ -213,6 +213,14 @@ def test_a_mistake_in_the_settings_is_found_before_the_first_deploy_runs(lab):
     assert lab.events == []
 
 
+def test_nothing_is_stopped_if_a_host_that_the_next_deploy_needs_is_down(lab):
+    config = (lab.project.root / "config.py").read_text()
+    lab.set(**{"config.py": config + "pretend_nodes.DOWN.add('n3')\n"})
+    lab.run("stop.py serve.py -y", status=1)
+    assert "Nothing was changed, since not every host answers.\nn3:" in lab.output
+    assert lab.events == []
+
+
 def test_a_stop_keeps_the_root_that_serves_though_the_next_deploy_names_another(lab):
     lab.set(**{"past.json": json.dumps({"n1": {"root": "/data/old"}})})
     lab.run("stop.py serve.py -y --data sparkfleet_root=/data/new")

@@ -80,7 +80,7 @@ class Deploy:
         clusters = self._reach()
         is_dry = command_line.is_dry()
         is_asking = self._state.check_for_changes and not is_dry
-        if earlier.may_change(self._state) and not (is_dry or is_asking):
+        if earlier.may_change(self._state) and not (is_dry or is_asking or self._lacks_a_host()):
             # Nobody would read a forecast before the plan itself is made.
             self.is_forecast = True
             return
@@ -96,13 +96,16 @@ class Deploy:
             self._conclude()
 
     def _refuse_or_put_off(self, error: SparkfleetError, is_dry: bool) -> None:
-        """An earlier operation may bring what is missing, but it cannot bring back a host that has failed."""
-        is_hopeless = self._state.failed_hosts and any(role.needs_all for role in self._roles)
-        if is_hopeless or not self.is_forecast:
+        """An earlier operation may bring what is missing."""
+        if self._lacks_a_host() or not self.is_forecast:
             raise error
         if is_dry:
             raise SparkfleetError(f"{error}\nA dry run cannot tell whether the operations before mend that.")
         console.warn(f"unless the operations before mend this, the run stops after them.\n{error}")
+
+    def _lacks_a_host(self) -> bool:
+        """Whether the roles need a host that pyinfra has given up, which no operation can bring back."""
+        return self._fleet.has_failed_host() and any(role.needs_all for role in self._roles)
 
     def _execute_next(self) -> None:
         if not self._has_begun:

@@ -40,6 +40,9 @@ class Fleet:
         clusters = each(specs, lambda spec: self._cluster(spec, mentioned[spec.name], purpose))
         return [cluster for cluster in clusters if cluster.nodes or cluster.unreachable]
 
+    def has_failed_host(self) -> bool:
+        return not self._state.failed_hosts.isdisjoint(self._hosts.values())
+
     def _load(self, names: Iterable[str], purpose: Purpose) -> list[ClusterSpec]:
         return load_fleet({name: self._hosts[name].data.dict() for name in names}, purpose)
 
