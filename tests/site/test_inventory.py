@@ -174,6 +174,7 @@ a0: &a0 x
     ("files", "message"),
     [
         ({}, "lab: no such inventory"),
+        ({"lab/hosts": f"{FOUR}[sparks:vars]\nAnsible_User=ops\n"}, "Write ansible_user"),
         ({"lab/hosts": "[spark]\na\n"}, "Did you mean sparks where it says spark?"),
         ({"lab/hosts": f"{FOUR}a ansible_ssh_private_key_file='PRIVATE KEY {SECRET}'\n"}, "Name the file"),
         (

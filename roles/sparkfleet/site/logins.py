@@ -15,6 +15,7 @@ from sparkfleet.ssh.target import program, target_of
 from sparkfleet_runtime.errors import InputError
 
 _CONNECTIONS = ("local", "ssh", "smart", "paramiko", "paramiko_ssh")
+_DESTINATION = ("ansible_connection", "ansible_host", "ansible_port", "ansible_user")
 # Ansible's default asks for a shared connection, which the connector has of its own.
 _DEFAULT_SSH_ARGS = "-C -o ControlMaster=auto -o ControlPersist=60s"
 _HOST_KEY_CHECKING = {"true": "yes", "false": "no"}
@@ -31,6 +32,9 @@ class _Machine(NamedTuple):
 def mistakes_of(host: AnsibleHost) -> Iterator[str]:
     if host.connection not in _CONNECTIONS:
         yield f"ansible_connection is {host.connection}. Deploys need ssh or local."
+    for name in host.variables:
+        if name.lower() in _DESTINATION and name.lower() not in host.variables:
+            yield f"Ansible passes over {name}, and would log in without it. Write {name.lower()}."
     if "PRIVATE KEY" in (host.ssh["private_key_file"] or ""):
         yield "ansible_ssh_private_key_file holds a key, and not the name of its file. Name the file."
     if host.name.startswith("@"):
