@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -227,3 +228,8 @@ def test_stopping_needs_the_vault_if_a_hosts_address_is_in_it(lab):
 @pytest.mark.parametrize("root", ["/opt/sparkfleet", '/data/it\'s "my" 5% \\ $HOME'])
 def test_the_root_is_read_back_from_the_unit(root):
     assert past.root_in(units.render(Layout(Path(root)))[units.WATCH]) == root
+
+
+def test_importing_the_roles_does_not_patch_python_for_gevent():
+    code = "import sparkfleet.release.apply, sparkfleet.stages, sys; sys.exit('pyinfra_cli' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from pyinfra.api.state import State
-from pyinfra_cli.prints import build_plan_json, build_results_json, print_json
 
 from sparkfleet.release.deploy import Deploy
 from sparkfleet.release.plan import Change, Problem, Run
@@ -14,6 +13,9 @@ FORMAT = 1
 
 
 def print_run(deploys: Sequence[Deploy], state: State, dry: bool) -> None:
+    # Importing pyinfra's command patches Python for gevent, which a program that uses its API may not want.
+    from pyinfra_cli.prints import build_plan_json, build_results_json, print_json
+
     planned = [_deploy(deploy) for deploy in deploys if not deploy.read_only]
     print_json(
         {
