@@ -51,12 +51,12 @@ def test_the_current_and_the_previous_release_are_kept_however_old(keep, expecte
 
 def test_a_changed_secret_shows_as_a_masked_change():
     old = {"env": {"HF_TOKEN": "first", "PROXY": "http://me:one@gate", "LEVEL": "1"}}
-    new = {"env": {"HF_TOKEN": "second", "PROXY": "http://me:two@gate", "LEVEL": "2"}}
+    new = {"env": {"HF_TOKEN": "new-0451", "PROXY": "http://me:two@gate", "LEVEL": "2"}}
     diff = settings_diff("launch", old, new)
     assert {"+env.HF_TOKEN = ****", '+env.PROXY = "http://****@gate"', '+env.LEVEL = "2"'} <= set(
         diff.split("\n")
     )
-    assert not any(secret in diff for secret in ("first", "second", "one", "two"))
+    assert not any(secret in diff for secret in ("first", "new-0451", "one", "two"))
 
 
 @pytest.mark.parametrize(
