@@ -43,14 +43,12 @@ def bundle() -> bytes:
 
 @cache
 def compiled_bundle() -> bytes:
-    """With bytecode too, for a node whose Python is of our version. Python keeps none for a zip."""
+    """As bytecode alone, for a node whose Python is of our version. Python keeps none for a zip."""
     buffer = io.BytesIO()
-    # Bytecode triples what every run sends, and the fastest compression takes that back.
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+    with zipfile.ZipFile(buffer, "w") as archive:
         for name, path in _sources().items():
             code = SourceFileLoader(name, str(path)).get_code(name)
-            archive.writestr(name, path.read_bytes())
-            archive.writestr(f"{name}c", _UNCHECKED_HEADER + marshal.dumps(code))
+            archive.writestr(zipfile.ZipInfo(f"{name}c"), _UNCHECKED_HEADER + marshal.dumps(code))
     return buffer.getvalue()
 
 
