@@ -52,13 +52,9 @@ def refuse(reason: str) -> NoReturn:
     if not pyinfra.is_cli:
         raise DeployError(reason)
     console.conclude(click.style("error: ", fg="red", bold=True) + reason)
-    leave(1)
-
-
-def leave(status: int) -> NoReturn:
-    """Each host's greenlet gets here. A second exit, while the first is under way, prints a traceback."""
+    # Each host's greenlet gets here. A second exit, while the first is under way, prints a traceback.
     _leaving.acquire()
-    sys.exit(status)
+    sys.exit(1)
 
 
 def _interrupted(*_: object) -> NoReturn:

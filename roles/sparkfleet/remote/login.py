@@ -14,8 +14,7 @@ from sparkfleet.remote.channel import AGENT, Channel, Unreachable
 from sparkfleet.site import secrets
 from sparkfleet.ssh.connector import OpenSSHConnector, ParamikoConnector
 from sparkfleet.ssh.target import revealed
-
-_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+from sparkfleet_runtime.node.process import SYSTEM_PATH
 
 
 def open_channel(state: State, host: Host, progress: Callable[[str], None], anew: bool) -> Channel:
@@ -59,5 +58,5 @@ def _replace_paramiko(state: State, host: Host) -> OpenSSHConnector:
 def _local_command() -> list[str]:
     """With the environment of a login, since the controller's holds its tokens and its own Python."""
     user = pwd.getpwuid(os.getuid())
-    variables = [f"PATH={_SYSTEM_PATH}", f"HOME={user.pw_dir}", f"USER={user.pw_name}"]
+    variables = [f"PATH={SYSTEM_PATH}", f"HOME={user.pw_dir}", f"USER={user.pw_name}"]
     return ["env", "-i", "--chdir=/", *variables, *AGENT]
