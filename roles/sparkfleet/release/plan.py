@@ -1,7 +1,11 @@
 """What a role is: a function from settings and observations to the changes that are missing."""
 
+import secrets
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+
+import gevent
 
 from sparkfleet import console
 from sparkfleet.cluster.cluster import Cluster
@@ -55,6 +59,13 @@ class Run:
 
     say = staticmethod(console.say)
     warn = staticmethod(console.warn)
+    # A switch takes these from its run too, so that a simulator can hand in its own.
+    conclude = staticmethod(console.conclude)
+    now = staticmethod(time.monotonic)
+    sleep = staticmethod(gevent.sleep)
+
+    def new_token(self) -> str:
+        return secrets.token_hex(8)
 
     @property
     def nodes(self) -> list[Node]:

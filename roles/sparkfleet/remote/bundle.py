@@ -1,5 +1,6 @@
 """The node's code as one zip, which the system's Python runs as it is."""
 
+import hashlib
 import io
 import marshal
 import zipfile
@@ -39,6 +40,11 @@ def bundle() -> bytes:
         for name, path in _sources().items():
             archive.writestr(zipfile.ZipInfo(name), path.read_bytes())
     return buffer.getvalue()
+
+
+@cache
+def bundle_digest() -> str:
+    return hashlib.sha256(bundle()).hexdigest()
 
 
 @cache

@@ -14,12 +14,13 @@ from sparkfleet.site.settings import Settings
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import files, lock
 from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.machine import Machine
 from sparkfleet_runtime.node.system import facts
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 # A function that the agent can run. The agent supplies its first argument.
-Remote = Callable[Concatenate[Layout, Arguments], Result]
+Remote = Callable[Concatenate[Layout, Arguments], Result] | Callable[Concatenate[Machine, Arguments], Result]
 # Opens a channel that reports progress to the given function; on a new connection if the flag is set.
 Connect = Callable[[Callable[[str], None], bool], Channel]
 
@@ -71,7 +72,7 @@ class Node:
     def call(
         self, function: Remote[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
-        """Runs `function(layout, ...)` on the node, as root.
+        """Runs `function(layout, ...)`, or `function(machine, ...)`, on the node as root.
 
         Values travel as JSON, so the function's signature may name only what JSON gives back unchanged.
 

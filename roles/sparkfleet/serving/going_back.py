@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from functools import partial
 
-from sparkfleet import console
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.observed import Observed
 from sparkfleet.release.plan import Change, Item, Problem, Run
@@ -38,7 +37,7 @@ def plan(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
     if cluster.settings.api_key:
         yield from upkeep.key_changes(cluster, seen)
     summary = f"go back to release {launch['release']}; serving restarts"
-    go_back = partial(_go_back, cluster, left, launch, policy)
+    go_back = partial(_go_back, run, cluster, left, launch, policy)
     yield Change(cluster.nodes, summary, go_back, wording.settings_diff("launch", left, launch))
 
 
@@ -70,12 +69,12 @@ def _no_target(cluster: Cluster, seen: Observed) -> str:
     )
 
 
-def _go_back(cluster: Cluster, left: Launch, launch: Launch, policy: Policy) -> None:
+def _go_back(run: Run, cluster: Cluster, left: Launch, launch: Launch, policy: Policy) -> None:
     trait = abandoned.trait(left, launch)
-    Switch(cluster).to(launch, policy, compare=False, abandon=trait)
-    console.conclude(wording.endpoint(cluster, launch))
+    Switch(run, cluster).to(launch, policy, compare=False, abandon=trait)
+    run.conclude(wording.endpoint(cluster, launch))
     if trait:
-        console.conclude(
+        run.conclude(
             f"serve.py and upgrade.py now refuse {abandoned.describe(trait)}. If the inventory or the stack "
             "still describe it, put them back or mend them."
         )

@@ -2,17 +2,16 @@
 
 import math
 import statistics
-import time
 from collections.abc import Iterator, Sequence
 
 import gevent
 
-from sparkfleet import console
+from sparkfleet.release.plan import Run
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.process import tail
-from sparkfleet_runtime.node.serving import api, control, rank, report
+from sparkfleet_runtime.node.serving import control, report
 from sparkfleet_runtime.node.serving.report import Report
 from sparkfleet_runtime.node.state import Answer, Deployment, Policy
 
@@ -21,13 +20,14 @@ _QUICK_SECONDS = 3  # after which looking often would only take CPU time from th
 _FAR = 100.0  # for a token that is no longer among the likeliest
 
 
-def prove(nodes: Sequence[Node], deployment: Deployment, policy: Policy) -> list[Answer]:
+def prove(run: Run, nodes: Sequence[Node], deployment: Deployment, policy: Policy) -> list[Answer]:
     """Waits for all four ranks, and returns their answers to the fixed prompts."""
-    head = _await_serving(nodes, deployment)
+    head = _await_serving(run, nodes, deployment)
     asking = gevent.spawn(_ask, head, deployment, policy)
     try:
         # A rank that dies now would leave the request hanging.
-        while not gevent.wait([asking], timeout=1):
+        while not asking.ready():
+            run.sleep(0.2)
             _reports(nodes, deployment)
     finally:
         asking.kill()
@@ -67,13 +67,13 @@ def _logprob_shifts(old: Sequence[Answer], new: Sequence[Answer]) -> Iterator[li
 
 def _ask(head: Node, deployment: Deployment, policy: Policy) -> list[Answer] | SparkfleetError:
     try:
-        return head.call(api.answers, deployment, policy["start_timeout"])
+        return head.call(control.answers, deployment, policy["start_timeout"])
     except SparkfleetError as error:
         return error
 
 
-def _await_serving(nodes: Sequence[Node], deployment: Deployment) -> Node:
-    began = waiting_since = time.monotonic()
+def _await_serving(run: Run, nodes: Sequence[Node], deployment: Deployment) -> Node:
+    began = waiting_since = run.now()
     announced = False
     while True:
         reports = _reports(nodes, deployment)
@@ -82,13 +82,11 @@ def _await_serving(nodes: Sequence[Node], deployment: Deployment) -> Node:
             return head
         if head:
             if not announced:
-                console.say(
-                    f"    Four ranks are starting. Follow one: journalctl -fu sparkfleet-serve on {head}"
-                )
-            waiting_since, announced = time.monotonic(), True
-        elif time.monotonic() - waiting_since > _GATHER_SECONDS:
+                run.say(f"    Four ranks are starting. Follow one: journalctl -fu sparkfleet-serve on {head}")
+            waiting_since, announced = run.now(), True
+        elif run.now() - waiting_since > _GATHER_SECONDS:
             raise SparkfleetError(_why_waiting(nodes, reports))
-        gevent.sleep(1 if head and time.monotonic() - began > _QUICK_SECONDS else 0.2)
+        run.sleep(1 if head and run.now() - began > _QUICK_SECONDS else 0.2)
 
 
 def _reports(nodes: Sequence[Node], deployment: Deployment) -> dict[Node, Report]:
@@ -119,5 +117,5 @@ def _why_waiting(nodes: Sequence[Node], reports: dict[Node, Report]) -> str:
 
 
 def _logs(nodes: Sequence[Node]) -> str:
-    logs = each(nodes, lambda node: "\n".join(node.call(rank.log)))
+    logs = each(nodes, lambda node: "\n".join(node.call(control.log)))
     return "".join(f"\n{node}'s log:{tail(log, 30)}" for node, log in zip(nodes, logs, strict=True))

@@ -1,7 +1,6 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from sparkfleet import console
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.launch import launch_of, policy_of
 from sparkfleet.cluster.observed import Observed
@@ -13,7 +12,7 @@ from sparkfleet.serving import abandoned, fast_launch, going_back, proof, repair
 from sparkfleet.serving.fast_launch import Choice
 from sparkfleet.serving.switch import Switch, launch_part, needs_all
 from sparkfleet_runtime.errors import InputError, SparkfleetError
-from sparkfleet_runtime.node.serving import api
+from sparkfleet_runtime.node.serving import control
 from sparkfleet_runtime.node.state import Launch, Policy
 
 _UNKNOWN = "(known once its files are hashed)"
@@ -135,7 +134,7 @@ def _stop(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
         yield Note(f"{reason} Its rank cannot serve without the others.")
     if any(survey["running"] or survey["state"]["wanted"] == "running" for survey in seen.surveys.values()):
         summary = "stop serving, until deploys/serve.py is run"
-        yield Change(cluster.nodes, summary, lambda: Switch(cluster).stop())
+        yield Change(cluster.nodes, summary, lambda: Switch(run, cluster).stop())
     else:
         yield Note(f"{cluster.name} is stopped")
 
@@ -181,7 +180,7 @@ def _answers(seen: Observed) -> bool:
     if not (seen.is_serving and seen.head and seen.active):
         return False
     try:
-        seen.head.call(api.complete, seen.active, 20)
+        seen.head.call(control.complete, seen.active, 20)
     except SparkfleetError:
         return False
     return True
@@ -191,12 +190,12 @@ def _converge(run: Run, cluster: Cluster, planned: Choice, policy: Policy) -> No
     """Looks again: staging may have taken hours."""
     verdict = run.find(Verdict, cluster)
     failures = verdict.settle() if verdict else None
-    switch = Switch(cluster)
+    switch = Switch(run, cluster)
     choice = _choose(run, cluster, switch.seen, failures)
     launch = choice.launch
     for line in choice.absences():
         if line not in planned.absences():
-            console.warn(line)
+            run.warn(line)
     # A model on the Hub has its id only now.
     if refusal := _returning(cluster, switch.seen, launch):
         raise SparkfleetError(refusal)
@@ -205,5 +204,5 @@ def _converge(run: Run, cluster: Cluster, planned: Choice, policy: Policy) -> No
         upkeep.prune(cluster, switch.state, _drafter(run, cluster))
     elif switch.seen.active:
         switch.record(policy=policy)
-        proof.prove(cluster.nodes, switch.seen.active, policy)
-    console.conclude(wording.endpoint(cluster, launch))
+        proof.prove(run, cluster.nodes, switch.seen.active, policy)
+    run.conclude(wording.endpoint(cluster, launch))

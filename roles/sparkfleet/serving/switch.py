@@ -1,19 +1,17 @@
 """Changing what four nodes serve: all of them, or none."""
 
-import secrets
 from collections.abc import Mapping
 from typing import Any, cast
 
-from sparkfleet import console
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.observed import Observed
+from sparkfleet.release.plan import Run
 from sparkfleet.remote.channel import Unreachable
 from sparkfleet.remote.parallel import each
 from sparkfleet.serving import abandoned, fast_launch, proof
 from sparkfleet.serving.abandoned import Trait
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import state
-from sparkfleet_runtime.node.serving import api, control, rank
+from sparkfleet_runtime.node.serving import control, staged
 from sparkfleet_runtime.node.state import Deployment, Launch, Policy, State
 
 
@@ -26,7 +24,8 @@ def needs_all(cluster: Cluster) -> str:
 
 
 class Switch:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, run: Run, cluster: Cluster) -> None:
+        self.run = run
         self.cluster, self.nodes = cluster, cluster.nodes
         self.seen = Observed(cluster)
         self.state = self.seen.state
@@ -34,28 +33,28 @@ class Switch:
     def record(self, **changes: object) -> None:
         """Writes the changed state to every node, whose watchdog then acts on it."""
         self.state = cast(State, {**self.state, **changes, "serial": self.state["serial"] + 1})
-        each(self.nodes, lambda node: node.call(state.write, self.state))
+        each(self.nodes, lambda node: node.call(control.record, self.state))
 
     def stop(self) -> None:
         self._drain()
         self.record(wanted="stopped", trial=None)
-        each(self.nodes, lambda node: node.call(rank.stop))
+        each(self.nodes, lambda node: node.call(control.stop_rank))
 
     def to(self, launch: Launch, policy: Policy, compare: bool, abandon: Trait | None = None) -> None:
         """Tries `launch`, and keeps it only if it is proved.
 
         `compare` holds it to the current answers. `abandon` is what later deploys must not return to.
         """
-        each(self.nodes, lambda node: node.call(control.require_staged, launch))
+        each(self.nodes, lambda node: node.call(staged.require_staged, launch))
         before, old = self.state, self.state["current"]
         trial = self._unfinished(launch)
         traits = before.get("abandoned", []) + ([abandon] if abandon else [])
         try:
             if not trial:
-                trial = Deployment(**launch, token=secrets.token_hex(8), answers=[])
+                trial = Deployment(**launch, token=self.run.new_token(), answers=[])
                 self._drain()
             self.record(wanted="running", trial=trial, policy=policy, abandoned=traits)
-            trial = trial | {"answers": proof.prove(self.nodes, trial, policy)}
+            trial = trial | {"answers": proof.prove(self.run, self.nodes, trial, policy)}
             if compare and old and old["artifact"] == launch["artifact"]:
                 self._compare(old, trial)
         except SparkfleetError as error:
@@ -79,9 +78,9 @@ class Switch:
     def _drain(self) -> None:
         if self.seen.is_serving and self.seen.head and self.seen.active:
             limit = self.cluster.settings.drain_timeout
-            console.say(f"    Letting running requests finish, for up to {limit:g} s")
-            if left := self.seen.head.call(api.drain, self.seen.active, limit):
-                console.warn(f"{left} requests outlasted sparkfleet_drain_timeout and are cut off.")
+            self.run.say(f"    Letting running requests finish, for up to {limit:g} s")
+            if left := self.seen.head.call(control.drain, self.seen.active, limit):
+                self.run.warn(f"{left} requests outlasted sparkfleet_drain_timeout and are cut off.")
 
     def _compare(self, old: Deployment, new: Deployment) -> None:
         allowed = self.cluster.settings.logprob_tolerance
@@ -97,7 +96,7 @@ class Switch:
                 f"logprob moved by {moved:.3g}{measure}, and sparkfleet_logprob_tolerance is {allowed:g}. "
                 "If that is meant, raise it for one run."
             )
-        console.say(f"    Logprobs are within {moved:.2g} of those before{measure} (allowed: {allowed:g})")
+        self.run.say(f"    Logprobs are within {moved:.2g} of those before{measure} (allowed: {allowed:g})")
 
     def _go_back(self, before: State, failed: Launch) -> str:
         """Returns where that has left the cluster."""
@@ -106,12 +105,12 @@ class Switch:
         try:
             self.record(wanted=wanted, trial=None, policy=policy, abandoned=before.get("abandoned", []))
             if not (old and policy and wanted == "running"):
-                each(self.nodes, lambda node: node.call(rank.stop))
+                each(self.nodes, lambda node: node.call(control.stop_rank))
                 return "All four ranks are stopped."
             if launch_part(old) == failed:
                 return "That is also what served before. To go further back, run deploys/rollback.py."
-            console.say(f"    That failed. Going back to release {old['release']}")
-            proof.prove(self.nodes, old, policy)
+            self.run.say(f"    That failed. Going back to release {old['release']}")
+            proof.prove(self.run, self.nodes, old, policy)
         except Unreachable as error:
             return f"The nodes that answer are set back; the next run completes that. {error}"
         except SparkfleetError as error:

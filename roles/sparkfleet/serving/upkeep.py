@@ -10,7 +10,7 @@ from sparkfleet.remote.parallel import each
 from sparkfleet.serving.wording import text_diff
 from sparkfleet_runtime.node.artifacts import store
 from sparkfleet_runtime.node.builds import releases
-from sparkfleet_runtime.node.serving import control, units
+from sparkfleet_runtime.node.serving import control, staged, units
 from sparkfleet_runtime.node.state import State
 
 
@@ -44,9 +44,9 @@ def prune(cluster: Cluster, state: State, staged_drafter: str | None) -> None:
     drafters = [drafter for drafter in named if drafter]
 
     def on(node: Node) -> None:
-        node.call(releases.prune, kept(node.call(control.newest, "releases"), state, "release", keep))
+        node.call(releases.prune, kept(node.call(staged.newest, "releases"), state, "release", keep))
         # Drafters do not take the places of old models.
-        models = [id for id in node.call(control.newest, "artifacts") if id not in drafters]
+        models = [id for id in node.call(staged.newest, "artifacts") if id not in drafters]
         node.call(store.prune, [*kept(models, state, "artifact", keep), *drafters])
 
     each(cluster.nodes, on)

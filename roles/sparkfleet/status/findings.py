@@ -16,7 +16,7 @@ from sparkfleet.site import secrets
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.artifacts import store
 from sparkfleet_runtime.node.builds import releases
-from sparkfleet_runtime.node.serving import api, rank
+from sparkfleet_runtime.node.serving import control
 from sparkfleet_runtime.wording import some
 
 COLUMNS = (
@@ -133,7 +133,7 @@ def _rank(row: NodeStatus, seen: Observed, node: Node) -> None:
     number = node.rank if own.rank is None else own.rank
     row.set("rank", f"{number} {doing}", ok=doing in ("serving", "running"), detail=own.trouble or "")
     if doing == "failed":
-        row.log = [secrets.masked(line) for line in node.call(rank.log)]
+        row.log = [secrets.masked(line) for line in node.call(control.log)]
 
 
 def _mark_odd_ones(rows: list[NodeStatus]) -> None:
@@ -159,7 +159,7 @@ def _endpoint(cluster: Cluster, seen: Observed) -> Endpoint:
             False, f"waiting for {head.waiting_for}.{last}" if head.waiting_for else f"starting.{last}"
         )
     try:
-        speed = seen.head.call(api.speed, seen.active, cluster.settings.hang_timeout)
+        speed = seen.head.call(control.speed, seen.active, cluster.settings.hang_timeout)
     except SparkfleetError as error:
         return Endpoint(False, f"no completion: {error}")
     return Endpoint(True, f"healthy.{last}", **speed)

@@ -1,8 +1,7 @@
-import hashlib
 from collections.abc import Iterator
 
 from sparkfleet.release.plan import Change, Item, Problem, Run, role
-from sparkfleet.remote.bundle import bundle
+from sparkfleet.remote.bundle import bundle, bundle_digest
 from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.node.layout import USER
 from sparkfleet_runtime.node.system import apt
@@ -15,7 +14,7 @@ PACKAGES = ("iproute2", "nftables", "rsync")
 def base(run: Run) -> Iterator[Item]:
     wanted = {node: [*PACKAGES, *c.stack.packages] for c in run.clusters for node in c.nodes}
     surveys = each(wanted, lambda node: node.call(node_base.survey, wanted[node]))
-    digest = hashlib.sha256(bundle()).hexdigest()
+    digest = bundle_digest()
     for node, survey in zip(wanted, surveys, strict=True):
         for fault in survey["faults"]:
             yield Problem(node, None, fault)

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -14,6 +15,8 @@ from typing import Any, NoReturn
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import lock, process, wire
 from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.machine import Machine, takes_machine
+from sparkfleet_runtime.node.serving.parts import real_machine
 
 
 class _Agent:
@@ -37,7 +40,9 @@ class _Agent:
     def answer(self, call: dict[str, Any]) -> None:
         try:
             function = getattr(import_module(call["module"]), call["function"])
-            result = function(Layout(Path(call["root"])), *call["args"], **call["kwargs"])
+            result = function(
+                _first_argument(function, Layout(Path(call["root"]))), *call["args"], **call["kwargs"]
+            )
             self.send(id=call["id"], result=result)
         except (SparkfleetError, OSError) as error:
             self.send(id=call["id"], error=str(error))
@@ -45,6 +50,10 @@ class _Agent:
             self.send(
                 id=call["id"], error=f"a bug in sparkfleet; please report it.\n{traceback.format_exc()}"
             )
+
+
+def _first_argument(function: Callable[..., object], layout: Layout) -> Layout | Machine:
+    return real_machine(layout) if takes_machine(function) else layout
 
 
 def serve() -> NoReturn:

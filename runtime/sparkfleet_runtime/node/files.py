@@ -3,32 +3,41 @@
 import glob
 import hashlib
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import cache_from_source
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
+from sparkfleet_runtime.node import disk as real_disk
 from sparkfleet_runtime.node.layout import Layout
 
 CHUNK = 1 << 21
 
 
-def write(path: Path, data: bytes | str, mode: int = 0o644, group: str | None = None) -> None:
+class Disk(Protocol):
+    """The real one is the module `disk`."""
+
+    def read(self, path: Path) -> bytes: ...
+    def create(self, path: Path, data: bytes, mode: int, group: str | None) -> None: ...
+    def flush(self, path: Path) -> None: ...
+    def rename(self, old: Path, new: Path) -> None: ...
+    def remove(self, path: Path) -> None: ...
+
+
+def write(
+    path: Path, data: bytes | str, mode: int = 0o644, group: str | None = None, disk: Disk = real_disk
+) -> None:
     """Readers see the old content or the new, and never a wider mode than `mode`."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     draft = draft_for(path)
     try:
-        with created(draft, 0o600) as file:
-            file.write(data.encode() if isinstance(data, str) else data)
-        if group:
-            shutil.chown(draft, group=group)
-        os.chmod(draft, mode)
-        os.replace(draft, path)
+        disk.create(draft, data.encode() if isinstance(data, str) else data, mode, group)
+        disk.flush(draft)
+        disk.rename(draft, path)
     finally:
-        draft.unlink(missing_ok=True)
-    flush(path.parent)
+        with suppress(OSError):
+            disk.remove(draft)
+    disk.flush(path.parent)
 
 
 def draft_for(path: Path) -> Path:
@@ -44,15 +53,6 @@ def created(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
         yield file
         file.flush()
         os.fsync(descriptor)
-
-
-def flush(path: Path) -> None:
-    """Waits until a file's content, or the names in a folder, are on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def sha256(path: Path | str) -> str:

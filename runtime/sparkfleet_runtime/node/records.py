@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node import disk as real_disk
 from sparkfleet_runtime.node import files
 
 
@@ -24,12 +25,12 @@ class NotJson(Damaged):
     """The file cannot be parsed at all."""
 
 
-def read(path: Path, newest: int, *, key: str = "format") -> Any:
+def read(path: Path, newest: int, *, key: str = "format", disk: files.Disk = real_disk) -> Any:
     """The JSON object in the file, whose `key` holds a format from 1 to `newest`.
 
     The caller checks the other fields. Raises `Damaged`, `NewerFormat` or `OSError`.
     """
-    content = path.read_bytes()
+    content = disk.read(path)
     try:
         record = json.loads(content)
     except (ValueError, RecursionError) as error:
@@ -59,7 +60,8 @@ def write(
     compact: bool = False,
     mode: int = 0o644,
     group: str | None = None,
+    disk: files.Disk = real_disk,
 ) -> None:
     """Replaces the file in one step. `compact` is for long lists of files, which are slow to indent."""
     text = json.dumps(record, indent=None if compact else 1)
-    files.write(path, text + "\n", mode, group)
+    files.write(path, text + "\n", mode, group, disk)

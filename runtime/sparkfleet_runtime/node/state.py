@@ -1,10 +1,11 @@
 """What the cluster should be serving. The controller writes the same record to all four nodes."""
 
-from contextlib import suppress
 from typing import Literal, NotRequired, TypedDict
 
 from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node import disk as real_disk
 from sparkfleet_runtime.node import records
+from sparkfleet_runtime.node.files import Disk
 from sparkfleet_runtime.node.layout import USER, Layout
 
 FORMAT = 1
@@ -79,11 +80,11 @@ def empty() -> State:
     )
 
 
-def read(layout: Layout) -> State:
+def read(layout: Layout, disk: Disk = real_disk) -> State:
     path = layout.root / "state.json"
     remedy = "Delete it and run deploys/serve.py, which restores it from the other nodes."
     try:
-        state: State = records.read(path, FORMAT)
+        state: State = records.read(path, FORMAT, disk=disk)
         if not state.keys() >= empty().keys():
             raise records.Damaged("fields are missing")
     except FileNotFoundError:
@@ -95,16 +96,9 @@ def read(layout: Layout) -> State:
     return state
 
 
-def write(layout: Layout, state: State) -> None:
+def write(layout: Layout, state: State, disk: Disk = real_disk) -> None:
     # Not for all to read: the engine's environment may hold secrets.
-    records.write(layout.root / "state.json", state, mode=0o640, group=USER)
-
-
-def version(layout: Layout) -> int | None:
-    """Differs after each write, and is cheaper than a read."""
-    with suppress(FileNotFoundError):
-        return (layout.root / "state.json").stat().st_mtime_ns
-    return None
+    records.write(layout.root / "state.json", state, mode=0o640, group=USER, disk=disk)
 
 
 def artifacts(launch: Launch) -> list[str]:

@@ -12,7 +12,7 @@ from sparkfleet.patches.local.ledger import Record
 from sparkfleet.patches.tree.files import ChangeSet, Edit, File
 from sparkfleet.patches.tree.views import STATE_FOLDER, Folder, Overlay, Tree
 from sparkfleet_runtime.errors import InputError, SparkfleetError
-from sparkfleet_runtime.node import files
+from sparkfleet_runtime.node import disk, files
 
 
 class Journal:
@@ -80,7 +80,7 @@ class Journal:
                 target = self._tree.locate(path)
                 files.drop_bytecode(target)
                 target.unlink()
-                files.flush(target.parent)
+                disk.flush(target.parent)
         refilled = _parents(path for path, edit in changes.items() if edit.after)
         for path in sorted(set(prune) - refilled, reverse=True):
             folder = self._tree.location / path
@@ -108,7 +108,7 @@ class Journal:
                 os.fchown(stream.fileno(), owner.st_uid, owner.st_gid)
             os.fchmod(stream.fileno(), file.mode)
         os.replace(staged, target)
-        files.flush(target.parent)
+        disk.flush(target.parent)
 
     def _save(self, records: Sequence[Record], unfinished: Record | None) -> None:
         for name, file in state.dump(records, unfinished).items():

@@ -21,7 +21,8 @@ from sparkfleet_runtime.node.artifacts.manifest import (
     write_record,
 )
 from sparkfleet_runtime.node.artifacts.pool import Pool, link, listing, make_folder, writing
-from sparkfleet_runtime.node.files import flush, write
+from sparkfleet_runtime.node.disk import flush
+from sparkfleet_runtime.node.files import write
 from sparkfleet_runtime.node.layout import MARK, Layout
 
 

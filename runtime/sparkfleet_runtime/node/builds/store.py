@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import files
+from sparkfleet_runtime.node import disk, files
 from sparkfleet_runtime.node.builds import digests
 from sparkfleet_runtime.node.layout import Layout
 
@@ -70,7 +70,7 @@ def accept(layout: Layout, key: str, sha256: str | None = None) -> None:
     if sha256 and arrived != sha256:
         shutil.rmtree(incoming)
         raise SparkfleetError(f"{file.name} arrived damaged. Check the link and the disk, and deploy again.")
-    files.flush(file)
+    disk.flush(file)
     files.write(incoming / _RECEIPT, f"{arrived} {digests.stamp(file.stat())}")
     shutil.rmtree(folder(layout) / key, ignore_errors=True)
     incoming.rename(folder(layout) / key)

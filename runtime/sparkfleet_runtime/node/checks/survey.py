@@ -3,12 +3,12 @@
 import re
 from typing import TypedDict
 
-from sparkfleet_runtime.node import files, state
+from sparkfleet_runtime.node import disk, files, state
 from sparkfleet_runtime.node.builds import releases, stamps
 from sparkfleet_runtime.node.builds.stamps import ALL_REDUCE, BACKEND, CHECKS, ENGINE, FLAGS, Outcome
 from sparkfleet_runtime.node.checks.order import Subject
 from sparkfleet_runtime.node.layout import Layout
-from sparkfleet_runtime.node.serving import rank, report
+from sparkfleet_runtime.node.serving import network, rank, report
 from sparkfleet_runtime.node.serving.launch import wants_firewall
 from sparkfleet_runtime.node.state import Launch, Policy
 from sparkfleet_runtime.node.system import facts
@@ -55,14 +55,18 @@ def _obstacle(layout: Layout, launch: Launch, policy: Policy, check: str) -> str
     if (free := facts.meminfo()["MemAvailable"]) < needed:
         return f"it needs {amount(needed)} beside the serving model, and {amount(free)} are free"
     # The firewall is the watchdog's while ranks run.
-    admitted = not wants_firewall(walls) or {*serving["addresses"], *walls["peers"]} >= {*launch["addresses"]}
-    if check != BACKEND and (not admitted or wants_firewall(policy) > wants_firewall(walls)):
+    admitted = not wants_firewall(network, walls) or {*serving["addresses"], *walls["peers"]} >= {
+        *launch["addresses"]
+    }
+    if check != BACKEND and (
+        not admitted or wants_firewall(network, policy) > wants_firewall(network, walls)
+    ):
         return "the serving model's firewall does not suit the new settings"
     return None
 
 
 def _running_backend() -> str | None:
-    pid = report.load().pid
+    pid = report.load(disk).pid
     variables = files.read(f"/proc/{pid}/environ") if pid and rank.is_running(pid) else None
     found = re.search(r"(?:^|\0)SPARKFLEET_BACKEND=(\w+)", variables or "")
     return found[1] if found else None

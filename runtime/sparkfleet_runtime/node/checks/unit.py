@@ -17,7 +17,7 @@ from sparkfleet_runtime.node.checks.order import DRAFTER, FOLDER, MODEL, ORDER, 
 from sparkfleet_runtime.node.checks.survey import reserve
 from sparkfleet_runtime.node.layout import USER, Layout
 from sparkfleet_runtime.node.process import essentials, run, tail
-from sparkfleet_runtime.node.serving import firewall, units
+from sparkfleet_runtime.node.serving import firewall, network, units
 from sparkfleet_runtime.node.serving.launch import wants_firewall
 from sparkfleet_runtime.node.state import Launch, Policy
 
@@ -50,7 +50,7 @@ def ensure_firewall(layout: Layout, launch: Launch, policy: Policy) -> None:
     wanted = state.read(layout)
     if (serving := state.active(wanted)) and wanted["policy"]:
         launch, policy = serving, wanted["policy"]
-    if wants_firewall(policy):
+    if wants_firewall(network, policy):
         firewall.load(layout, launch, policy["peers"])
     else:
         firewall.unload()

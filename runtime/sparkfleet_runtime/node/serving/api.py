@@ -4,11 +4,11 @@ import json
 import time
 from ipaddress import ip_address
 from pathlib import Path
-from typing import TypedDict
 
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import files
 from sparkfleet_runtime.node.layout import RUN, Layout
+from sparkfleet_runtime.node.machine import Speed
 from sparkfleet_runtime.node.serving.client import GREEDY, Server, is_finite
 from sparkfleet_runtime.node.state import Answer, Launch
 
@@ -18,11 +18,6 @@ _PROMPTS = ("The capital of France is", "1, 2, 3, 4, 5, 6,", "def fibonacci(n):\
 _DRAFTING_WARM_UP_TOKENS = 12
 # The cache's usage is the one of these that moves during a long prefill.
 _PROGRESS = ("vllm:prompt_tokens_total", "vllm:generation_tokens_total", "vllm:kv_cache_usage_perc")
-
-
-class Speed(TypedDict):
-    first_token_seconds: float
-    tokens_per_second: float | None
 
 
 def key_file(layout: Layout) -> Path:
@@ -115,16 +110,7 @@ def progress_marks(layout: Layout, launch: Launch, timeout: float) -> list[str]:
     return server(layout, launch).metrics(timeout, _PROGRESS)
 
 
-def drain(layout: Layout, launch: Launch, limit: float) -> int:
-    """Turns new requests away, and waits for the running ones. Returns how many outlasted the limit."""
-    deadline = time.monotonic() + limit
-    while True:
-        DRAIN_FILE.touch()
-        try:
-            with server(layout, launch).request("/sparkfleet/requests", 5) as response:
-                running: int = json.load(response)["running"]
-        except SparkfleetError:
-            return 0  # nothing is being served
-        if not running or time.monotonic() > deadline:
-            return running
-        time.sleep(0.1)
+def running_requests(layout: Layout, launch: Launch, timeout: float) -> int:
+    with server(layout, launch).request("/sparkfleet/requests", timeout) as response:
+        running: int = json.load(response)["running"]
+    return running

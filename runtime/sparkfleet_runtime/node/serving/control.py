@@ -1,17 +1,18 @@
 """What the controller asks of a node about serving."""
 
 import hashlib
-from pathlib import Path
+from contextlib import suppress
 from typing import TypedDict
 
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import files, state
-from sparkfleet_runtime.node.artifacts import store
-from sparkfleet_runtime.node.builds import folders as environments
-from sparkfleet_runtime.node.builds import releases
-from sparkfleet_runtime.node.layout import MARK, USER, Layout
-from sparkfleet_runtime.node.serving import api, rank, report, units
-from sparkfleet_runtime.node.state import Launch, State
+from sparkfleet_runtime.node import files, masking, state
+from sparkfleet_runtime.node.layout import MARK, USER
+from sparkfleet_runtime.node.machine import Machine, Speed
+from sparkfleet_runtime.node.process import essentials
+from sparkfleet_runtime.node.serving import api, report, staged
+from sparkfleet_runtime.node.state import Answer, Launch, State
+
+_LAST_LINES = 20
 
 
 class ServingStatus(TypedDict):
@@ -24,69 +25,92 @@ class ServingStatus(TypedDict):
     key: str | None  # the API key's sha256
 
 
-def survey(layout: Layout) -> ServingStatus:
-    wanted, own = state.read(layout), report.load()
-    running = bool(own.pid and rank.is_running(own.pid))
+def survey(machine: Machine) -> ServingStatus:
+    wanted, own = state.read(machine.layout, machine.disk), report.load(machine.disk)
+    running = bool(own.pid and machine.rank.is_running(own.pid))
     launch = state.active(wanted)
-    marks = [folder / MARK for folder in folders(layout, launch)] if launch and running else []
-    key = files.read(api.key_file(layout))
+    folders = staged.folders(machine.layout, launch) if launch and running else []
+    marks = [machine.disk.version(folder / MARK) for folder in folders]
+    key = _key(machine)
     return ServingStatus(
         state=wanted,
         watch=report.fields_of(own),
-        watching=units.watching(),
-        units=units.installed(),
+        watching=machine.units.watching(),
+        units=machine.units.installed(),
         running=running,
-        outdated=any(not mark.exists() or mark.stat().st_mtime > own.started for mark in marks),
+        outdated=any(mark is None or mark / 1e9 > own.started for mark in marks),
         key=None if key is None else key_digest(key),
     )
 
 
-def watch_report(layout: Layout) -> report.Fields:
-    return report.fields_of(report.load())
+def watch_report(machine: Machine) -> report.Fields:
+    return report.fields_of(report.load(machine.disk))
+
+
+def record(machine: Machine, wanted: State) -> None:
+    state.write(machine.layout, wanted, machine.disk)
+
+
+def stop_rank(machine: Machine) -> None:
+    with suppress(SparkfleetError):
+        machine.rank.stop()
+
+
+def complete(machine: Machine, launch: Launch, timeout: float) -> None:
+    machine.engine.complete(machine.layout, launch, timeout)
+
+
+def answers(machine: Machine, launch: Launch, timeout: float) -> list[Answer]:
+    return machine.engine.answers(machine.layout, launch, timeout)
+
+
+def speed(machine: Machine, launch: Launch, timeout: float) -> Speed:
+    return machine.engine.speed(machine.layout, launch, timeout)
+
+
+def drain(machine: Machine, launch: Launch, limit: float) -> int:
+    """Turns new requests away, and waits for the running ones. Returns how many outlasted the limit."""
+    deadline = machine.clock.monotonic() + limit
+    while True:
+        files.write(api.DRAIN_FILE, "", disk=machine.disk)
+        try:
+            running = machine.engine.running_requests(machine.layout, launch, 5)
+        except SparkfleetError:
+            return 0  # nothing is being served
+        if not running or machine.clock.monotonic() > deadline:
+            return running
+        machine.clock.sleep(0.1)
 
 
 def key_digest(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()
 
 
-def set_key(layout: Layout, key: str | None) -> None:
+def set_key(machine: Machine, key: str | None) -> None:
     if key is None:
-        api.key_file(layout).unlink(missing_ok=True)
+        machine.disk.remove(api.key_file(machine.layout))
     else:
-        files.write(api.key_file(layout), key, 0o640, USER)
+        files.write(api.key_file(machine.layout), key, 0o640, USER, machine.disk)
 
 
-def lacking(layout: Layout, launch: Launch) -> list[str]:
-    """A clause for each folder of the launch that is not what its name says."""
-    release = releases.inspect(layout, launch["release"])
-    differing = {layout.release(launch["release"]): list(release["drift"]) if release["complete"] else [MARK]}
-    for id in state.artifacts(launch):
-        differing[layout.artifact(id)] = store.verify(layout, id)
-    found = []
-    for folder, paths in differing.items():
-        if paths == [MARK]:
-            found.append(f"{folder} is not complete")
-        elif paths:
-            found.append(f"{folder / paths[0]} is not as it was when it was staged")
+def _key(machine: Machine) -> str | None:
+    try:
+        return machine.disk.read(api.key_file(machine.layout)).decode(errors="replace")
+    except OSError:
+        return None
+
+
+def log(machine: Machine) -> list[str]:
+    """Returns the lines that the rank has logged since its last start."""
+    text = machine.rank.journal(report.load(machine.disk).started, None)
+    return essentials(masking.masked(text, _secrets(machine)).splitlines(), _LAST_LINES)
+
+
+def _secrets(machine: Machine) -> list[str]:
+    """An engine may print its environment. They are masked here, before a line is cut short."""
+    stored = state.read(machine.layout, machine.disk)
+    found = [_key(machine) or ""]
+    for deployment in filter(None, (stored["trial"], stored["current"], stored["previous"])):
+        found += masking.in_variables(deployment["env"])
+        found += masking.in_arguments(deployment["args"])
     return found
-
-
-def require_staged(layout: Layout, launch: Launch) -> None:
-    if faults := lacking(layout, launch):
-        raise SparkfleetError(f"{faults[0]}, so nothing was switched. Run deploys/serve.py.")
-
-
-def newest(layout: Layout, kind: str) -> list[str]:
-    """The ids of our `releases` or `artifacts`, the last staged first."""
-    staged = environments.ours(layout, kind) if kind == "releases" else store.folders(layout)
-    staged = [path for path in staged if not path.name.startswith(".")]
-    return [path.name for path in sorted(staged, key=_staged_at, reverse=True)]
-
-
-def _staged_at(folder: Path) -> float:
-    """A folder's own time moves whenever a record in it is renewed."""
-    return (folder / MARK).stat().st_mtime if Layout.is_complete(folder) else folder.stat().st_mtime
-
-
-def folders(layout: Layout, launch: Launch) -> list[Path]:
-    return [layout.release(launch["release"]), *map(layout.artifact, state.artifacts(launch))]

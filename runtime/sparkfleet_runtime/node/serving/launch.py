@@ -9,18 +9,19 @@ from sparkfleet_runtime.node import state
 from sparkfleet_runtime.node.artifacts import store
 from sparkfleet_runtime.node.builds import stamps
 from sparkfleet_runtime.node.fabric import environment as fabric
-from sparkfleet_runtime.node.fabric.addresses import is_own
 from sparkfleet_runtime.node.layout import USER, Layout
+from sparkfleet_runtime.node.machine import Machine, Network
 from sparkfleet_runtime.node.process import SYSTEM_PATH
-from sparkfleet_runtime.node.serving import api, control
-from sparkfleet_runtime.node.state import Launch, Policy
+from sparkfleet_runtime.node.serving import api, staged
+from sparkfleet_runtime.node.serving.parts import real_machine
+from sparkfleet_runtime.node.state import Deployment, Launch, Policy
 
 _GUARD = "sparkfleet_runtime.plugin.guard.Guard"
 
 
-def own_rank(launch: Launch) -> int:
+def own_rank(network: Network, launch: Launch) -> int:
     for rank, address in enumerate(launch["addresses"]):
-        if is_own(address):
+        if network.is_own(address):
             return rank
     raise SparkfleetError(
         f"this node has none of the cluster's addresses ({', '.join(launch['addresses'])}). "
@@ -28,9 +29,9 @@ def own_rank(launch: Launch) -> int:
     )
 
 
-def wants_firewall(policy: Policy) -> bool:
+def wants_firewall(network: Network, policy: Policy) -> bool:
     """Whether this node has one."""
-    return policy["firewall"] and not any(map(is_own, policy.get("unwalled", [])))
+    return policy["firewall"] and not any(map(network.is_own, policy.get("unwalled", [])))
 
 
 def command(layout: Layout, launch: Launch, rank: int, model: Path | None = None) -> list[str]:
@@ -87,13 +88,19 @@ def local_environment(layout: Layout, launch: Launch) -> dict[str, str]:
     }
 
 
-def main(layout: Layout, arguments: list[str]) -> NoReturn:
-    wanted = state.read(layout)
-    if not (launch := state.active(wanted)):
+def chosen(machine: Machine) -> Deployment:
+    """What a rank that starts now is to run."""
+    if not (launch := state.active(state.read(machine.layout, machine.disk))):
         raise SparkfleetError("the cluster is stopped. Run deploys/serve.py.")
-    if missing := control.lacking(layout, launch):
+    return launch
+
+
+def main(layout: Layout, arguments: list[str]) -> NoReturn:
+    machine, wanted = real_machine(layout), state.read(layout)
+    launch = chosen(machine)
+    if missing := staged.lacking(layout, launch):
         raise SparkfleetError(f"{missing[0]}. Run deploys/serve.py, which repairs it.")
-    rank = own_rank(launch)
+    rank = own_rank(machine.network, launch)
     words = command(layout, launch, rank)
     # Nothing serves just now, and on a Spark cached files count against the GPU's memory.
     for deployment in filter(None, (wanted["trial"], wanted["current"], wanted["previous"])):

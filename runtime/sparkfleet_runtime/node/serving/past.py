@@ -8,7 +8,7 @@ from typing import TypedDict
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import state
 from sparkfleet_runtime.node.layout import Layout
-from sparkfleet_runtime.node.serving import units
+from sparkfleet_runtime.node.serving import network, units
 from sparkfleet_runtime.node.serving.launch import own_rank
 from sparkfleet_runtime.node.state import Deployment
 
@@ -26,7 +26,7 @@ def survey(layout: Layout) -> Past:
     rank = None
     if deployments:
         with suppress(SparkfleetError):  # Its address has changed since.
-            rank = own_rank(deployments[0])
+            rank = own_rank(network, deployments[0])
     return Past(
         root=root,
         rank=rank,

@@ -2,14 +2,14 @@
 
 import os
 import pwd
-import time
 from contextlib import suppress
 from pathlib import Path
 
-from sparkfleet_runtime.node import files, masking, state
+from sparkfleet_runtime.node import files
 from sparkfleet_runtime.node.layout import USER, Layout
-from sparkfleet_runtime.node.process import essentials, run
-from sparkfleet_runtime.node.serving import api, report, units
+from sparkfleet_runtime.node.machine import Activity
+from sparkfleet_runtime.node.process import run
+from sparkfleet_runtime.node.serving import units
 
 _COMPILERS = {
     "cc1",
@@ -23,19 +23,19 @@ _COMPILERS = {
     "ptxas",
     "ptxas-blackwell",
 }
-_CACHE_FRESH_SECONDS = 10
-_LAST_LINES = 20
+_HALTED = ("T", "t", "D")  # states in /proc/PID/stat
 
 
 def start() -> int:
     """Returns its process id, which is 0 if it has ended already."""
-    api.DRAIN_FILE.unlink(missing_ok=True)
-    run(["systemctl", "restart", units.SERVE], check=False)
+    run(["systemctl", "restart", units.SERVE])
     return int(units.show(units.SERVE, "MainPID")["MainPID"])
 
 
-def stop(layout: Layout) -> None:
-    run(["systemctl", "stop", units.SERVE], check=False)
+def stop() -> None:
+    """Returns only once it has ended. A node that was never deployed lacks the unit, and has no rank."""
+    if units.installed()[units.SERVE]:
+        run(["systemctl", "stop", units.SERVE])
 
 
 def is_running(pid: int) -> bool:
@@ -50,35 +50,39 @@ def how_it_ended() -> str:
     return f"{how} {shown['ExecMainStatus']}"
 
 
-def is_compiling(layout: Layout) -> bool:
-    """A compiler runs, or one inside the engine, as Triton's is, has just written to a cache."""
+def activity() -> Activity:
     uid = pwd.getpwnam(USER).pw_uid
-    for name in Path("/proc").glob("[0-9]*/comm"):
-        with suppress(OSError):
-            if name.parent.stat().st_uid == uid and name.read_text().strip() in _COMPILERS:
-                return True
-    since = time.time() - _CACHE_FRESH_SECONDS
+    found = Activity(halted=False, cpu_ticks=0, compiler=False)
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # It has ended meanwhile.
+            if folder.stat().st_uid == uid:
+                _add_process(found, folder)
+    return found
+
+
+def _add_process(found: Activity, folder: Path) -> None:
+    # The name stands in brackets, and may hold spaces and brackets itself.
+    start, _, rest = (folder / "stat").read_text(errors="replace").rpartition(") ")
+    fields = rest.split()
+    if start.partition("(")[2] in _COMPILERS and fields[0] != "T":
+        found["compiler"] = True
+    if is_running(int(folder.name)):
+        found["halted"] = found["halted"] or fields[0] in _HALTED
+        found["cpu_ticks"] += int(fields[11]) + int(fields[12])
+
+
+def cache_times(layout: Layout) -> list[float]:
+    """When each folder of the kernel caches was last written."""
+    times = []
     for folder, _, _ in os.walk(layout.cache):
         with suppress(OSError):
-            if os.stat(folder).st_mtime > since:
-                return True
-    return False
+            times.append(os.stat(folder).st_mtime)
+    return times
 
 
-def log(layout: Layout) -> list[str]:
-    """Returns the lines that the rank has logged since its last start."""
-    since = report.load().started
+def journal(since: float, until: float | None) -> str:
     options = [f"--unit={units.SERVE}", f"--since=@{since:.6f}", "--lines=3000", "--output=cat", "--quiet"]
+    if until is not None:
+        options.append(f"--until=@{until:.6f}")
     run(["journalctl", "--sync"], check=False)
-    text = run(["journalctl", *options], check=False).stdout
-    return essentials(masking.masked(text, _secrets(layout)).splitlines(), _LAST_LINES)
-
-
-def _secrets(layout: Layout) -> list[str]:
-    """An engine may print its environment. They are masked here, before a line is cut short."""
-    stored = state.read(layout)
-    found = [files.read(api.key_file(layout)) or ""]
-    for deployment in filter(None, (stored["trial"], stored["current"], stored["previous"])):
-        found += masking.in_variables(deployment["env"])
-        found += masking.in_arguments(deployment["args"])
-    return found
+    return run(["journalctl", *options], check=False).stdout

@@ -1,14 +1,7 @@
 """What a watchdog knows. It is its memory across restarts, and all that it tells its peers."""
 
 import json
-import secrets
-import socketserver
-import threading
-from collections.abc import Callable
-from contextlib import closing
 from dataclasses import asdict, dataclass, field
-from http.client import HTTPConnection, HTTPException
-from http.server import BaseHTTPRequestHandler
 from typing import Any, Literal, TypedDict, cast
 
 from sparkfleet_runtime.node import files
@@ -23,7 +16,7 @@ Phase = Literal["waiting", "starting", "serving", "down"]
 class Report:
     token: str | None = None  # of the deployment; None while stopped
     # New whenever the rank is stopped or the node boots, so that no rank joins a start that it has left.
-    ticket: str = field(default_factory=lambda: secrets.token_hex(8))
+    ticket: str = ""
     rank: int | None = None
     pid: int | None = None  # None until the rank is started under this ticket
     started: float = 0
@@ -61,49 +54,17 @@ def fields_of(report: Report) -> Fields:
     return cast(Fields, asdict(report))
 
 
-def load() -> Report:
-    return parse(json.loads(files.read(_PATH) or "{}"))
+def load(disk: files.Disk) -> Report:
+    try:
+        return parse(json.loads(disk.read(_PATH)))
+    except FileNotFoundError:
+        return Report()
 
 
-def save(report: Report) -> None:
-    files.write(_PATH, json.dumps(asdict(report)))
+def save(disk: files.Disk, report: Report) -> None:
+    files.write(_PATH, json.dumps(asdict(report)), disk=disk)
 
 
 def parse(fields: dict[str, Any]) -> Report:
     """Peers may run another version for a moment, while a deploy replaces the agent."""
     return Report(**{name: fields[name] for name in fields.keys() & Report.__annotations__.keys()})
-
-
-def ask(address: str, port: int, path: str) -> Any:
-    """None if there is no answer."""
-    try:
-        with closing(HTTPConnection(address, port, timeout=2)) as connection:
-            connection.request("GET", path)
-            return json.load(connection.getresponse())
-    except (OSError, HTTPException, ValueError):
-        return None
-
-
-class Publisher(socketserver.ThreadingTCPServer):
-    """Answers questions and takes no orders."""
-
-    allow_reuse_address = daemon_threads = True
-
-    def __init__(self, address: str, port: int, routes: dict[str, Callable[[], object]]) -> None:
-        class Handler(BaseHTTPRequestHandler):
-            timeout = 5
-
-            def do_GET(self) -> None:
-                self.send_response_only(200 if self.path in routes else 404)
-                self.end_headers()
-                self.wfile.write(json.dumps(routes.get(self.path, dict)()).encode())
-
-        super().__init__((address, port), Handler)
-        threading.Thread(target=self.serve_forever, daemon=True).start()
-
-    def handle_error(self, request: object, client_address: object) -> None:
-        """A peer that gave up waiting is no news."""
-
-    def close(self) -> None:
-        self.shutdown()
-        self.server_close()

@@ -4,35 +4,38 @@ The head takes tickets only when all four nodes are idle and set to the same dep
 together, and ranks of different releases never meet, whatever became of the controller.
 """
 
-import secrets
-import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
 
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import state
 from sparkfleet_runtime.node.layout import Layout
-from sparkfleet_runtime.node.serving import firewall, rank, report
-from sparkfleet_runtime.node.serving.head import Head
+from sparkfleet_runtime.node.machine import Machine
+from sparkfleet_runtime.node.serving import api, report
+from sparkfleet_runtime.node.serving.head import Head, is_compiling
 from sparkfleet_runtime.node.serving.launch import own_rank, wants_firewall
-from sparkfleet_runtime.node.serving.report import Publisher, Report
+from sparkfleet_runtime.node.serving.parts import real_machine
+from sparkfleet_runtime.node.serving.report import Report
 from sparkfleet_runtime.node.state import Deployment, Policy
 
 _FIREWALL_SECONDS = 60  # another service's reload may flush every table
 
 
 class Watchdog:
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-        self.own = report.load()
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self.layout = machine, machine.layout
+        self.own = report.load(machine.disk)
+        self.own.ticket = self.own.ticket or machine.new_token()
         self._shown = replace(self.own)
         self._head: Head | None = None
-        self._publisher: Publisher | None = None
+        self._publisher: Callable[[], None] | None = None
         self._walled: tuple[Policy, int] | None = None
 
     def tick(self) -> float:
         """Returns the seconds until the next."""
         try:
-            wanted = state.read(self.layout)
+            wanted = state.read(self.layout, self.machine.disk)
             deployment, policy = state.active(wanted), wanted["policy"]
             if (token := deployment["token"] if deployment else None) != self.own.token:
                 self._leave(token)
@@ -46,47 +49,52 @@ class Watchdog:
         return 0.1 if changing and not self.own.trouble else 1
 
     def _leave(self, token: str | None) -> None:
-        rank.stop(self.layout)
-        for part in (self._head, self._publisher):
-            if part:
-                part.close()
+        self._stop()
+        if self._head:
+            self._head.close()
+        if self._publisher:
+            self._publisher()
         self._head = self._publisher = self._walled = None
-        self.own = Report(token)
+        self.own = Report(token, self.machine.new_token())
         self._show()
 
     def _tend(self, deployment: Deployment, policy: Policy, on_trial: bool) -> None:
         own = self.own
         if own.pid is None:
             own.trouble = None
-        elif not own.trouble and not rank.is_running(own.pid):
-            own.trouble = rank.how_it_ended()
+        elif not own.trouble and not self.machine.rank.is_running(own.pid):
+            own.trouble = self.machine.rank.how_it_ended()
         self._wall(deployment, policy)
         self._join(deployment)
         if self._head:
             self._head.decide(own, policy, on_trial)
             self._follow(own.tickets)
         # A head that does not answer may only be restarting its watchdog.
-        elif fields := report.ask(deployment["addresses"][0], deployment["watch_port"], "/report"):
+        elif fields := self.machine.network.ask(
+            deployment["addresses"][:1], deployment["watch_port"], "/report"
+        )[0]:
             self._follow(report.parse(fields).tickets)
 
     def _wall(self, deployment: Deployment, policy: Policy) -> None:
-        due = (policy, int(time.monotonic() // _FIREWALL_SECONDS))
+        due = (policy, int(self.machine.clock.monotonic() // _FIREWALL_SECONDS))
         if self._walled != due:
-            if wants_firewall(policy):
-                firewall.load(self.layout, deployment, policy["peers"])
+            if wants_firewall(self.machine.network, policy):
+                self.machine.firewall.load(self.layout, deployment, policy["peers"])
             else:
-                firewall.unload()
+                self.machine.firewall.unload()
             self._walled = due
 
     def _join(self, deployment: Deployment) -> None:
         if not self._publisher:
-            number = self.own.rank = own_rank(deployment)
+            number = self.own.rank = own_rank(self.machine.network, deployment)
             routes = {
                 "/report": lambda: asdict(self._shown),
-                "/compiling": lambda: rank.is_compiling(self.layout),
+                "/compiling": lambda: is_compiling(self.machine),
             }
-            self._publisher = Publisher(deployment["addresses"][number], deployment["watch_port"], routes)
-            self._head = Head(self.layout, deployment) if number == 0 else None
+            self._publisher = self.machine.network.publish(
+                deployment["addresses"][number], deployment["watch_port"], routes
+            )
+            self._head = Head(self.machine, deployment) if number == 0 else None
 
     def _follow(self, tickets: list[str]) -> None:
         own = self.own
@@ -94,17 +102,22 @@ class Watchdog:
             return
         self._show()  # so that the others start or stop meanwhile
         if own.pid is None:
-            own.started = time.time()
-            own.pid = rank.start()
+            own.started = self.machine.clock.time()
+            self.machine.disk.remove(api.DRAIN_FILE)
+            own.pid = self.machine.rank.start()
         else:
-            rank.stop(self.layout)
-            own.ticket, own.pid, own.trouble = secrets.token_hex(8), None, None
+            self._stop()
+            own.ticket, own.pid, own.trouble = self.machine.new_token(), None, None
+
+    def _stop(self) -> None:
+        with suppress(SparkfleetError):
+            self.machine.rank.stop()
 
     def _show(self) -> None:
         if self.own != self._shown:
             self._shown = replace(self.own)
-            report.save(self.own)
-            print(_describe(self.own))
+            report.save(self.machine.disk, self.own)
+            self.machine.log(_describe(self.own))
 
 
 def _describe(own: Report) -> str:
@@ -117,12 +130,15 @@ def _describe(own: Report) -> str:
     return "; ".join(parts)
 
 
-def main(layout: Layout, arguments: list[str]) -> None:
-    watchdog, code = Watchdog(layout), layout.agent.stat().st_ino
+def run(machine: Machine) -> None:
+    watchdog, disk, layout = Watchdog(machine), machine.disk, machine.layout
+    code, record = disk.version(layout.agent), layout.root / "state.json"
     # When a deploy replaces the agent, systemd starts the new one.
-    while layout.agent.stat().st_ino == code:
-        before = state.version(layout)
-        due = watchdog.tick() + time.monotonic()
+    while disk.version(layout.agent) == code:
+        known = disk.version(record)
         # A switch's downtime runs from the moment that the record changes.
-        while time.monotonic() < due and state.version(layout) == before:
-            time.sleep(0.1)
+        disk.await_change(record, known, watchdog.tick())
+
+
+def main(layout: Layout, arguments: list[str]) -> None:
+    run(real_machine(layout))
