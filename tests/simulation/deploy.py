@@ -195,7 +195,12 @@ class Deploy:
 
     def _report(self, run):
         self.status = findings.examine(run, run.clusters[0])
-        for line in (self.status.endpoint.message, *self.status.problems, *self.status.drift):
+        for line in (
+            self.status.endpoint.message,
+            *filter(None, [self.status.last_switch]),
+            *self.status.problems,
+            *self.status.drift,
+        ):
             self.say(line)
         for node in self.status.nodes:
             for detail in node.details.values():

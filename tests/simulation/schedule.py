@@ -160,7 +160,7 @@ def _is_explained(world, said):
         return referee.rank_faults > settings_of(world.lab.settings).max_restarts or referee.has_new_host
     if referee.has_lost_records and "damaged" in said:
         return True
-    return referee.has_new_host and ("waiting for rank" in said or "No node" in said)
+    return referee.has_new_host and ("waiting for rank" in said or "no watchdog at work" in said)
 
 
 def _mend(world):

@@ -1,29 +1,87 @@
 """What a cluster's nodes say that they are doing."""
 
 from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.node import state
-from sparkfleet_runtime.node.serving import control, report
+from sparkfleet_runtime.node.serving import control, decide, trial
+from sparkfleet_runtime.node.serving.decide import Verdict
+from sparkfleet_runtime.node.state import Deployment, Launch
 
 
 class Observed:
     def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
         surveys = each(cluster.nodes, lambda node: node.call(control.survey))
         self.surveys = dict(zip(cluster.nodes, surveys, strict=True))
-        self.reports = {node: report.Report(**survey["watch"]) for node, survey in self.surveys.items()}
-        states = [survey["state"] for survey in surveys]
-        self.state = max(states, key=lambda found: found["serial"], default=state.empty())
-        self.agreed = all(found == self.state for found in states)
-        self.active = state.active(self.state)
+        self.reports = {node: survey["watch"] for node, survey in self.surveys.items()}
         # The inventory's order may have changed since the ranks started.
-        self.head = next((node for node, seen in self.reports.items() if seen.rank == 0), None)
+        self.head = next((node for node, seen in self.reports.items() if seen["rank"] == 0), None)
+        # As the last controller left it.
+        self.stored = decide.merged([survey["state"] for survey in surveys])
+        self.verdict = self._verdict()
+        # With what the nodes have made of that controller's trial.
+        self.state = decide.settled(self.stored, self.verdict) if self.verdict else self.stored
+        self.active = state.active(self.state)
+        self.agreed = all(survey["state"] == self.state and not survey["damage"] for survey in surveys)
 
     @property
     def phase(self) -> str:
-        return self.reports[self.head].phase if self.head else "waiting"
+        if not (self.head and self.active) or self.reports[self.head]["token"] != self.active["token"]:
+            return "waiting"
+        return self.reports[self.head]["phase"]
 
     @property
     def is_serving(self) -> bool:
-        return (
-            bool(self.active) and self.phase == "serving" and all(s["running"] for s in self.surveys.values())
-        )
+        return self.phase == "serving" and all(survey["running"] for survey in self.surveys.values())
+
+    @property
+    def is_outdated(self) -> bool:
+        return any(survey["outdated"] for survey in self.surveys.values())
+
+    @property
+    def unproved(self) -> Deployment | None:
+        """The trial that a deploy left behind, unless it was proved."""
+        is_proved = self.verdict and self.verdict["outcome"] == "proved"
+        return None if is_proved else self.stored["trial"]
+
+    def story(self) -> str | None:
+        """What has become of a trial that a deploy left behind."""
+        if not self.stored["trial"]:
+            return None
+        switch = f"The switch to release {self.stored['trial']['release']}"
+        if not self.verdict:
+            return f"{switch} is not on record as ended. Only rank 0 knows more."
+        if self.verdict["outcome"] == "open":
+            return f"{switch} is on trial. The nodes finish or undo it by themselves."
+        if self.verdict["outcome"] == "proved":
+            return f"{switch} was proved, and the nodes have kept it."
+        back = f"The nodes go by release {self.active['release']} again." if self.active else "No rank runs."
+        return f"{switch} failed and was undone: {self.verdict['reason']}. {back}"
+
+    def _verdict(self) -> Verdict | None:
+        """None if there is no trial, or if its judge may be among the nodes that were not reached."""
+        if not self.stored["trial"]:
+            return None
+        token = self.stored["trial"]["token"]
+        for verdict in each(self.cluster.nodes, lambda node: node.call(trial.look, token)):
+            if verdict:
+                return verdict
+        return decide.forgotten(token) if self.cluster.complete or self.head else None
+
+
+def placement(cluster: Cluster, launch: Launch) -> dict[str, Node | None]:
+    """Which node has each address of the launch, in the order of the ranks."""
+    addresses = launch["addresses"]
+    owned = each(cluster.nodes, lambda node: node.call(control.own_addresses, addresses))
+    owners: dict[str, Node | None] = dict.fromkeys(addresses)
+    for node, own in zip(cluster.nodes, owned, strict=True):
+        # A node runs one rank, whatever other addresses it has.
+        if own:
+            owners[own[0]] = node
+    return owners
+
+
+def unplaced(cluster: Cluster, launch: Launch) -> list[str]:
+    """The launch's addresses that no node has."""
+    return [address for address, node in placement(cluster, launch).items() if not node]

@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from sparkfleet_runtime.node.state import Launch
-
-Trait = dict[str, object]  # fields of a launch, with their values
+from sparkfleet_runtime.node.serving.decide import has_trait
+from sparkfleet_runtime.node.state import Launch, Trait
 
 RETRY = "--data sparkfleet_release_retry=true"
 
@@ -20,12 +19,7 @@ def trait(left: Launch, taken: Launch) -> Trait:
 
 
 def find(traits: Sequence[Trait], launch: Launch) -> Trait | None:
-    return next((found for found in traits if _has(launch, found)), None)
-
-
-def without(traits: Sequence[Trait], launch: Launch) -> list[Trait]:
-    """Drops the traits that this launch has, for when it is started after all."""
-    return [found for found in traits if not _has(launch, found)]
+    return next((found for found in traits if has_trait(launch, found)), None)
 
 
 def describe(found: Trait) -> str:
@@ -34,7 +28,3 @@ def describe(found: Trait) -> str:
         if name in found:
             return f"{name} {found[name]}"
     return f"the launch with other {', '.join(found)}"
-
-
-def _has(launch: Mapping[str, object], found: Trait) -> bool:
-    return all(launch.get(name) == value for name, value in found.items())

@@ -2,30 +2,45 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import cast
 
 from sparkfleet.cluster.cluster import Cluster
-from sparkfleet.cluster.observed import Observed
-from sparkfleet.release.plan import Change, Item, Problem, Run
+from sparkfleet.cluster.observed import Observed, placement, unplaced
+from sparkfleet.release.plan import Change, Item, Note, Problem, Run
 from sparkfleet.remote.parallel import each
-from sparkfleet.serving import abandoned, repairs, upkeep, wording
-from sparkfleet.serving.switch import Switch, launch_part, needs_all
-from sparkfleet_runtime.node.serving import api
-from sparkfleet_runtime.node.state import Deployment, Launch, Policy
+from sparkfleet.serving import abandoned, repairs, upkeep, waiting, wording
+from sparkfleet.serving.switch import Switch, needs_all
+from sparkfleet_runtime.node.serving import api, decide
+from sparkfleet_runtime.node.state import Deployment, Launch, Policy, launch_part
 from sparkfleet_runtime.node.system import root
+
+# The parts of a launch that describe its nodes.
+_OF_THE_NODES = ("addresses", "ring", "rdma", "cuda_home", "by_rank")
 
 
 def plan(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
+    if other := upkeep.other_root(seen):
+        yield Problem(
+            None, None, f"{cluster.name} was deployed under {other['path']}. Set sparkfleet_root to that."
+        )
+        return
     target = _target(cluster, seen)
     policy = seen.state["policy"]
-    shown = seen.active or seen.state["current"]
-    if not (target and policy and shown):
+    current = seen.state["current"]
+    if not (target and policy and current):
         yield Problem(None, None, _no_target(cluster, seen))
         return
     if not cluster.complete:
         yield Problem(None, None, needs_all(cluster))
         return
+    left = launch_part(_unwanted(seen) or current)
     launch = launch_part(target)
-    left = launch_part(shown)
+    if gone := unplaced(cluster, launch):
+        launch = _on_the_nodes_of(current, launch)
+        if refusal := _cannot_move(cluster, gone[0], launch, launch_part(current)):
+            yield Problem(None, None, refusal)
+            return
+        yield Note(f"No node has {gone[0]} any more, so the earlier launch runs on the present nodes")
     for node, faults in zip(cluster.nodes, each(cluster.nodes, lambda n: n.call(root.faults)), strict=True):
         yield from (Problem(node, None, fault) for fault in faults)
     if api.is_public(launch) and not cluster.settings.api_key:
@@ -36,22 +51,29 @@ def plan(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
     yield from upkeep.unit_changes(seen)
     if cluster.settings.api_key:
         yield from upkeep.key_changes(cluster, seen)
-    summary = f"go back to release {launch['release']}; serving restarts"
+    yield from upkeep.moving_notes(seen, launch)
+    effect = "serving may restart" if launch == launch_part(current) else "serving restarts"
+    summary = f"go back to release {launch['release']}; {effect}"
     go_back = partial(_go_back, run, cluster, left, launch, policy)
     yield Change(cluster.nodes, summary, go_back, wording.settings_diff("launch", left, launch))
 
 
+def _unwanted(seen: Observed) -> Deployment | None:
+    """The unproved launch of an interrupted switch. An interrupted rollback is one to finish instead."""
+    terms = seen.stored["terms"]
+    return seen.unproved if terms and not terms["abandon"] else None
+
+
 def _target(cluster: Cluster, seen: Observed) -> Deployment | None:
     current, previous = seen.state["current"], seen.state["previous"]
-    if seen.state["trial"]:
-        # After an interrupted switch, what served before is still on record as current.
+    if _unwanted(seen):
         candidates = [current, previous]
     elif previous and not seen.is_serving:
         # The stack may describe what a rollback left, so nothing else could start this launch again.
         candidates = [previous, current]
     else:
         candidates = [previous]
-    traits = [] if cluster.settings.release_retry else seen.state.get("abandoned", [])
+    traits = [] if cluster.settings.release_retry else seen.state["abandoned"]
     for candidate in candidates:
         if candidate and not abandoned.find(traits, candidate):
             return candidate
@@ -60,7 +82,7 @@ def _target(cluster: Cluster, seen: Observed) -> Deployment | None:
 
 def _no_target(cluster: Cluster, seen: Observed) -> str:
     previous = seen.state["previous"]
-    if not (found := previous and abandoned.find(seen.state.get("abandoned", []), previous)):
+    if not (found := previous and abandoned.find(seen.state["abandoned"], previous)):
         return f"{cluster.name} has nothing to go back to: no earlier release has served."
     return (
         f"{cluster.name} has gone back already, from {abandoned.describe(found)}, and nothing earlier is on "
@@ -69,10 +91,34 @@ def _no_target(cluster: Cluster, seen: Observed) -> str:
     )
 
 
+def _on_the_nodes_of(current: Launch, launch: Launch) -> Launch:
+    kept = {name: value for name, value in launch.items() if name not in _OF_THE_NODES}
+    taken = {name: value for name, value in current.items() if name in _OF_THE_NODES}
+    return cast(Launch, kept | taken)
+
+
+def _cannot_move(cluster: Cluster, gone: str, moved: Launch, current: Launch) -> str | None:
+    cause = f"The earlier launch needs a node at {gone}, and no node has that address"
+    if unplaced(cluster, moved):
+        return f"{cause}. Check the cables. If a node was replaced, run deploys/serve.py."
+    if moved == current:
+        return f"{cause}. It differs in nothing else. Pin the older version and run deploys/upgrade.py."
+    return None
+
+
 def _go_back(run: Run, cluster: Cluster, left: Launch, launch: Launch, policy: Policy) -> None:
     trait = abandoned.trait(left, launch)
-    Switch(run, cluster).to(launch, policy, compare=False, abandon=trait)
-    run.conclude(wording.endpoint(cluster, launch))
+    switch = Switch(run, cluster)
+    switch.close_trial("rollback.py ended the trial")
+    active = switch.seen.active
+    if active and launch_part(active) == launch and switch.seen.phase != "down":
+        # The nodes have gone back by themselves, or are doing so.
+        switch.record(abandoned=decide.abandoning(switch.state["abandoned"], trait, launch))
+        waiting.for_service(run, cluster, active, policy)
+    else:
+        switch.to(launch, policy, abandon=trait)
+    head = placement(cluster, launch)[launch["addresses"][0]]
+    run.conclude(wording.endpoint(cluster, launch, head))
     if trait:
         run.conclude(
             f"serve.py and upgrade.py now refuse {abandoned.describe(trait)}. If the inventory or the stack "

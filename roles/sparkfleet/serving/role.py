@@ -1,6 +1,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from sparkfleet.cluster import health
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.launch import launch_of, policy_of
 from sparkfleet.cluster.observed import Observed
@@ -8,12 +9,12 @@ from sparkfleet.cluster.speedups import Failures, Verdict
 from sparkfleet.cluster.values import Cell, KnownDrafter, StagedArtifact, StagedRelease
 from sparkfleet.release.plan import Change, Conclusion, Item, Note, Problem, Run, role
 from sparkfleet.remote.parallel import each
-from sparkfleet.serving import abandoned, fast_launch, going_back, proof, repairs, upkeep, wording
+from sparkfleet.serving import abandoned, fast_launch, going_back, repairs, upkeep, waiting, wording
 from sparkfleet.serving.fast_launch import Choice
-from sparkfleet.serving.switch import Switch, launch_part, needs_all
+from sparkfleet.serving.switch import Switch, needs_all
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 from sparkfleet_runtime.node.serving import control
-from sparkfleet_runtime.node.state import Launch, Policy
+from sparkfleet_runtime.node.state import Launch, Policy, launch_part
 
 _UNKNOWN = "(known once its files are hashed)"
 
@@ -47,13 +48,19 @@ def _not_stopped(clusters: str) -> None:
 
 def _per_cluster(run: Run, planner: Callable[[Run, Cluster, Observed], Iterator[Item]]) -> Iterator[Item]:
     """Planned side by side. Their switches then run one at a time."""
-    for items in each(run.clusters, lambda cluster: list(planner(run, cluster, Observed(cluster)))):
+
+    def plan(cluster: Cluster) -> list[Item]:
+        seen = Observed(cluster)
+        return [*upkeep.history(seen), *planner(run, cluster, seen)]
+
+    for items in each(run.clusters, plan):
         yield from items
 
 
 def _serve(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
     if not cluster.nodes:
         return
+    yield from upkeep.root_change(cluster, seen)
     verdict = run.find(Verdict, cluster)
     due = bool(verdict and verdict.due)
     failures = verdict.failures if verdict else None
@@ -80,21 +87,32 @@ def _serve(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
     if summary := _switch_needed(seen, launch, repaired=bool(release and release.repaired)):
         if current:
             yield from repairs.of_fallback(run, cluster, current, launch)
+        yield from upkeep.moving_notes(seen, launch)
         yield Change(cluster.nodes, summary, converge, diff)
     elif due and launch.get("speedups"):
         diff = wording.settings_diff("watchdog", seen.state["policy"], policy)
         yield Change(cluster.nodes, "restart serving only if a speed-up now fails its check", converge, diff)
     elif seen.state["policy"] != policy or not seen.agreed:
         diff = wording.settings_diff("watchdog", seen.state["policy"], policy)
-        yield Change(cluster.nodes, "update the nodes' record; serving does not restart", converge, diff)
-    elif not _answers(seen):
-        yield Change(
-            cluster.nodes, "wait for a completion from the ranks, which gave none just now", converge
-        )
+        effect = "serving does not restart" if seen.is_serving else "then wait for the ranks to serve"
+        yield Change(cluster.nodes, f"update the nodes' record; {effect}", converge, diff)
     else:
-        yield Note(f"{cluster.name} answered a completion; serving does not restart")
-        yield Conclusion(wording.endpoint(cluster, launch))
+        yield from _unchanged(run, cluster, seen, launch, converge)
     yield from () if cluster.settings.api_key else keys
+
+
+def _unchanged(
+    run: Run, cluster: Cluster, seen: Observed, launch: Launch, converge: Callable[[], None]
+) -> Iterator[Item]:
+    if seen.is_serving and seen.head:
+        found = health.examine(cluster, seen.head, seen.reports, launch, run.sleep)
+        yield found
+        if found.works:
+            doing = "answered a completion" if found.answers else f"is {found.message}"
+            yield Note(f"{cluster.name} {doing}; serving does not restart")
+            yield Conclusion(wording.endpoint(cluster, launch))
+            return
+    yield Change(cluster.nodes, "wait for a completion from the ranks, which gave none just now", converge)
 
 
 def _choose(run: Run, cluster: Cluster, seen: Observed, failures: Failures) -> Choice:
@@ -111,13 +129,16 @@ def _drafter(run: Run, cluster: Cluster) -> str | None:
 
 def _speedup_cells(cluster: Cluster, seen: Observed, choice: Choice) -> Iterator[Cell]:
     """What is left out for a reason is no drift, so it is told and not marked."""
-    for node, survey in seen.surveys.items():
-        if deployed := survey["state"]["trial"] or survey["state"]["current"]:
-            text = ", ".join(deployed.get("speedups", ["none"]))
-            yield Cell(cluster, node, "speedups", text, detail=" ".join(choice.absences()))
+    if not (deployed := seen.state["trial"] or seen.state["current"]):
+        return
+    text = ", ".join(deployed.get("speedups", ["none"]))
+    for node in cluster.nodes:
+        yield Cell(cluster, node, "speedups", text, detail=" ".join(choice.absences()))
 
 
 def _upgrade(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
+    if upkeep.other_root(seen) and not seen.state["current"]:
+        yield from upkeep.root_change(cluster, seen)
     if not seen.state["current"]:
         yield Problem(None, None, f"{cluster.name} has never served. Run deploys/serve.py first.")
     elif seen.state["wanted"] == "stopped":
@@ -132,11 +153,15 @@ def _stop(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
         return
     for reason in cluster.unreachable.values():
         yield Note(f"{reason} Its rank cannot serve without the others.")
-    if any(survey["running"] or survey["state"]["wanted"] == "running" for survey in seen.surveys.values()):
+    if any(map(_may_serve, seen.surveys.values())):
         summary = "stop serving, until deploys/serve.py is run"
         yield Change(cluster.nodes, summary, lambda: Switch(run, cluster).stop())
     else:
         yield Note(f"{cluster.name} is stopped")
+
+
+def _may_serve(survey: control.ServingStatus) -> bool:
+    return survey["running"] or survey["state"]["wanted"] == "running" or bool(survey["damage"])
 
 
 def _part_of_a_cluster(cluster: Cluster, seen: Observed, launch: Launch) -> Iterator[Item]:
@@ -146,12 +171,12 @@ def _part_of_a_cluster(cluster: Cluster, seen: Observed, launch: Launch) -> Iter
     # The addresses cannot be worked out from some of the nodes.
     known = {name: seen.active[name] for name in ("addresses", "ring")} if seen.active else {}
     if _switch_needed(seen, launch_part({**launch, **known})):
-        yield Change(cluster.nodes, "refuse to switch, without all four nodes", refuse)
+        yield Change(cluster.nodes, "refuse to switch, without all nodes", refuse)
 
 
 def _returning(cluster: Cluster, seen: Observed, launch: Launch) -> str | None:
     """Why this launch may not start, if a rollback has left it."""
-    found = abandoned.find(seen.state.get("abandoned", []), launch)
+    found = abandoned.find(seen.state["abandoned"], launch)
     if not found or cluster.settings.release_retry:
         return None
     return (
@@ -164,26 +189,16 @@ def _switch_needed(seen: Observed, launch: Launch, repaired: bool = False) -> st
     """What the switch would do, if there has to be one."""
     release = f"release {launch['release']}"
     if not seen.active:
-        return f"start {release} on four ranks, and wait for a completion"
+        return f"start {release} on {len(seen.cluster.members)} ranks, and wait for a completion"
     if seen.state["trial"]:
         return f"settle an interrupted switch on {release}; serving may restart"
     if launch_part(seen.active) != launch:
         return f"switch to {release} as below, or back if it fails; serving restarts"
-    if repaired or any(survey["outdated"] for survey in seen.surveys.values()):
+    if repaired or seen.is_outdated:
         return "load the repaired files; serving restarts"
     if seen.head and seen.phase == "down":
-        return f"start again after the watchdog gave up ({seen.reports[seen.head].reason})"
+        return f"start again after the watchdog gave up ({seen.reports[seen.head]['reason']})"
     return None
-
-
-def _answers(seen: Observed) -> bool:
-    if not (seen.is_serving and seen.head and seen.active):
-        return False
-    try:
-        seen.head.call(control.complete, seen.active, 20)
-    except SparkfleetError:
-        return False
-    return True
 
 
 def _converge(run: Run, cluster: Cluster, planned: Choice, policy: Policy) -> None:
@@ -199,10 +214,12 @@ def _converge(run: Run, cluster: Cluster, planned: Choice, policy: Policy) -> No
     # A model on the Hub has its id only now.
     if refusal := _returning(cluster, switch.seen, launch):
         raise SparkfleetError(refusal)
+    if not switch.can_join(launch, policy):
+        switch.close_trial()
     if _switch_needed(switch.seen, launch):
-        switch.to(launch, policy, compare=True)
+        switch.to(launch, policy)
         upkeep.prune(cluster, switch.state, _drafter(run, cluster))
     elif switch.seen.active:
         switch.record(policy=policy)
-        proof.prove(run, cluster.nodes, switch.seen.active, policy)
+        waiting.for_service(run, cluster, switch.seen.active, policy)
     run.conclude(wording.endpoint(cluster, launch))

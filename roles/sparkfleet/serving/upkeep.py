@@ -4,14 +4,52 @@ from collections.abc import Iterator
 
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.observed import Observed
-from sparkfleet.release.plan import Change
+from sparkfleet.release.plan import Change, Note, Problem
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet.serving.wording import text_diff
 from sparkfleet_runtime.node.artifacts import store
 from sparkfleet_runtime.node.builds import releases
 from sparkfleet_runtime.node.serving import control, staged, units
-from sparkfleet_runtime.node.state import State
+from sparkfleet_runtime.node.state import Launch, State, place_of
+
+
+def history(seen: Observed) -> Iterator[Note]:
+    """What has happened since the last deploy."""
+    if story := seen.story():
+        yield Note(story)
+    for node, survey in seen.surveys.items():
+        for damage in survey["damage"]:
+            yield Note(f"{node}: {damage}")
+
+
+def other_root(seen: Observed) -> control.OtherRoot | None:
+    """Where nodes differ, one that is not stopped counts."""
+    others = filter(None, (survey["other_root"] for survey in seen.surveys.values()))
+    return min(others, key=lambda other: other["is_stopped"], default=None)
+
+
+def root_change(cluster: Cluster, seen: Observed) -> Iterator[Problem | Note]:
+    """Releases hold their own paths, so a new root starts with nothing."""
+    if not (other := other_root(seen)):
+        return
+    afresh = (
+        "The new root has its own releases and state, so neither a failed start nor rollback.py goes back"
+    )
+    if other["is_stopped"]:
+        yield Note(f"{cluster.name} moves away from {other['path']}, which is left as it is. {afresh}")
+    else:
+        remedy = "To move, run deploys/stop.py first. To stay, set sparkfleet_root back"
+        yield Problem(None, None, f"{cluster.name} runs from {other['path']}. {afresh}. {remedy}.")
+
+
+def moving_notes(seen: Observed, launch: Launch) -> Iterator[Note]:
+    current = seen.state["current"]
+    if seen.active and current and place_of(current) != place_of(launch):
+        yield Note(
+            "The ranks' addresses, their order or the watchdogs' port change, so the cluster is stopped "
+            "first. If that fails and this run is interrupted, it stays stopped"
+        )
 
 
 def unit_changes(seen: Observed) -> Iterator[Change]:

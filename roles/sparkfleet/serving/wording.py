@@ -40,8 +40,10 @@ def settings_diff(name: str, old: Mapping[str, Any] | None, new: Mapping[str, An
     return "\n".join(lines)
 
 
-def endpoint(cluster: Cluster, launch: Launch) -> str:
-    head, address = cluster.nodes[0], ip_address(launch["api_host"])
+def endpoint(cluster: Cluster, launch: Launch, head: Node | None = None) -> str:
+    """`head` is the node of rank 0, for a launch that may not follow the inventory's order."""
+    head = head or cluster.nodes[0]
+    address = ip_address(launch["api_host"])
     host = _address_from_here(head, address.version) if address.is_unspecified else str(address)
     if ":" in host:
         host = f"[{host}]"

@@ -2,10 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from sparkfleet.builds.repair import named
+from sparkfleet.cluster import health
 from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.health import Health
 from sparkfleet.cluster.observed import Observed
 from sparkfleet.cluster.values import Cell, StagedArtifact, StagedRelease
 from sparkfleet.release.plan import Change, Problem, Run
@@ -14,6 +17,7 @@ from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet.site import secrets
 from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node import state
 from sparkfleet_runtime.node.artifacts import store
 from sparkfleet_runtime.node.builds import releases
 from sparkfleet_runtime.node.serving import control
@@ -31,6 +35,7 @@ COLUMNS = (
     "fabric",
     "rank",
 )
+_SPEED_SECONDS = 5
 _ALIKE = ("kernel", "driver", "release", "artifact")
 
 
@@ -66,6 +71,7 @@ class ClusterStatus:
     problems: list[str]
     drift: list[str]  # what serve.py would do
     drift_checked: bool  # which it is not without the vault
+    last_switch: str | None  # what the nodes have made of one that a deploy left behind
 
     @property
     def ok(self) -> bool:
@@ -75,7 +81,14 @@ class ClusterStatus:
 
 def examine(run: Run, cluster: Cluster) -> ClusterStatus:
     seen = Observed(cluster)
-    rows = {row.name: row for row in each(cluster.nodes, lambda node: _row(run, cluster, seen, node))}
+    found = run.find(Health, cluster)
+    if not found and seen.head and seen.active and seen.phase == "serving":
+        found = health.examine(cluster, seen.head, seen.reports, seen.active, run.sleep)
+        if not found.answers:
+            # That took some seconds, in which the watchdog may have acted.
+            seen = Observed(cluster)
+    frozen = found.frozen if found else []
+    rows = {row.name: row for row in each(cluster.nodes, lambda node: _row(run, seen, node, frozen))}
     _mark_odd_ones(list(rows.values()))
     for name in cluster.unreachable:
         rows[name] = NodeStatus(name)
@@ -85,23 +98,33 @@ def examine(run: Run, cluster: Cluster) -> ClusterStatus:
     return ClusterStatus(
         name=cluster.name,
         nodes=[rows[name] for name in cluster.members if name in rows],
-        endpoint=_endpoint(cluster, seen),
-        problems=[*cluster.unreachable.values(), *problem_lines(own)],
+        endpoint=_endpoint(seen, found),
+        problems=[*cluster.unreachable.values(), *_troubles(seen), *problem_lines(own)],
         drift=list(_drift(run, cluster)),
         drift_checked=all(other.is_whole for other in run.clusters),
+        last_switch=seen.story(),
     )
 
 
-def _row(run: Run, cluster: Cluster, seen: Observed, node: Node) -> NodeStatus:
-    row, state = NodeStatus(node.name), seen.surveys[node]["state"]
+def _troubles(seen: Observed) -> Iterator[str]:
+    for node, survey in seen.surveys.items():
+        for damage in survey["damage"]:
+            yield f"{node}: {damage}. deploys/serve.py mends it."
+        if warning := survey["watch"]["warning"]:
+            yield f"{node}: {warning}"
+
+
+def _row(run: Run, seen: Observed, node: Node, frozen: list[int]) -> NodeStatus:
+    row, cluster = NodeStatus(node.name), seen.cluster
     row.set("kernel", node.facts["kernel"])
-    if deployed := state["trial"] or state["current"]:
+    taken_up = state.find(seen.stored, seen.reports[node]["token"])
+    if deployed := taken_up or seen.state["trial"] or seen.state["current"]:
         _release(row, node, deployed["release"], run.find(StagedRelease, cluster))
         _artifact(row, node, deployed["artifact"], run.find(StagedArtifact, cluster))
     for cell in run.items:
         if isinstance(cell, Cell) and cell.node is node:
             row.set(cell.column, cell.text, cell.ok, cell.detail)
-    _rank(row, seen, node)
+    _rank(row, seen, node, frozen)
     return row
 
 
@@ -121,19 +144,28 @@ def _artifact(row: NodeStatus, node: Node, id: str, wanted: StagedArtifact | Non
     row.set("artifact", id, ok, f"changed: {some(found['drifted'])}" if found["drifted"] else "")
 
 
-def _rank(row: NodeStatus, seen: Observed, node: Node) -> None:
+def _rank(row: NodeStatus, seen: Observed, node: Node, frozen: list[int]) -> None:
     own, survey = seen.reports[node], seen.surveys[node]
-    blamed = seen.head and seen.phase != "serving" and own.rank in seen.reports[seen.head].culprits
-    if survey["running"]:
-        doing = seen.phase if seen.head else "running"
-    elif survey["state"]["wanted"] == "stopped":
+    blamed = seen.head and seen.phase != "serving" and own["rank"] in seen.reports[seen.head]["culprits"]
+    if survey["running"] and own["rank"] in frozen and seen.phase == "serving":
+        doing = "frozen"
+    elif survey["running"]:
+        doing = seen.phase if seen.head and seen.active else "running"
+    elif not seen.active:
         doing = "stopped"
     else:
-        doing = "failed" if blamed or own.pid is not None or own.trouble else "waiting"
-    number = node.rank if own.rank is None else own.rank
-    row.set("rank", f"{number} {doing}", ok=doing in ("serving", "running"), detail=own.trouble or "")
+        doing = "failed" if blamed or own["trouble"] else "waiting"
+    number = node.rank if own["rank"] is None else own["rank"]
+    detail = own["obstacle"] or own["trouble"] or ""
+    row.set("rank", f"{number} {doing}", ok=doing in ("serving", "running") and not detail, detail=detail)
     if doing == "failed":
-        row.log = [secrets.masked(line) for line in node.call(control.log)]
+        row.log = _log(node, own["token"])
+    elif seen.verdict and own["rank"] in seen.verdict["culprits"]:
+        row.log = _log(node, seen.verdict["token"])
+
+
+def _log(node: Node, token: str | None) -> list[str]:
+    return [secrets.masked(line) for line in node.call(control.log, token)]
 
 
 def _mark_odd_ones(rows: list[NodeStatus]) -> None:
@@ -145,24 +177,38 @@ def _mark_odd_ones(rows: list[NodeStatus]) -> None:
                 row.set(column, row.values[column], ok=False)
 
 
-def _endpoint(cluster: Cluster, seen: Observed) -> Endpoint:
+def _endpoint(seen: Observed, found: Health | None) -> Endpoint:
     if not seen.active:
-        return Endpoint(False, "stopped. deploys/serve.py starts it.")
+        return Endpoint(False, _why_inactive(seen))
     if not seen.head:
-        return Endpoint(False, "not tried, since rank 0 was not reached.")
-    head = seen.reports[seen.head]
-    last = f" Last failure: {head.reason}." if head.reason else ""
-    if head.phase == "down":
-        return Endpoint(False, f"down, and the watchdog gave up.{last} Mend that and run deploys/serve.py.")
-    if head.phase != "serving":
-        return Endpoint(
-            False, f"waiting for {head.waiting_for}.{last}" if head.waiting_for else f"starting.{last}"
+        cause = (
+            "was not reached"
+            if not seen.cluster.complete
+            else "has no watchdog at work. Run deploys/serve.py"
         )
-    try:
-        speed = seen.head.call(control.speed, seen.active, cluster.settings.hang_timeout)
-    except SparkfleetError as error:
-        return Endpoint(False, f"no completion: {error}")
-    return Endpoint(True, f"healthy.{last}", **speed)
+        return Endpoint(False, f"not tried, since rank 0 {cause}.")
+    head = seen.reports[seen.head]
+    last = f" Last failure: {head['reason']}." if head["reason"] else ""
+    if seen.phase == "down":
+        return Endpoint(False, f"down, and the watchdog gave up.{last} Mend that and run deploys/serve.py.")
+    if seen.phase != "serving" or not found:
+        doing = f"waiting for {head['waiting_for']}" if head["waiting_for"] else "starting"
+        return Endpoint(False, f"{doing}.{last}")
+    if found.answers:
+        # Clients may have taken every slot since, which is no illness.
+        with suppress(SparkfleetError):
+            speed = seen.head.call(control.speed, seen.active, _SPEED_SECONDS)
+            return Endpoint(True, f"{found.message}.{last}", **speed)
+    return Endpoint(found.works, f"{found.message}.{last}")
+
+
+def _why_inactive(seen: Observed) -> str:
+    for survey in seen.surveys.values():
+        if (other := survey["other_root"]) and not other["is_stopped"]:
+            return f"not tried, since it runs from {other['path']} and not from sparkfleet_root."
+    if any(survey["running"] for survey in seen.surveys.values()):
+        return "stopped on record, though ranks still run. Run deploys/serve.py or deploys/stop.py."
+    return "stopped. deploys/serve.py starts it."
 
 
 def _drift(run: Run, cluster: Cluster) -> Iterator[str]:

@@ -42,6 +42,8 @@ def _summary(cluster: ClusterStatus) -> Iterator[str]:
         rate = f", then {endpoint.tokens_per_second:.1f} tokens/s" if endpoint.tokens_per_second else ""
         speed = f" First token after {endpoint.first_token_seconds:.2f} s{rate}."
     yield f"\n{cluster.name}'s endpoint: {endpoint.message}{speed}"
+    if cluster.last_switch:
+        yield cluster.last_switch
     if not cluster.drift_checked:
         yield "The vault is closed, so the nodes were not compared with the inventory."
     for title, lines in (("Problems:", cluster.problems), ("deploys/serve.py would:", cluster.drift)):

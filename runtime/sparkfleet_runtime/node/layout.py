@@ -1,6 +1,7 @@
 """Where things lie on a node."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 USER = "sparkfleet"
@@ -36,7 +37,15 @@ class Layout:
     def secrets(self) -> Path:
         return self.root / "secrets"
 
-    @property
+    @cached_property
+    def state(self) -> Path:
+        return self.root / "state.json"
+
+    @cached_property
+    def proof(self) -> Path:
+        return self.root / "proof.json"
+
+    @cached_property
     def agent(self) -> Path:
         return self.root / "agent.pyz"
 

@@ -33,7 +33,8 @@ def acquire(layout: Layout, holder: str) -> None:
             _held.append(handle)
             return
         other = json.loads(files.read(_PATH) or "{}")
-        if other and time.time() - os.fstat(handle).st_mtime > STALE_SECONDS:
+        # A holder that lives renews the date within seconds, also after the clock was set back.
+        if other and abs(time.time() - os.fstat(handle).st_mtime) > STALE_SECONDS:
             with suppress(ProcessLookupError):
                 os.kill(other["pid"], signal.SIGTERM)
         time.sleep(0.1)

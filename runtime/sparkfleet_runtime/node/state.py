@@ -1,14 +1,18 @@
-"""What the cluster should be serving. The controller writes the same record to all four nodes."""
+"""What the cluster should be serving. Only the controller writes it, and the same to every node."""
 
-from typing import Literal, NotRequired, TypedDict
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict, cast
 
-from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node import copies
 from sparkfleet_runtime.node import disk as real_disk
-from sparkfleet_runtime.node import records
 from sparkfleet_runtime.node.files import Disk
-from sparkfleet_runtime.node.layout import USER, Layout
+from sparkfleet_runtime.node.layout import Layout
 
-FORMAT = 1
+FORMAT = 2
+_FIELDS_OF_FORMAT_1 = frozenset({"serial", "wanted", "current", "previous", "trial", "policy"})
+
+Wanted = Literal["running", "stopped"]
+Trait = dict[str, object]  # some fields of a launch, with their values
 
 
 class RankSettings(TypedDict):
@@ -25,7 +29,7 @@ class Launch(TypedDict):
     artifact: str
     device: str
     cuda_home: str
-    addresses: list[str]  # by rank; a node's rank is that of the address it has
+    addresses: list[str]  # by rank, however many there are; a node's rank is that of the address it has
     ring: bool
     rdma: bool  # whether every rank must have it
     nccl: str | None  # the operator's own library
@@ -47,7 +51,7 @@ Answer = list[dict[str, float]]  # for each greedy step, the likeliest tokens an
 
 
 class Deployment(Launch):
-    token: str  # new with each switch; ranks start only when all four nodes have the same
+    token: str  # new with each switch; ranks start only when all nodes have taken up the same
     answers: list[Answer]  # to the fixed prompts, from when it was proved
 
 
@@ -62,43 +66,95 @@ class Policy(TypedDict):
     unwalled: NotRequired[list[str]]  # the addresses of the nodes that then go without
 
 
+class Terms(TypedDict):
+    """All that the nodes need to finish or undo a trial without the controller."""
+
+    policy: Policy  # which the state takes over if the trial is proved
+    tolerance: float | None  # for the logprobs against those of `current`; None if they cannot be compared
+    abandon: Trait  # what a rollback leaves behind if it is proved; otherwise empty
+    otherwise: Wanted  # if it fails
+
+
 class State(TypedDict):
     format: int
     serial: int  # where an interrupted run left nodes apart, the highest counts
-    wanted: Literal["running", "stopped"]
+    wanted: Wanted
     current: Deployment | None
     previous: Deployment | None
-    trial: Deployment | None  # started, and not yet proved
+    trial: Deployment | None  # begun; only rank 0 knows how it has ended
+    terms: Terms | None  # of that trial
     policy: Policy | None
-    # For each rollback, what set the launch that it left apart.
-    abandoned: NotRequired[list[dict[str, object]]]
+    abandoned: list[Trait]  # for each rollback, what set the launch that it left apart
+
+
+class Stored(NamedTuple):
+    state: State | None  # None if no copy can be read
+    damage: list[str]
 
 
 def empty() -> State:
     return State(
-        format=FORMAT, serial=0, wanted="stopped", current=None, previous=None, trial=None, policy=None
+        format=FORMAT,
+        serial=0,
+        wanted="stopped",
+        current=None,
+        previous=None,
+        trial=None,
+        terms=None,
+        policy=None,
+        abandoned=[],
     )
 
 
+def inspect(layout: Layout, disk: Disk) -> Stored:
+    """Raises only for a newer format."""
+    record, damage = copies.read(disk, layout.state, FORMAT, _FIELDS_OF_FORMAT_1)
+    if record is None:
+        return Stored(None if damage else empty(), damage)
+    return Stored(_from_format_1(record) if record["format"] == 1 else record, damage)
+
+
 def read(layout: Layout, disk: Disk = real_disk) -> State:
-    path = layout.root / "state.json"
-    remedy = "Delete it and run deploys/serve.py, which restores it from the other nodes."
-    try:
-        state: State = records.read(path, FORMAT, disk=disk)
-        if not state.keys() >= empty().keys():
-            raise records.Damaged("fields are missing")
-    except FileNotFoundError:
-        return empty()
-    except records.NotJson as error:
-        raise SparkfleetError(f"{path} is not JSON: {error}. {remedy}") from None
-    except records.Damaged:
-        raise SparkfleetError(f"{path} is not a node's state. {remedy}") from None
+    """One that is lost reads as empty, so that the deploy that restores it can run."""
+    return inspect(layout, disk).state or empty()
+
+
+def write(layout: Layout, state: State, disk: Disk) -> None:
+    copies.write(disk, layout.state, state)
+
+
+def _from_format_1(record: dict[str, Any]) -> State:
+    """There the controller judged a trial. One that it left behind has no judge, and so has failed."""
+    state = cast(State, {**empty(), **record, "format": FORMAT})
+    trial, current, policy = state["trial"], state["current"], state["policy"]
+    if trial and policy:
+        can_go_back = current and place_of(current) == place_of(trial)
+        otherwise = state["wanted"] if can_go_back else "stopped"
+        state["terms"] = Terms(policy=policy, tolerance=None, abandon={}, otherwise=otherwise)
     return state
 
 
-def write(layout: Layout, state: State, disk: Disk = real_disk) -> None:
-    # Not for all to read: the engine's environment may hold secrets.
-    records.write(layout.root / "state.json", state, mode=0o640, group=USER, disk=disk)
+def launch_part(deployment: Mapping[str, Any]) -> Launch:
+    return cast(Launch, {name: deployment[name] for name in Launch.__annotations__ if name in deployment})
+
+
+def place_of(launch: Launch) -> tuple[list[str], int]:
+    """Where its watchdogs find each other."""
+    return launch["addresses"], launch["watch_port"]
+
+
+def deployments(state: State) -> list[Deployment]:
+    return [found for found in (state["current"], state["trial"], state["previous"]) if found]
+
+
+def find(state: State, token: str | None) -> Deployment | None:
+    return next((found for found in deployments(state) if found["token"] == token), None)
+
+
+def policy_for(state: State, deployment: Deployment) -> Policy:
+    policy = state["terms"]["policy"] if state["terms"] and deployment is state["trial"] else state["policy"]
+    assert policy, "a launch that was proved has left its policy"
+    return policy
 
 
 def artifacts(launch: Launch) -> list[str]:
@@ -118,5 +174,5 @@ def for_rank(launch: Launch, rank: int) -> Launch:
 
 
 def active(state: State) -> Deployment | None:
-    """What should be running now."""
+    """What should be running now, unless its trial has failed."""
     return (state["trial"] or state["current"]) if state["wanted"] == "running" else None

@@ -3,13 +3,13 @@
 import re
 from typing import TypedDict
 
-from sparkfleet_runtime.node import disk, files, state
+from sparkfleet_runtime.node import disk, files
 from sparkfleet_runtime.node.builds import releases, stamps
 from sparkfleet_runtime.node.builds.stamps import ALL_REDUCE, BACKEND, CHECKS, ENGINE, FLAGS, Outcome
 from sparkfleet_runtime.node.checks.order import Subject
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.serving import network, rank, report
-from sparkfleet_runtime.node.serving.launch import wants_firewall
+from sparkfleet_runtime.node.serving.launch import taken_up, wants_firewall
 from sparkfleet_runtime.node.state import Launch, Policy
 from sparkfleet_runtime.node.system import facts
 from sparkfleet_runtime.wording import amount
@@ -47,10 +47,10 @@ def reserve(check: str, device: str) -> int:
 
 
 def _obstacle(layout: Layout, launch: Launch, policy: Policy, check: str) -> str | None:
-    wanted = state.read(layout)
-    serving, walls = state.active(wanted), wanted["policy"]
-    if check == FLAGS or not (serving and walls):
+    running = taken_up(layout, disk)
+    if check == FLAGS or not running:
         return None
+    serving, walls = running
     needed = _NEEDS[launch["device"]][check] + reserve(check, launch["device"])
     if (free := facts.meminfo()["MemAvailable"]) < needed:
         return f"it needs {amount(needed)} beside the serving model, and {amount(free)} are free"
@@ -66,7 +66,7 @@ def _obstacle(layout: Layout, launch: Launch, policy: Policy, check: str) -> str
 
 
 def _running_backend() -> str | None:
-    pid = report.load(disk).pid
+    pid = report.load(disk)["pid"]
     variables = files.read(f"/proc/{pid}/environ") if pid and rank.is_running(pid) else None
     found = re.search(r"(?:^|\0)SPARKFLEET_BACKEND=(\w+)", variables or "")
     return found[1] if found else None

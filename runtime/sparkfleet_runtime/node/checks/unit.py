@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
-from sparkfleet_runtime.node import files, masking, state
+from sparkfleet_runtime.node import disk, files, masking
 from sparkfleet_runtime.node.builds import stamps
 from sparkfleet_runtime.node.builds.stamps import Outcome
 from sparkfleet_runtime.node.checks.order import DRAFTER, FOLDER, MODEL, ORDER, OUTCOME, Order, Subject
@@ -18,7 +18,7 @@ from sparkfleet_runtime.node.checks.survey import reserve
 from sparkfleet_runtime.node.layout import USER, Layout
 from sparkfleet_runtime.node.process import essentials, run, tail
 from sparkfleet_runtime.node.serving import firewall, network, units
-from sparkfleet_runtime.node.serving.launch import wants_firewall
+from sparkfleet_runtime.node.serving.launch import taken_up, wants_firewall
 from sparkfleet_runtime.node.state import Launch, Policy
 
 UNIT = "sparkfleet-check.service"
@@ -47,9 +47,7 @@ def free_ports(layout: Layout) -> Ports:
 
 def ensure_firewall(layout: Layout, launch: Launch, policy: Policy) -> None:
     """The firewall's rules go by user, so those of a serving model cover the checks too."""
-    wanted = state.read(layout)
-    if (serving := state.active(wanted)) and wanted["policy"]:
-        launch, policy = serving, wanted["policy"]
+    launch, policy = taken_up(layout, disk) or (launch, policy)
     if wants_firewall(network, policy):
         firewall.load(layout, launch, policy["peers"])
     else:
@@ -58,7 +56,7 @@ def ensure_firewall(layout: Layout, launch: Launch, policy: Policy) -> None:
 
 def start(layout: Layout, check: str, launch: Launch, rank: int, subject: Subject) -> None:
     _clear()
-    serving = state.active(state.read(layout))
+    serving = taken_up(layout, disk)
     order = Order(
         check=check,
         launch=launch,
@@ -119,7 +117,7 @@ def set_aside(layout: Layout, check: str, name: str, launch: Launch) -> KeptLog:
 
 def stop(layout: Layout) -> None:
     _clear()
-    if not state.active(state.read(layout)):
+    if not taken_up(layout, disk):
         firewall.unload()
 
 

@@ -1,50 +1,65 @@
 """What the controller asks of a node about serving."""
 
 import hashlib
-from contextlib import suppress
+from pathlib import Path
 from typing import TypedDict
 
-from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import files, masking, state
-from sparkfleet_runtime.node.layout import MARK, USER
+from sparkfleet_runtime.node.layout import USER, Layout
 from sparkfleet_runtime.node.machine import Machine, Speed
 from sparkfleet_runtime.node.process import essentials
-from sparkfleet_runtime.node.serving import api, report, staged
-from sparkfleet_runtime.node.state import Answer, Launch, State
+from sparkfleet_runtime.node.serving import api, report, staged, trial, units
+from sparkfleet_runtime.node.serving.report import Report
+from sparkfleet_runtime.node.state import Launch, State
 
 _LAST_LINES = 20
 
 
+class OtherRoot(TypedDict):
+    path: str
+    is_stopped: bool
+
+
 class ServingStatus(TypedDict):
-    state: State
-    watch: report.Fields
+    state: State  # empty if there is none, or if no copy can be read
+    damage: list[str]
+    watch: Report
     watching: bool
     units: dict[str, str]
+    other_root: OtherRoot | None  # from which the units run, if not from the one that was asked for
     running: bool
     outdated: bool  # whether the rank's release or artifact was repaired after it started
     key: str | None  # the API key's sha256
 
 
 def survey(machine: Machine) -> ServingStatus:
-    wanted, own = state.read(machine.layout, machine.disk), report.load(machine.disk)
-    running = bool(own.pid and machine.rank.is_running(own.pid))
-    launch = state.active(wanted)
-    folders = staged.folders(machine.layout, launch) if launch and running else []
-    marks = [machine.disk.version(folder / MARK) for folder in folders]
+    stored = state.inspect(machine.layout, machine.disk)
+    wanted = stored.state or state.empty()
+    own = report.load(machine.disk)
+    running = bool(own["pid"] and machine.rank.is_running(own["pid"]))
+    launch = state.find(wanted, own["token"]) if running and own["loaded"] else None
+    installed = machine.units.installed()
     key = _key(machine)
     return ServingStatus(
         state=wanted,
-        watch=report.fields_of(own),
+        # A proof matters only until the state has taken it in.
+        damage=stored.damage + (trial.damage(machine) if wanted["trial"] else []),
+        watch=own,
         watching=machine.units.watching(),
-        units=machine.units.installed(),
+        units=installed,
+        other_root=_other_root(machine, installed[units.WATCH]),
         running=running,
-        outdated=any(mark is None or mark / 1e9 > own.started for mark in marks),
+        outdated=bool(launch and staged.mark_versions(machine, launch) != own["loaded"]),
         key=None if key is None else key_digest(key),
     )
 
 
-def watch_report(machine: Machine) -> report.Fields:
-    return report.fields_of(report.load(machine.disk))
+def watch_report(machine: Machine) -> Report:
+    return report.load(machine.disk)
+
+
+def own_addresses(machine: Machine, addresses: list[str]) -> list[str]:
+    return list(filter(machine.network.is_own, addresses))
 
 
 def record(machine: Machine, wanted: State) -> None:
@@ -52,34 +67,11 @@ def record(machine: Machine, wanted: State) -> None:
 
 
 def stop_rank(machine: Machine) -> None:
-    with suppress(SparkfleetError):
-        machine.rank.stop()
-
-
-def complete(machine: Machine, launch: Launch, timeout: float) -> None:
-    machine.engine.complete(machine.layout, launch, timeout)
-
-
-def answers(machine: Machine, launch: Launch, timeout: float) -> list[Answer]:
-    return machine.engine.answers(machine.layout, launch, timeout)
+    machine.rank.stop()
 
 
 def speed(machine: Machine, launch: Launch, timeout: float) -> Speed:
     return machine.engine.speed(machine.layout, launch, timeout)
-
-
-def drain(machine: Machine, launch: Launch, limit: float) -> int:
-    """Turns new requests away, and waits for the running ones. Returns how many outlasted the limit."""
-    deadline = machine.clock.monotonic() + limit
-    while True:
-        files.write(api.DRAIN_FILE, "", disk=machine.disk)
-        try:
-            running = machine.engine.running_requests(machine.layout, launch, 5)
-        except SparkfleetError:
-            return 0  # nothing is being served
-        if not running or machine.clock.monotonic() > deadline:
-            return running
-        machine.clock.sleep(0.1)
 
 
 def key_digest(key: str) -> str:
@@ -93,6 +85,27 @@ def set_key(machine: Machine, key: str | None) -> None:
         files.write(api.key_file(machine.layout), key, 0o640, USER, machine.disk)
 
 
+def log(machine: Machine, token: str | None) -> list[str]:
+    """Returns what the rank logged when it last ran that deployment, if the watchdog still knows."""
+    own = report.load(machine.disk)
+    before = own["ran_before"]
+    if own["token"] == token and own["started"]:
+        text = machine.rank.journal(own["started"], None)
+    elif before and before["token"] == token:
+        text = machine.rank.journal(before["started"], before["ended"])
+    else:
+        return []
+    return essentials(masking.masked(text, _secrets(machine)).splitlines(), _LAST_LINES)
+
+
+def _other_root(machine: Machine, unit: str) -> OtherRoot | None:
+    root = units.root_in(unit)
+    if not root or Path(root) == machine.layout.root:
+        return None
+    stored = state.read(Layout(Path(root)), machine.disk)
+    return OtherRoot(path=root, is_stopped=stored["wanted"] == "stopped")
+
+
 def _key(machine: Machine) -> str | None:
     try:
         return machine.disk.read(api.key_file(machine.layout)).decode(errors="replace")
@@ -100,17 +113,10 @@ def _key(machine: Machine) -> str | None:
         return None
 
 
-def log(machine: Machine) -> list[str]:
-    """Returns the lines that the rank has logged since its last start."""
-    text = machine.rank.journal(report.load(machine.disk).started, None)
-    return essentials(masking.masked(text, _secrets(machine)).splitlines(), _LAST_LINES)
-
-
 def _secrets(machine: Machine) -> list[str]:
     """An engine may print its environment. They are masked here, before a line is cut short."""
-    stored = state.read(machine.layout, machine.disk)
     found = [_key(machine) or ""]
-    for deployment in filter(None, (stored["trial"], stored["current"], stored["previous"])):
+    for deployment in state.deployments(state.read(machine.layout, machine.disk)):
         found += masking.in_variables(deployment["env"])
         found += masking.in_arguments(deployment["args"])
     return found

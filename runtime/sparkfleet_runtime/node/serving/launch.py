@@ -9,10 +9,11 @@ from sparkfleet_runtime.node import state
 from sparkfleet_runtime.node.artifacts import store
 from sparkfleet_runtime.node.builds import stamps
 from sparkfleet_runtime.node.fabric import environment as fabric
+from sparkfleet_runtime.node.files import Disk
 from sparkfleet_runtime.node.layout import USER, Layout
 from sparkfleet_runtime.node.machine import Machine, Network
 from sparkfleet_runtime.node.process import SYSTEM_PATH
-from sparkfleet_runtime.node.serving import api, staged
+from sparkfleet_runtime.node.serving import api, report, staged
 from sparkfleet_runtime.node.serving.parts import real_machine
 from sparkfleet_runtime.node.state import Deployment, Launch, Policy
 
@@ -88,22 +89,31 @@ def local_environment(layout: Layout, launch: Launch) -> dict[str, str]:
     }
 
 
+def taken_up(layout: Layout, disk: Disk) -> tuple[Deployment, Policy] | None:
+    """What this node's watchdog runs or is about to. A worker's own state cannot tell how a trial ended."""
+    stored = state.read(layout, disk)
+    deployment = state.find(stored, report.load(disk)["token"])
+    if not deployment or stored["wanted"] == "stopped":
+        return None
+    return deployment, state.policy_for(stored, deployment)
+
+
 def chosen(machine: Machine) -> Deployment:
     """What a rank that starts now is to run."""
-    if not (launch := state.active(state.read(machine.layout, machine.disk))):
+    if not (found := taken_up(machine.layout, machine.disk)):
         raise SparkfleetError("the cluster is stopped. Run deploys/serve.py.")
-    return launch
+    return found[0]
 
 
 def main(layout: Layout, arguments: list[str]) -> NoReturn:
-    machine, wanted = real_machine(layout), state.read(layout)
+    machine = real_machine(layout)
     launch = chosen(machine)
     if missing := staged.lacking(layout, launch):
         raise SparkfleetError(f"{missing[0]}. Run deploys/serve.py, which repairs it.")
     rank = own_rank(machine.network, launch)
     words = command(layout, launch, rank)
     # Nothing serves just now, and on a Spark cached files count against the GPU's memory.
-    for deployment in filter(None, (wanted["trial"], wanted["current"], wanted["previous"])):
+    for deployment in state.deployments(state.read(layout)):
         for artifact in state.artifacts(deployment):
             store.drop_page_cache(layout, artifact)
     os.chdir(layout.cache)

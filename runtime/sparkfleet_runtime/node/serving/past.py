@@ -1,6 +1,5 @@
 """What earlier deploys left on this node, as far as a run must know it before it plans."""
 
-import shlex
 from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
@@ -21,7 +20,7 @@ class Past(TypedDict):
 
 
 def survey(layout: Layout) -> Past:
-    root = root_in(units.installed()[units.WATCH])
+    root = units.root_in(units.installed()[units.WATCH])
     deployments = _deployments(Layout(Path(root)) if root else layout)
     rank = None
     if deployments:
@@ -35,18 +34,9 @@ def survey(layout: Layout) -> Past:
     )
 
 
-def root_in(unit: str) -> str | None:
-    """The root is the last word before the agent's module."""
-    for line in unit.splitlines():
-        if line.startswith("ExecStart=") and line.endswith(" serving.watch"):
-            with suppress(ValueError):
-                return shlex.split(line)[-2].replace("%%", "%").replace("$$", "$")
-    return None
-
-
 def _deployments(layout: Layout) -> list[Deployment]:
     try:
         record = state.read(layout)
     except (SparkfleetError, OSError):
         return []  # The role that needs the record says what is wrong with it.
-    return [found for found in (record["current"], record["trial"], record["previous"]) if found]
+    return state.deployments(record)

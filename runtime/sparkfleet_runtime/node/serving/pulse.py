@@ -1,10 +1,10 @@
-"""Whether the engine makes progress. /health cannot say: it stays 200 with a rank dead."""
+"""Rank 0's constant watch on whether the engine makes progress."""
 
 from contextlib import suppress
 
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.machine import Machine
-from sparkfleet_runtime.node.serving import api
+from sparkfleet_runtime.node.serving import drain
 from sparkfleet_runtime.node.state import Launch, Policy
 
 LOOKS = 10  # within one hang_timeout
@@ -13,47 +13,59 @@ LOOKS = 10  # within one hang_timeout
 class Pulse:
     """Warms the engine up and then notes each sign of life, until it is ended."""
 
-    def __init__(self, machine: Machine, launch: Launch, policy: Policy, warm: bool) -> None:
-        self.machine, self.layout = machine, machine.layout
-        self.launch, self.policy, self.warm = launch, policy, warm
-        self.last = self.machine.clock.monotonic()
+    def __init__(self, machine: Machine, launch: Launch, policy: Policy, is_warm: bool) -> None:
+        self.policy = policy
+        self.is_warm = is_warm
+        self.is_ended = False
         self.error = "no answer"
-        self.ended = self._probing = False
+        self._machine = machine
+        self._launch = launch
+        self._last_sign = machine.clock.monotonic()
+        self._is_probing = False
         machine.spawn(self._run)
 
-    def _wait(self, seconds: float) -> bool:
-        self.machine.clock.sleep(seconds)
-        return self.ended
+    def silent_seconds(self) -> float:
+        return self._machine.clock.monotonic() - self._last_sign
 
     def _run(self) -> None:
-        while not self.warm and not self._wait(0.5):
-            try:
-                self.machine.engine.warm_up(self.layout, self.launch, self.policy["start_timeout"])
-                self.last, self.warm = self.machine.clock.monotonic(), True
-            except SparkfleetError as error:
-                self.error = str(error)
+        while not self.is_warm and self._wait(0.5):
+            self._warm_up()
         marks = None
-        while not self._wait(interval := self.policy["hang_timeout"] / LOOKS):
+        while self._wait(self.policy["hang_timeout"] / LOOKS):
             before = marks
             with suppress(SparkfleetError):
-                marks = self.machine.engine.progress_marks(self.layout, self.launch, interval)
-            # Under load a probe may queue for long, but then the counters move.
-            if (before and marks != before) or self._draining():
-                self.last = self.machine.clock.monotonic()
-            elif not self._probing:
-                self._probing = True
-                self.machine.spawn(self._probe)
+                # A busy server is slow even with its counters.
+                timeout = self.policy["hang_timeout"] / 2
+                marks = self._machine.engine.progress_marks(self._machine.layout, self._launch, timeout)
+            # Under load a probe may queue for long, and during a drain it is turned away.
+            if (before and marks != before) or drain.is_draining(self._machine):
+                self._note_life()
+            elif not self._is_probing:
+                self._is_probing = True
+                self._machine.spawn(self._probe)
+
+    def _wait(self, seconds: float) -> bool:
+        """Returns whether to go on."""
+        self._machine.clock.sleep(seconds)
+        return not self.is_ended
+
+    def _warm_up(self) -> None:
+        try:
+            self._machine.engine.warm_up(self._machine.layout, self._launch, self.policy["start_timeout"])
+        except SparkfleetError as error:
+            self.error = str(error)
+            return
+        self._note_life()
+        self.is_warm = True
 
     def _probe(self) -> None:
         self.error = "no answer"
         try:
-            self.machine.engine.complete(self.layout, self.launch, self.policy["start_timeout"])
-            self.last = self.machine.clock.monotonic()
+            self._machine.engine.complete(self._machine.layout, self._launch, self.policy["start_timeout"])
+            self._note_life()
         except SparkfleetError as error:
             self.error = str(error)
-        self._probing = False
+        self._is_probing = False
 
-    def _draining(self) -> bool:
-        """Probes are turned away then, like any request."""
-        touched = self.machine.disk.version(api.DRAIN_FILE)
-        return touched is not None and self.machine.clock.time() - touched / 1e9 < self.policy["hang_timeout"]
+    def _note_life(self) -> None:
+        self._last_sign = self._machine.clock.monotonic()

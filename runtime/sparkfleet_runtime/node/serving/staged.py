@@ -8,6 +8,7 @@ from sparkfleet_runtime.node.artifacts import store
 from sparkfleet_runtime.node.builds import folders as environments
 from sparkfleet_runtime.node.builds import releases
 from sparkfleet_runtime.node.layout import MARK, Layout
+from sparkfleet_runtime.node.machine import Machine
 from sparkfleet_runtime.node.state import Launch
 
 
@@ -43,5 +44,8 @@ def _staged_at(folder: Path) -> float:
     return (folder / MARK).stat().st_mtime if Layout.is_complete(folder) else folder.stat().st_mtime
 
 
-def folders(layout: Layout, launch: Launch) -> list[Path]:
-    return [layout.release(launch["release"]), *map(layout.artifact, state.artifacts(launch))]
+def mark_versions(machine: Machine, launch: Launch) -> list[int | None]:
+    """These change when a folder of the launch is repaired, whatever the clock says."""
+    layout = machine.layout
+    folders = [layout.release(launch["release"]), *map(layout.artifact, state.artifacts(launch))]
+    return [machine.disk.version(folder / MARK) for folder in folders]

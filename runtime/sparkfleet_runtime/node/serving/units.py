@@ -1,6 +1,8 @@
 """The two systemd units. Only the watchdog starts at boot: it alone knows when a rank may."""
 
 import re
+import shlex
+from contextlib import suppress
 from pathlib import Path
 
 from sparkfleet_runtime.node import files
@@ -63,6 +65,15 @@ def render(layout: Layout) -> dict[str, str]:
     cache = _quoted(f"-{layout.cache}")
     texts = {name: text.format(user=USER, agent=agent, cache=cache) for name, text in _UNITS.items()}
     return texts | {NEEDRESTART: _NO_RESTARTS}
+
+
+def root_in(unit: str) -> str | None:
+    """The root is the last word before the agent's module."""
+    for line in unit.splitlines():
+        if line.startswith("ExecStart=") and line.endswith(" serving.watch"):
+            with suppress(ValueError):
+                return shlex.split(line)[-2].replace("%%", "%").replace("$$", "$")
+    return None
 
 
 def service_settings(layout: Layout) -> list[str]:

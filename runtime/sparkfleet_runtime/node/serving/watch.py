@@ -1,143 +1,198 @@
-"""The unit `sparkfleet-watch`. It runs this node's rank exactly while the head holds this node's ticket.
+"""The unit `sparkfleet-watch`, which alone starts and stops this node's rank.
 
-The head takes tickets only when all four nodes are idle and set to the same deployment. So ranks start
-together, and ranks of different releases never meet, whatever became of the controller.
+Rank 0 announces a deployment, and the workers take it up if they hold it. The ranks start only when all
+nodes are idle and have taken it up. So ranks of different launches never meet, with a controller or without.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import state
+from sparkfleet_runtime.node import copies, state
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.machine import Machine
-from sparkfleet_runtime.node.serving import api, report
-from sparkfleet_runtime.node.serving.head import Head, is_compiling
-from sparkfleet_runtime.node.serving.launch import own_rank, wants_firewall
+from sparkfleet_runtime.node.serving import decide, health, report, trial
+from sparkfleet_runtime.node.serving.decide import Verdict
+from sparkfleet_runtime.node.serving.head import Head
+from sparkfleet_runtime.node.serving.keeper import Keeper
+from sparkfleet_runtime.node.serving.launch import own_rank
 from sparkfleet_runtime.node.serving.parts import real_machine
-from sparkfleet_runtime.node.serving.report import Report
-from sparkfleet_runtime.node.state import Deployment, Policy
+from sparkfleet_runtime.node.state import Deployment, Policy, State
 
-_FIREWALL_SECONDS = 60  # another service's reload may flush every table
+_TICK_SECONDS = 1
+# A switch's downtime runs while the watchdogs find each other, so they look more often after a change.
+_QUICK_TICK_SECONDS = 0.1
+_QUICK_SECONDS = 2
 
 
 class Watchdog:
     def __init__(self, machine: Machine) -> None:
-        self.machine, self.layout = machine, machine.layout
-        self.own = report.load(machine.disk)
-        self.own.ticket = self.own.ticket or machine.new_token()
-        self._shown = replace(self.own)
+        self._machine = machine
+        self._keeper = Keeper(machine)
+        self._obstacles: list[str] = []  # of this tick
+        self._state: State | None = None  # the last that could be read
+        self._unreadable: str | None = None
+        self._files = (machine.layout.state, copies.spare_of(machine.layout.state))
+        self._versions: list[int | None] = []
+        self._read_at = 0.0
+        self._place: tuple[list[str], int] | None = None  # at which the report is published
+        self._unpublish: Callable[[], None] | None = None
         self._head: Head | None = None
-        self._publisher: Callable[[], None] | None = None
-        self._walled: tuple[Policy, int] | None = None
+        self._verdict: Verdict | None = None
+        self._judged: str | None = None
+        self._heard_head = machine.clock.monotonic()
 
     def tick(self) -> float:
         """Returns the seconds until the next."""
-        try:
-            wanted = state.read(self.layout, self.machine.disk)
-            deployment, policy = state.active(wanted), wanted["policy"]
-            if (token := deployment["token"] if deployment else None) != self.own.token:
-                self._leave(token)
-            if deployment and policy:
-                self._tend(deployment, policy, on_trial=bool(wanted["trial"]))
-        except (SparkfleetError, OSError) as error:
-            if self.own.pid is None:
-                self.own.trouble = f"cannot start: {error}"
-        self._show()
-        changing = self.own.token and self.own.pid is None and self.own.phase != "down"
-        return 0.1 if changing and not self.own.trouble else 1
+        self._obstacles = []
+        self._read_state()
+        with self._noting_obstacles():
+            self._keeper.look_at_rank()
+            # With no record to go by, a rank that runs is left alone.
+            if self._state:
+                self._tend(self._state)
+        own = self._keeper.own
+        own["obstacle"] = self._obstacles[0] if self._obstacles else None
+        with suppress(OSError):  # The next tick tries again.
+            self._keeper.show()
+        changed_at = self._read_at
+        if own["pid"] is None:
+            changed_at = max(changed_at, self._keeper.changed_at)
+        is_changing = self._machine.clock.monotonic() - changed_at < _QUICK_SECONDS
+        return _QUICK_TICK_SECONDS if is_changing else _TICK_SECONDS
 
-    def _leave(self, token: str | None) -> None:
-        self._stop()
+    @contextmanager
+    def _noting_obstacles(self) -> Iterator[None]:
+        try:
+            yield
+        except (SparkfleetError, OSError) as error:
+            self._obstacles.append(str(error))
+            self._keeper.own["obstacle"] = self._obstacles[0]
+
+    def _read_state(self) -> None:
+        with self._noting_obstacles():
+            versions = [self._machine.disk.version(path) for path in self._files]
+            if versions != self._versions:
+                stored = state.inspect(self._machine.layout, self._machine.disk)
+                self._versions = versions
+                self._read_at = self._machine.clock.monotonic()
+                self._state = stored.state or self._state
+                self._unreadable = None if stored.state else stored.damage[0]
+            if self._unreadable:
+                raise SparkfleetError(self._unreadable)
+
+    def _tend(self, stored: State) -> None:
+        # A trial meets at the same place as the launch to which it would go back.
+        latest = state.active(stored)
+        if not latest:
+            self._withdraw()
+            self._take_up(None)
+            return
+        self._publish(latest)
+        if self._keeper.own["rank"] == 0:
+            self._lead(stored)
+        else:
+            self._follow(stored, latest)
+
+    def _lead(self, stored: State) -> None:
+        settled = self._settled(stored)
+        deployment = state.active(settled)
+        self._take_up(deployment)
+        if not deployment:
+            return
+        policy = state.policy_for(settled, deployment)
+        self._prepare(deployment, policy)
+        own, terms = self._keeper.own, settled["terms"]
+        self._head = self._head or Head(self._machine, deployment)
+        failure = self._head.decide(own, policy, on_trial=bool(terms))
+        if terms and failure:
+            # A trial gets one chance.
+            trial.close(self._machine, decide.failed(deployment["token"], failure.reason, failure.ranks))
+        elif terms and own["phase"] == "serving" and self._judged != deployment["token"]:
+            self._judged = deployment["token"]
+            self._machine.spawn(partial(trial.judge, self._machine, deployment, terms, settled["current"]))
+        self._keeper.follow(deployment, own["tickets"], may_start=not self._obstacles)
+
+    def _settled(self, stored: State) -> State:
+        if not stored["trial"]:
+            return stored
+        token, verdict = stored["trial"]["token"], self._verdict
+        if not verdict or verdict["token"] != token or verdict["outcome"] == "open":
+            verdict = self._verdict = trial.look(self._machine, token) or decide.forgotten(token)
+            if verdict["outcome"] != "open":
+                line = f"the trial of release {stored['trial']['release']} has ended as {verdict['outcome']}"
+                self._machine.log(": ".join(filter(None, (line, verdict["reason"]))))
+        return decide.settled(stored, verdict)
+
+    def _follow(self, stored: State, latest: Deployment) -> None:
+        [fields] = self._machine.network.ask(latest["addresses"][:1], latest["watch_port"], "/report")
+        head = report.parse(fields) if fields else None
+        if head:
+            self._heard_head = self._machine.clock.monotonic()
+        deployment = state.find(stored, (head or self._keeper.own)["token"])
+        self._take_up(deployment)
+        policy = state.policy_for(stored, deployment or latest)
+        self._prepare(deployment or latest, policy)
+        if deployment and head:
+            self._keeper.follow(deployment, head["tickets"], may_start=not self._obstacles)
+        elif deployment and self._keeper.own["pid"] is not None and self._is_head_gone(deployment, policy):
+            self._keeper.follow(deployment, [], may_start=False)
+
+    def _is_head_gone(self, deployment: Deployment, policy: Policy) -> bool:
+        """While rank 0's engine can be reached, it is only its watchdog that is silent."""
+        if self._machine.clock.monotonic() - self._heard_head <= policy["hang_timeout"] / 2:
+            return False
+        if self._machine.network.accepts(deployment["addresses"][0], deployment["master_port"]):
+            self._heard_head = self._machine.clock.monotonic()
+            return False
+        return True
+
+    def _prepare(self, deployment: Deployment, policy: Policy) -> None:
+        """What fails here keeps the rank from starting, but not the watchdog from watching."""
+        with self._noting_obstacles():
+            self._keeper.wall(deployment, policy)
+
+    def _take_up(self, deployment: Deployment | None) -> None:
+        token = deployment["token"] if deployment else None
+        if token == self._keeper.own["token"]:
+            return
+        self._keeper.take_up(token)
         if self._head:
             self._head.close()
-        if self._publisher:
-            self._publisher()
-        self._head = self._publisher = self._walled = None
-        self.own = Report(token, self.machine.new_token())
-        self._show()
+        self._head = None
 
-    def _tend(self, deployment: Deployment, policy: Policy, on_trial: bool) -> None:
-        own = self.own
-        if own.pid is None:
-            own.trouble = None
-        elif not own.trouble and not self.machine.rank.is_running(own.pid):
-            own.trouble = self.machine.rank.how_it_ended()
-        self._wall(deployment, policy)
-        self._join(deployment)
-        if self._head:
-            self._head.decide(own, policy, on_trial)
-            self._follow(own.tickets)
-        # A head that does not answer may only be restarting its watchdog.
-        elif fields := self.machine.network.ask(
-            deployment["addresses"][:1], deployment["watch_port"], "/report"
-        )[0]:
-            self._follow(report.parse(fields).tickets)
-
-    def _wall(self, deployment: Deployment, policy: Policy) -> None:
-        due = (policy, int(self.machine.clock.monotonic() // _FIREWALL_SECONDS))
-        if self._walled != due:
-            if wants_firewall(self.machine.network, policy):
-                self.machine.firewall.load(self.layout, deployment, policy["peers"])
-            else:
-                self.machine.firewall.unload()
-            self._walled = due
-
-    def _join(self, deployment: Deployment) -> None:
-        if not self._publisher:
-            number = self.own.rank = own_rank(self.machine.network, deployment)
-            routes = {
-                "/report": lambda: asdict(self._shown),
-                "/compiling": lambda: is_compiling(self.machine),
-            }
-            self._publisher = self.machine.network.publish(
-                deployment["addresses"][number], deployment["watch_port"], routes
-            )
-            self._head = Head(self.machine, deployment) if number == 0 else None
-
-    def _follow(self, tickets: list[str]) -> None:
-        own = self.own
-        if (own.ticket in tickets) == (own.pid is not None):
+    def _publish(self, latest: Deployment) -> None:
+        place = state.place_of(latest)
+        if place == self._place:
             return
-        self._show()  # so that the others start or stop meanwhile
-        if own.pid is None:
-            own.started = self.machine.clock.time()
-            self.machine.disk.remove(api.DRAIN_FILE)
-            own.pid = self.machine.rank.start()
-        else:
-            self._stop()
-            own.ticket, own.pid, own.trouble = self.machine.new_token(), None, None
+        self._withdraw()
+        rank = own_rank(self._machine.network, latest)
+        routes: dict[str, Callable[[], object]] = {
+            "/report": lambda: self._keeper.shown,
+            "/doing": partial(health.doing, self._machine),
+        }
+        self._unpublish = self._machine.network.publish(
+            latest["addresses"][rank], latest["watch_port"], routes
+        )
+        self._place = place
+        self._keeper.own["rank"] = rank
 
-    def _stop(self) -> None:
-        with suppress(SparkfleetError):
-            self.machine.rank.stop()
-
-    def _show(self) -> None:
-        if self.own != self._shown:
-            self._shown = replace(self.own)
-            report.save(self.machine.disk, self.own)
-            self.machine.log(_describe(self.own))
-
-
-def _describe(own: Report) -> str:
-    """One line for the journal."""
-    parts = ["stopped" if not own.token else own.trouble or (f"rank is pid {own.pid}" if own.pid else "idle")]
-    if own.phase != "waiting" or own.waiting_for:
-        parts.append(f"cluster {own.phase}" + (f" for {own.waiting_for}" if own.waiting_for else ""))
-    if own.reason and own.phase != "serving":
-        parts.append(f"failure {own.failures}: {own.reason}")
-    return "; ".join(parts)
+    def _withdraw(self) -> None:
+        if self._unpublish:
+            self._unpublish()
+        self._place = self._unpublish = None
+        self._keeper.own["rank"] = None
 
 
 def run(machine: Machine) -> None:
-    watchdog, disk, layout = Watchdog(machine), machine.disk, machine.layout
-    code, record = disk.version(layout.agent), layout.root / "state.json"
+    disk, layout = machine.disk, machine.layout
+    code = disk.version(layout.agent)
+    watchdog = Watchdog(machine)
     # When a deploy replaces the agent, systemd starts the new one.
     while disk.version(layout.agent) == code:
-        known = disk.version(record)
-        # A switch's downtime runs from the moment that the record changes.
-        disk.await_change(record, known, watchdog.tick())
+        known = disk.version(layout.state)
+        disk.await_change(layout.state, known, watchdog.tick())
 
 
 def main(layout: Layout, arguments: list[str]) -> None:

@@ -22,12 +22,11 @@ class SetupStatus(TypedDict):
 
 
 def survey(layout: Layout, packages: list[str]) -> SetupStatus:
-    agent = hashlib.sha256(layout.agent.read_bytes()).hexdigest() if layout.agent.is_file() else None
     return SetupStatus(
         missing_packages=apt.missing(packages),
         faults=_faults(layout),
         prepared=_prepared(layout),
-        agent=agent,
+        agent=agent_digest(layout),
     )
 
 
@@ -52,6 +51,10 @@ def add_user(name: str, home: Path) -> None:
     except KeyError:
         account = ["--system", "--user-group", "--no-create-home", "--shell=/usr/sbin/nologin"]
         run(["useradd", *account, f"--home-dir={home}", name])
+
+
+def agent_digest(layout: Layout) -> str | None:
+    return hashlib.sha256(layout.agent.read_bytes()).hexdigest() if layout.agent.is_file() else None
 
 
 def install_agent(layout: Layout, archive: bytes) -> None:

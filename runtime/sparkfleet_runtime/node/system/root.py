@@ -13,7 +13,7 @@ from sparkfleet_runtime.node.layout import USER, Layout
 
 _CLAIM = ".sparkfleet-root"
 _FOLDERS = ("artifacts", "builds", "cache", "fusions", "logs", "releases", "secrets")
-_FILES = ("agent.pyz", "state.json")
+_FILES = ("agent.pyz", "proof.json", "proof.spare.json", "state.json", "state.spare.json")
 
 
 def faults(layout: Layout) -> list[str]:

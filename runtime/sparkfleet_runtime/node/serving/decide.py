@@ -1,0 +1,95 @@
+"""What follows from the records. Nodes and controllers must agree on it, so all of it is pure."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, TypedDict
+
+from sparkfleet_runtime.node import state
+from sparkfleet_runtime.node.state import Answer, Launch, State
+
+
+class Verdict(TypedDict):
+    """What rank 0 has made of a trial."""
+
+    token: str
+    outcome: Literal["open", "proved", "failed"]
+    answers: list[Answer]  # of a proved one
+    reason: str  # why it failed
+    culprits: list[int]  # the ranks whose logs may tell more
+
+
+class Doing(TypedDict):
+    """One look at a rank."""
+
+    halted: bool
+    cpu_ticks: int
+    compiling: bool
+
+
+def failed(token: str, reason: str, culprits: Sequence[int] = ()) -> Verdict:
+    return Verdict(token=token, outcome="failed", answers=[], reason=reason, culprits=list(culprits))
+
+
+def forgotten(token: str) -> Verdict:
+    """Only a proof outlives a boot, so a trial that rank 0 does not know has failed."""
+    return failed(token, "the node of rank 0 restarted, or the deploy ended before the trial began")
+
+
+def merged(states: Sequence[State]) -> State:
+    """What nodes that an interrupted run left apart amount to.
+
+    The latest launches count. One stopped node keeps all ranks from starting, and so stops the cluster.
+    """
+    written = [found for found in states if found["serial"]]
+    latest = max(written, key=lambda found: found["serial"], default=state.empty()).copy()
+    if any(found["wanted"] == "stopped" for found in written):
+        latest["wanted"] = "stopped"
+    return latest
+
+
+def settled(before: State, verdict: Verdict) -> State:
+    """The state without its trial, if that has ended."""
+    trial, terms, current = before["trial"], before["terms"], before["current"]
+    if not (trial and terms) or verdict["outcome"] == "open":
+        return before
+    after = before.copy()
+    after["trial"] = None
+    after["terms"] = None
+    if verdict["outcome"] == "failed":
+        if terms["otherwise"] == "stopped":
+            after["wanted"] = "stopped"
+        return after
+
+    if current and state.launch_part(current) != state.launch_part(trial):
+        after["previous"] = current
+    after["current"] = trial | {"answers": verdict["answers"]}
+    after["policy"] = terms["policy"]
+    after["abandoned"] = abandoning(before["abandoned"], terms["abandon"], trial)
+    return after
+
+
+def abandoning(traits: Sequence[state.Trait], left: state.Trait, serving: Launch) -> list[state.Trait]:
+    """Adds what a rollback left, and drops what serves after all."""
+    return [trait for trait in (*traits, left) if not has_trait(serving, trait)]
+
+
+def has_trait(launch: Mapping[str, object], trait: state.Trait) -> bool:
+    return all(launch.get(name) == value for name, value in trait.items())
+
+
+def frozen_ranks(before: Mapping[int, Doing], after: Mapping[int, Doing]) -> list[int]:
+    """Which ranks the others wait for, from two looks at an engine that makes no progress.
+
+    Ranks that wait in a collective may spin or sleep. So taking no CPU time marks only a minority.
+    """
+    ranks = [rank for rank in after if rank in before]
+    halted = [rank for rank in ranks if before[rank]["halted"] and after[rank]["halted"]]
+    if halted:
+        return halted
+    idle = [rank for rank in ranks if before[rank]["cpu_ticks"] == after[rank]["cpu_ticks"]]
+    return idle if 2 * len(idle) < len(ranks) else []
+
+
+def name_frozen(ranks: Sequence[int]) -> str:
+    if not ranks:
+        return "no rank stands out"
+    return " and ".join(f"rank {rank} is frozen" for rank in ranks)
