@@ -105,7 +105,11 @@ class RankUnit:
         rank = self._host.rank = Rank(self._host)
         self._process.world.referee.started(rank)
         self._process.step("program")
-        return rank.pid
+
+    def pid(self):
+        self._process.run_program("systemctl")
+        rank = self._host.rank
+        return rank.pid if rank and not rank.ended else 0
 
     def stop(self):
         self._process.run_program("systemctl")

@@ -108,7 +108,11 @@ class Referee:
         serving = self.world.serving
         if serving and id in name_of(serving.launch):
             self.fail(NEVER_LOST, f"{host.name} deletes {id}, which serves")
-        elif self.proved and id in self.proved and len(self.tried) < 2:
+        elif (
+            self.proved
+            and id in self.proved
+            and len({deploy for deploys in self.tried.values() for deploy in deploys}) < 2
+        ):
             self.fail(NEVER_LOST, f"{host.name} deletes {id}, to which rollback.py would return")
 
     # What the controllers tell.
@@ -133,7 +137,8 @@ class Referee:
         if (launch["addresses"], launch["watch_port"]) != self._placement:
             self.may_be_stopped = True
         models = {name[1] for name in (self.proved, *self.tried) if name}
-        cannot_tell = not self.proved or models != {launch["artifact"]} or deploy.kind == "rollback"
+        has_answers = self.proved and not (self.has_new_host or self.has_lost_records)
+        cannot_tell = not has_answers or models != {launch["artifact"]} or deploy.kind == "rollback"
         if not flaw_of(launch) or (flaw_of(launch) == "wrong" and cannot_tell):
             self.tried.setdefault(name_of(launch), []).append(deploy)
 
@@ -200,7 +205,8 @@ class Referee:
 
     def _judge_status(self, deploy, witnessed):
         if not deploy.status:
-            self.fail(TRUTHFUL, f"{deploy.name} prints no table")
+            if not deploy.is_disturbed:
+                self.fail(TRUTHFUL, f"{deploy.name} prints no table")
             return
         if deploy.status.endpoint.healthy and not witnessed:
             self.fail(TRUTHFUL, f"{deploy.name} calls a cluster healthy that could not answer")

@@ -181,6 +181,8 @@ class Switch:
                     self._tidy()
                     self._stop_ranks()
                     return f"All ranks are stopped, since the launch before needs a node at {gone[0]}."
+                # In two steps, so that a node that misses the second is seen to be stopped.
+                self.record()
                 self.record(wanted="running")
             if launch_part(old) == launch_part(failed):
                 self._tidy()

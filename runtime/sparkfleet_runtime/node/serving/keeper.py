@@ -52,7 +52,10 @@ class Keeper:
 
     def look_at_rank(self) -> None:
         own, rank = self.own, self._machine.rank
-        if own["pid"] is None or own["trouble"] or rank.is_running(own["pid"]):
+        if own["pid"] is None or own["trouble"]:
+            return
+        own["pid"] = own["pid"] or rank.pid()
+        if rank.is_running(own["pid"]):
             return
         try:
             own["trouble"] = rank.how_it_ended()
@@ -107,7 +110,8 @@ class Keeper:
         self.show()
         drain.end(self._machine)
         try:
-            own["pid"] = self._machine.rank.start()
+            self._machine.rank.start()
+            own["pid"] = self._machine.rank.pid()
         except SparkfleetError as error:
             own["trouble"] = f"could not be started: {error}"
             own["excused"] = True

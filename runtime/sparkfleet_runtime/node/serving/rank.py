@@ -26,9 +26,12 @@ _COMPILERS = {
 _HALTED = ("T", "t", "D")  # states in /proc/PID/stat
 
 
-def start() -> int:
-    """Returns its process id, which is 0 if it has ended already."""
+def start() -> None:
     run(["systemctl", "restart", units.SERVE])
+
+
+def pid() -> int:
+    """It is 0 if the rank does not run."""
     return int(units.show(units.SERVE, "MainPID")["MainPID"])
 
 

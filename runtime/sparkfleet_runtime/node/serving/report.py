@@ -25,7 +25,7 @@ class Report(TypedDict):
     # New whenever the rank is stopped or the node boots, so that no rank joins a start that it has left.
     ticket: str
     rank: int | None
-    pid: int | None  # None until the rank is started under this ticket
+    pid: int | None  # None until the rank is started under this ticket, and 0 while that is under way
     started: float
     loaded: list[int | None] | None  # the versions of the release's and the artifacts' marks at that time
     trouble: str | None  # how the rank has ended
