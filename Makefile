@@ -12,6 +12,9 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet --no-com
 # All cores at once, where pip would use one. Some packages ship files that are not meant to compile.
 PRECOMPILE := $(BIN)/python -m compileall -qq -j0 -x '/(tests?|testing|ansible_test)/' .venv/lib roles runtime >/dev/null 2>&1 || true
 
+# A sandbox with real vLLM needs 8 GiB free, and the other tests take up to 4. With less, they take turns.
+STREAMS ?= $(shell awk '/^MemAvailable:/ { print ($$2 < 12 * 2^20 ? 1 : 2) }' /proc/meminfo 2>/dev/null || echo 1)
+
 # Installs those of the given apt packages that are missing.
 define apt_install
 missing=$$(for name in $(1); do \
@@ -20,16 +23,37 @@ if [ -n "$$missing" ] && command -v apt-get >/dev/null; then \
 	echo Installing $$missing; $(APT) update && $(APT) install --no-install-recommends $$missing >/dev/null; fi
 endef
 
-.PHONY: setup demo test test-fast lint
+.PHONY: setup demo test test-sandbox test-plain test-fast lint streams sandbox-stream plain-stream
+MAKEFLAGS += --no-print-directory
+
+# Nothing else may run at once: two pips would write one environment.
+ifneq ($(MAKECMDGOALS),streams)
 .NOTPARALLEL:
+endif
 
 setup: .venv/.development
 
 demo: .venv/.product
 	@$(BIN)/sparkfleet demo
 
-test: lint
-	$(BIN)/pytest
+test: setup
+	@$(MAKE) --jobs=$(STREAMS) --keep-going --output-sync=target streams
+
+streams: sandbox-stream plain-stream
+
+# This stream is the longer, so it prints as it goes. The other gives way to it, and prints each step whole.
+sandbox-stream:
+	@$(MAKE) --output-sync=none test-sandbox
+
+plain-stream:
+	@nice $(MAKE) lint test-plain
+
+# A cache of its own, or the pytest that ends last would overwrite the other's list of failures.
+test-sandbox: setup
+	$(BIN)/pytest -m sandbox -o cache_dir=.pytest_cache/sandbox
+
+test-plain: setup
+	$(BIN)/pytest -m "not sandbox"
 
 test-fast: setup
 	$(BIN)/pytest -m "not slow and not sandbox"
