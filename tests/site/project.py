@@ -14,8 +14,9 @@ VAULT = {"ANSIBLE_VAULT_PASSWORD_FILE": "password"}
 
 
 class Project:
-    def __init__(self, root):
+    def __init__(self, root, fork_server=None):
         self.root = root
+        self._fork_server = fork_server
         outside = ("ANSIBLE_", "SPARKFLEET_", "HF_", "SSH_", "PYINFRA_")
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(outside)} | {"HOME": str(root)}
         self.write({"lab.py": (template_dir() / "inventories/lab.py").read_text(), ".ssh/config": ""})
@@ -26,6 +27,9 @@ class Project:
             (self.root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
 
     def run(self, tool, *args, input="", **env):
+        # Python reads the locale as it starts.
+        if tool == "pyinfra" and self._fork_server and "LC_ALL" not in env:
+            return self._fork_server.run([BIN / tool, *args], self.root, self.env | env, input)
         options = {"cwd": self.root, "env": self.env | env, "capture_output": True, "text": True}
         return subprocess.run([BIN / tool, *args], input=input, **options)
 
