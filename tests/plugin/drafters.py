@@ -7,9 +7,10 @@ from safetensors.torch import save_file
 
 _LAYERS, _TAPS, _RANK = 2, [1, 2, 3], 64
 _CONV_TAPS, _CONV_GROUP = 2, 16
+_POSITIONS = 1 << 20
 
 
-def dflash2_config(hidden, vocabulary):
+def dflash2_config(hidden, vocabulary, positions=_POSITIONS):
     return {
         "architectures": ["DFlash2DraftModel"],
         "model_type": "qwen3",
@@ -21,7 +22,7 @@ def dflash2_config(hidden, vocabulary):
         "num_attention_heads": 8,
         "num_key_value_heads": 4,
         "head_dim": 128,
-        "max_position_embeddings": 1 << 20,
+        "max_position_embeddings": positions,
         "layer_types": ["sliding_attention"] * _LAYERS,
         "use_sliding_window": True,
         "sliding_window": 2048,
@@ -38,7 +39,7 @@ def dflash2_config(hidden, vocabulary):
     }
 
 
-def write_dflash2(folder, hidden, vocabulary, without=None):
+def write_dflash2(folder, hidden, vocabulary, without=None, positions=_POSITIONS):
     """Like the published ones, it has neither an embedding nor a head."""
     shapes = {
         "fc.weight": (hidden, len(_TAPS) * hidden),
@@ -51,7 +52,7 @@ def write_dflash2(folder, hidden, vocabulary, without=None):
     for layer in range(_LAYERS):
         shapes |= {f"layers.{layer}.{name}": shape for name, shape in _layer(hidden).items()}
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(dflash2_config(hidden, vocabulary)))
+    (folder / "config.json").write_text(json.dumps(dflash2_config(hidden, vocabulary, positions)))
     tensors = {name: torch.randn(shape).bfloat16() for name, shape in shapes.items() if name != without}
     save_file(tensors, folder / "model.safetensors")
     return folder

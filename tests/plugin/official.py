@@ -44,10 +44,13 @@ _VARIABLES = {
     "PYTHONPATH": f"{PROJECT / 'runtime'}:{PROJECT}",
 }
 _WRAPPER = """
-import json, pathlib, runpy, sys
+import gc, json, pathlib, runpy, sys
+# The imports make millions of objects that stay, so the collector should seldom look, and not at exit.
+gc.set_threshold(200_000)
 folder = pathlib.Path(sys.argv.pop())
 names = runpy.run_path(str(folder / "snippet.py"), {"given": json.loads((folder / "given").read_text())})
 (folder / "result").write_text(json.dumps(names["result"], default=str))
+gc.freeze()
 """
 
 

@@ -3,6 +3,7 @@
 Everything is vLLM's but the attention kernels, which a CPU lacks, so attention loads and cannot run.
 """
 
+import gc
 import hashlib
 import os
 import tempfile
@@ -31,6 +32,8 @@ RANKS = 4
 def load_all(launches, states):
     """For each named command line, what each rank reports."""
     configs = {name: configure(arguments) for name, arguments in launches.items()}
+    # vLLM collects garbage after each load, and would walk all that it has imported each time.
+    gc.freeze()
     # Forked, so that the imports are paid for once.
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(RANKS, get_context("fork")) as pool:
         ranks = [pool.submit(_rank, rank, f"file://{folder}/store", configs, states) for rank in range(RANKS)]

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sparkfleet_runtime.plugin.int8.packing import GROUP, fits, pack, widen
+from tests.plugin.dense import one_thread
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Prose and code from Python's own manual.
@@ -40,7 +41,14 @@ def test_a_weight_takes_a_byte_and_its_share_of_a_scale():
     assert packed.codes.nbytes + packed.scales.nbytes == 256 * 512 * (1 + 2 / GROUP)
 
 
+def logprobs(model, tokens):
+    """A text at a time, as the logits of all take gigabytes."""
+    for text in tokens:
+        yield model(text[None], use_cache=False).logits[0].log_softmax(dim=-1)
+
+
 @pytest.mark.slow
+@one_thread()
 @torch.no_grad()
 def test_smollm2_moves_by_a_kl_of_at_most_0_003():
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
@@ -48,7 +56,7 @@ def test_smollm2_moves_by_a_kl_of_at_most_0_003():
     model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     texts = [topics[name] for name in TOPICS]
     tokens = tokenizer(texts, truncation=True, max_length=256, return_tensors="pt").input_ids
-    before = model(tokens).logits.log_softmax(dim=-1)
+    before = list(logprobs(model, tokens))
 
     linears = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
     assert model.lm_head in linears
@@ -57,8 +65,8 @@ def test_smollm2_moves_by_a_kl_of_at_most_0_003():
         rounded = widen(pack(layer.weight.bfloat16()))[: layer.out_features]
         # A new parameter, so that the embedding, which is tied to the head, stays as it is.
         layer.weight = torch.nn.Parameter(rounded.float())
-    after = model(tokens).logits.log_softmax(dim=-1)
+    pairs = zip(before, logprobs(model, tokens), strict=True)
 
-    divergence = (before.exp() * (before - after)).sum(dim=-1).mean()
+    divergence = torch.cat([(old.exp() * (old - new)).sum(dim=-1) for old, new in pairs]).mean()
     print(f"KL {divergence:.4f} nats a token, over {tokens.numel()} tokens")
     assert 0 < divergence <= 0.003

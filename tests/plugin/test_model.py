@@ -87,7 +87,9 @@ def fast_launches(roots, with_mtp, folder):
     launches["bf16 in 16 bits"] = [with_mtp["bf16"], *sixteen, *drafting_arguments()]
     launches |= {f"{tensor} in 8 bits": [roots[tensor], *eight] for tensor in LOST}
     for name, lost in {"dflash2": None, "dflash2 in part": "layers.1.self_attn.k_proj.weight"}.items():
-        drafter = write_dflash2(folder / name.replace("dflash2", "drafter"), 256, 320, without=lost)
+        drafter = folder / name.replace("dflash2", "drafter")
+        # vLLM makes a table of sines for every position, which for a million takes gigabytes on each rank.
+        write_dflash2(drafter, 256, 320, without=lost, positions=4096)
         launches[name] = [roots["hybrid"], *eight, *drafting_arguments(str(drafter))]
     return launches
 
