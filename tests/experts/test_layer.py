@@ -127,6 +127,8 @@ def _rank(rank, folder, scratch):
 @pytest.mark.slow
 def test_a_process_group_gives_every_rank_the_sum(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(_rank, (folder, tmp_path), nprocs=4)
+    # One import of torch serves all four.
+    torch.multiprocessing.set_forkserver_preload(["torch"])
+    torch.multiprocessing.start_processes(_rank, (folder, tmp_path), nprocs=4, start_method="forkserver")
     for rank in range(4):
         assert relative_error(torch.load(tmp_path / f"{rank}.pt"), whole_layer(RANKS, *INPUTS)) < 3e-6

@@ -117,12 +117,8 @@ class Strict:
 
 
 def run_failing(work, root, series, fatal_write, failure):
-    """In a child process. Whether it came as far as that write."""
-    if pid := os.fork():
-        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        assert status in (0, 10, -signal.SIGKILL)
-        return status != 0
-    status, count = 1, itertools.count()
+    """Whether it came as far as that write."""
+    count = itertools.count()
 
     def failing(real):
         def call(*args, **keywords):
@@ -135,12 +131,22 @@ def run_failing(work, root, series, fatal_write, failure):
 
         return call
 
-    try:
+    with pytest.MonkeyPatch.context() as patch, suppress(SparkfleetError):
         for name in WRITES:
-            setattr(os, name, failing(getattr(os, name)))
-        with suppress(SparkfleetError):
-            work(root, series, "aarch64")
-        status = 10 if next(count) > fatal_write else 0
+            patch.setattr(os, name, failing(getattr(os, name)))
+        work(root, series, "aarch64")
+    return next(count) > fatal_write
+
+
+def run_killed(*arguments):
+    """`run_failing` in a child process. Only a kill needs one, and a fork of pytest is slow."""
+    if pid := os.fork():
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        assert status in (0, -signal.SIGKILL)
+        return status != 0
+    status = 1
+    try:
+        status = int(run_failing(*arguments))
     finally:
         os._exit(status)
 
@@ -156,10 +162,11 @@ def test_a_failure_at_any_write_loses_nothing(tmp_path, monkeypatch, seed, work,
     plain, patched = make_tree(tmp_path / "plain", states[0]), make_tree(tmp_path / "patched", states[0])
     actions.apply(patched, series, "aarch64")
     whole = [snapshot(plain), snapshot(patched, state=False)]
+    run = run_killed if failure == "kill" else run_failing
 
     for fatal_write in itertools.count():
         root = shutil.copytree(plain if work is actions.apply else patched, tmp_path / str(fatal_write))
-        if not run_failing(work, root, series, fatal_write, failure):
+        if not run(work, root, series, fatal_write, failure):
             break
         left = snapshot(root)
         if failure == "one-error":
