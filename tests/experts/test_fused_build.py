@@ -128,7 +128,10 @@ def test_a_failed_build_says_why_and_leaves_nothing(
 
 
 def test_the_sources_travel_in_the_wheel_and_name_the_release():
-    files = pytest.importorskip("sparkfleet.builds.runtime_wheel").runtime().hashes
+    # Imported late, so that the GPU tests run without the controller.
+    from sparkfleet.builds.runtime_wheel import runtime
+
+    files = runtime().hashes
     sources = {f"sparkfleet_runtime/experts/fused/cuda/{source.name}" for source in library.SOURCES.iterdir()}
     assert sources
     assert sources <= set(files)

@@ -107,9 +107,11 @@ def test_refuses_scales_that_are_not_finite(tmp_path, device, value, projection,
 
 @pytest.mark.parametrize("layout", ["hybrid", "unsliced"])
 def test_loads_an_mtp_layer_of_exl3_experts(tmp_path, layout):
-    synth = pytest.importorskip("sparkfleet.synth")
-    small = pytest.importorskip("tests.artifact.support").SMALL
-    root, layer = synth.synthesize(tmp_path, layout, mtp="exl3", **small), small["layers"]
+    # Imported late, so that the GPU tests run without the controller.
+    from sparkfleet.synth import synthesize
+    from tests.artifact.support import SMALL
+
+    root, layer = synthesize(tmp_path, layout, mtp="exl3", **SMALL), SMALL["layers"]
     drafting, last = (load_experts(open_artifact(root).experts(n, 2)) for n in (layer, layer - 1))
     assert not torch.equal(drafting.scales, last.scales)
     inputs = random_inputs(drafting, 5, top_k=3)

@@ -124,7 +124,9 @@ def test_a_deploys_own_requests_are_answered(clusters):
 
 def test_an_upgrade_to_the_default_launch_passes_its_proof(clusters):
     # Imported late: of these tests, only this one needs the controller's libraries.
-    proof = pytest.importorskip("sparkfleet.serving.proof")
-    settings = pytest.importorskip("sparkfleet.site.settings")
+    pytest.importorskip("pyinfra")
+    from sparkfleet.serving import proof
+    from sparkfleet.site import settings
+
     new, old = (api.answers(cluster.layout, cluster.launch, 300) for cluster in clusters)
     assert proof.typical_distance(old, new) <= settings.Settings().logprob_tolerance
