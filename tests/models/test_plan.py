@@ -52,8 +52,6 @@ def layout(tmp_path):
 def plan(layout, tmp_path, monkeypatch):
     monkeypatch.setattr("sparkfleet.artifacts.origin.cache_dir", lambda name: tmp_path)
     monkeypatch.setattr("sparkfleet.artifacts.upload.ssh_command", lambda node: [])
-    # On a node, what a plan has read from the Hub ends with the agent.
-    monkeypatch.setattr("sparkfleet_runtime.node.artifacts.hub._read", {})
 
     def answer(node, function, *args):
         if function is gpu.usage:

@@ -11,7 +11,6 @@ from sparkfleet_runtime.node.system import gpu
 @pytest.fixture
 def smi(tmp_path, monkeypatch):
     monkeypatch.setattr(process, "SYSTEM_PATH", str(tmp_path))
-    monkeypatch.setattr(gpu, "_hung", [])
     monkeypatch.setattr(gpu, "is_ours", lambda pid: pid == str(os.getpid()))
 
     def install(script):

@@ -1,7 +1,6 @@
 import pytest
 from pydantic import SecretStr, ValidationError
 
-from sparkfleet.site import secrets
 from sparkfleet.site.fleet import load_fleet
 from sparkfleet.site.project import template_dir
 from sparkfleet.site.purpose import Purpose
@@ -15,7 +14,6 @@ SECRET = "hunter2-0451"
 @pytest.fixture(autouse=True)
 def plain_surroundings(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(secrets, "_known", set())
     monkeypatch.delenv("SPARKFLEET_API_KEY", raising=False)
     monkeypatch.delenv("HF_TOKEN", raising=False)
 

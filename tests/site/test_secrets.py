@@ -14,11 +14,6 @@ from tests.site.project import SECRET
 TOKEN = "Zk3mQ9xLp2Vb7Rt5"
 
 
-@pytest.fixture(autouse=True)
-def no_secret_is_known(monkeypatch):
-    monkeypatch.setattr(secrets, "_known", set())
-
-
 @pytest.mark.parametrize(
     "name",
     [
