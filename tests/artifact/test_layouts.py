@@ -11,6 +11,7 @@ from sparkfleet.synth import LAYOUTS, synthesize
 from sparkfleet_runtime.artifact import check, open_artifact
 from sparkfleet_runtime.experts import TPRankEXL3Experts, dense_weight
 from tests.artifact.support import BITMAP, INDEX, SMALL, TIERS, editing, part, read, tensor_name
+from tests.threads import one_thread
 
 LAYER, LIMIT = 4, 1.5
 BY_PROJECTION = {(2, 2, 3): 5, (3, 2, 4): 4}
@@ -23,6 +24,7 @@ def routing():
     return torch.randn(3, 128, generator=random), ids, torch.rand(3, 3, generator=random)
 
 
+@one_thread()
 def partial_outputs(root):
     ranks = [
         TPRankEXL3Experts(root, LAYER, rank, "cpu", out_dtype=torch.float32, swiglu_limit=LIMIT)

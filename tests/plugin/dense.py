@@ -1,6 +1,5 @@
 """The yardstick for parity: transformers in float32, on an artifact with its experts decoded to dense."""
 
-from contextlib import contextmanager
 from functools import lru_cache
 
 import torch
@@ -9,20 +8,10 @@ from transformers import AutoConfig, Glm5NextForConditionalGeneration
 
 from sparkfleet_runtime.artifact import open_artifact
 from sparkfleet_runtime.experts import dense_weight, load_experts
+from tests.threads import one_thread
 
 # With the axis along which the ranks' slices of a matrix [in, out] join.
 _PROJECTIONS = {"gate_proj": 1, "up_proj": 1, "down_proj": 0}
-
-
-@contextmanager
-def one_thread():
-    """On matrices this small, threads that wait for each other are many times slower beside other work."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 @one_thread()

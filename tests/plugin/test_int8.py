@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sparkfleet_runtime.plugin.int8.packing import GROUP, fits, pack, widen
-from tests.plugin.dense import one_thread
+from tests.threads import one_thread
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Prose and code from Python's own manual.
