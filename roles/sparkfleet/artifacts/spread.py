@@ -21,6 +21,7 @@ from sparkfleet_runtime.node.artifacts.manifest import sizes
 
 _TRIES = 3
 _STAGGER = 0.5  # seconds
+_STAGGERED_BYTES = 16 << 20  # Less is hashed too soon to leave a link idle.
 
 
 class Spread:
@@ -135,7 +136,7 @@ class Spread:
         """Streams that start together also stop together to hash, and then the link is idle."""
         earlier = self._begun[move.node]
         self._begun[move.node] += 1
-        if earlier < self._swarm.streams:
+        if earlier < self._swarm.streams and sum(move.sizes.values()) >= _STAGGERED_BYTES:
             gevent.sleep(earlier * _STAGGER)
 
     def _enter(self, move: Move) -> None:
