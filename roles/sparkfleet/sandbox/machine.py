@@ -92,7 +92,9 @@ def remove(*folders: Path) -> None:
             if mount.is_relative_to(folder.resolve()):
                 raise SparkfleetError(f"Something is mounted on {mount}. Unmount it, and try again.")
     if folders:
-        sudo("rm", "-rf", "--one-file-system", "--", *folders)
+        # Side by side, since a host that has built a release holds a hundred thousand files.
+        each = ("xargs", "--null", "--max-args=1", "--max-procs=4")
+        sudo(*each, "rm", "-rf", "--one-file-system", "--", stdin="\0".join(map(str, folders)))
 
 
 @contextmanager
