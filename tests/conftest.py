@@ -34,3 +34,19 @@ def _lab_factory():
 # Each is a function with the arguments of `started`; its labs last for one test, or for one module.
 new_lab = pytest.fixture(_lab_factory, name="new_lab")
 new_module_lab = pytest.fixture(_lab_factory, name="new_module_lab", scope="module")
+
+
+@pytest.fixture
+def borrow(request):
+    """`borrow(snapshot)` is its lab, for a test that tidies up. If the test fails, the lab is rewound."""
+    failures, borrowed = request.session.testsfailed, []
+
+    def lend(snapshot):
+        snapshot.lab.unused_snapshot = None
+        borrowed.append(snapshot)
+        return snapshot.lab
+
+    yield lend
+    if request.session.testsfailed > failures:
+        for snapshot in borrowed:
+            snapshot.rewind()

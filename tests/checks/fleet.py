@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tests.serving.fleet import HOSTS, Fleet, engine_text
+from tests.serving.fleet import HOSTS, Fleet, engine_text, small_model
 from tests.sources.tiny import write_stack, write_wheel
 
 ROOT = "/srv/a $b %n"
@@ -11,6 +11,18 @@ STANDINS = Path(__file__).with_name("standins.py").read_text()
 
 
 class Checked(Fleet):
+    def reset(self, baseline=None):
+        super().reset(baseline)
+        self.forget_runs()
+        return self
+
+    def save(self):
+        self.forget_runs()
+        return super().save()
+
+    def forget_runs(self):
+        self.lab.each(lambda host: self.runs(host.name))
+
     def fault(self, host, *words):
         self.lab.on(host, "tee", f"{ROOT}/cache/faults", input=" ".join(words))
 
@@ -34,9 +46,10 @@ class Checked(Fleet):
 
 
 def checked_fleet(new_lab, folder):
-    fleet = Checked(new_lab(model=True), ROOT)
+    fleet = Checked(new_lab(), ROOT)
     engine = engine_text(fork_flags=["--fork-depth"])
     files = {"vllm/__init__.py": engine, "standins.py": STANDINS, "s.pth": "import standins"}
     wheel = write_wheel(folder, "vllm", "1.0", files, scripts={"vllm": "vllm:main"})
     fleet.use(stack=str(write_stack(folder, [wheel], fleet.lab.wheelhouse)), root=ROOT)
+    fleet.use(model=small_model(folder))
     return fleet

@@ -17,6 +17,7 @@ import shlex
 import socket
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -32,9 +33,15 @@ class Lab(Sandbox):
     def __init__(self, name=None, memory=None):
         super().__init__(name or f"test-{os.getpid()}-{next(_numbers)}", memory)
         self.variables = {}  # In every inventory that `deploy` writes.
+        self.unused_snapshot = None  # See snapshot.py.
 
     def host(self, name):
         return {host.name: host for host in self.hosts}[name]
+
+    def each(self, function):
+        """Calls it with every host at once, and returns the results in their order."""
+        with ThreadPoolExecutor(len(self.hosts)) as pool:
+            return list(pool.map(function, self.hosts))
 
     def environment(self):
         # Whatever the developer's shell selects, a test must never reach real hosts.
@@ -91,11 +98,14 @@ class Lab(Sandbox):
 
     def shape(self, rate):
         """Limits every link, each way, to a rate as tc spells it: "400mbit". None lifts the limit."""
-        queue = ("tbf", "rate", rate, "burst", "256k", "latency", "50ms") if rate else ("pfifo",)
-        for host in self.hosts:
-            for interface, port in host.ports().items():
-                for namespace, device in ((host.namespace, interface), (self.hub, port)):
-                    machine.sudo("tc", "-netns", namespace, "qdisc", "replace", "dev", device, "root", *queue)
+        queue = f"tbf rate {rate} burst 256k latency 50ms" if rate else "pfifo"
+
+        def replace(namespace, devices):
+            commands = "".join(f"qdisc replace dev {device} root {queue}\n" for device in devices)
+            machine.sudo("tc", "-netns", namespace, "-batch", "-", stdin=commands)
+
+        replace(self.hub, [port for host in self.hosts for port in host.ports().values()])
+        self.each(lambda host: replace(host.namespace, host.ports()))
 
     def reboot(self, *names):
         """Reboots hosts in good order, and waits for SSH. For a power cut: `host.power_off()`, `start`."""

@@ -1,4 +1,7 @@
-"""Sandbox hosts that serve, through the real deploys."""
+"""Sandbox hosts that serve, through the real deploys.
+
+Tests that share a fleet call `fleet.save()` once it is set up, and `fleet.reset()` before each test.
+"""
 
 import json
 import shlex
@@ -10,7 +13,9 @@ from pathlib import Path
 from sparkfleet.packages.archives import fetch
 from sparkfleet.site import engine_flags
 from sparkfleet.site.stack import load_stack
+from sparkfleet.synth import synthesize
 from tests.sandbox.lab import PROJECT, wait_until
+from tests.serving.baseline import Baseline
 from tests.sources.tiny import diff_patch, write_stack, write_wheel
 
 HOSTS = ("spark-1", "spark-2", "spark-3", "spark-4")
@@ -48,6 +53,7 @@ def stack_with(folder, text):
 class Fleet:
     def __init__(self, lab, root="/opt/sparkfleet", project=PROJECT):
         self.lab, self.root, self.project = lab, root, project
+        self._baselines = []
         beyond = enumerate(lab.hosts[4:], start=4)
         self.clusters = {
             host.name: {"sparkfleet_cluster": f"lab{number // 4 + 1}"} for number, host in beyond
@@ -66,6 +72,16 @@ class Fleet:
 
     def use(self, **settings):
         self.lab.variables |= {f"sparkfleet_{key}": value for key, value in settings.items()}
+
+    def save(self, **options):
+        """Returns the present files and settings as a baseline. The first is the default of `reset`."""
+        self._baselines.append(Baseline(self, **options))
+        return self._baselines[-1]
+
+    def reset(self, baseline=None):
+        """Returns the fleet, as it was at the baseline. If it served then, it serves now."""
+        (baseline or self._baselines[0]).restore()
+        return self
 
     def pids(self, hosts=HOSTS):
         show = "systemctl show --property=MainPID --value sparkfleet-serve"
@@ -101,8 +117,13 @@ class Fleet:
         return self.lab.on("spark-1", "cat", f"{self.root}/cache/mixed", check=False).stdout
 
 
+def small_model(folder):
+    """The stand-in reads no weights, so a tenth of the sandbox's model will do."""
+    return str(synthesize(Path(folder, "small-model"), experts=8))
+
+
 def standin_fleet(new_lab, folder, root="/opt/sparkfleet", hosts=4):
     """Bare hosts, set to serve version 1.0 of the stand-in."""
-    fleet = Fleet(new_lab(hosts, model=True, variables=VARIABLES), root)
-    fleet.use(stack=str(standin_stack(folder, fleet.lab.wheelhouse)), root=root)
+    fleet = Fleet(new_lab(hosts, variables=VARIABLES), root)
+    fleet.use(stack=str(standin_stack(folder, fleet.lab.wheelhouse)), model=small_model(folder), root=root)
     return fleet

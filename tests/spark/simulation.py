@@ -8,7 +8,7 @@ import pytest
 
 from sparkfleet.sandbox import machine
 from sparkfleet.sandbox.wiring import Interface
-from tests.serving.fleet import HOSTS, VARIABLES, standin_stack
+from tests.serving.fleet import HOSTS, VARIABLES, small_model, standin_stack
 from tests.spark import repositories
 from tests.spark.host.firmware import PORTS
 from tests.spark.repositories import HOST
@@ -55,7 +55,7 @@ class Sparks:
         self.folder, self.dgx_os = folder, dgx_os
         key = repositories.build(folder)
         packages = ["netplan.io", "iputils-ping", *["network-manager"] * dgx_os]
-        self.lab = new_lab(fabric=fabric, packages=packages, prepare=self._dress, model=dgx_os)
+        self.lab = new_lab(fabric=fabric, packages=packages, prepare=self._dress)
         self.lab.variables |= VARIABLES | {
             "sparkfleet_stack": str(standin_stack(folder, self.lab.wheelhouse, device="cuda")),
             "sparkfleet_cuda_repository": f"file:{CUDA_REPOSITORY}/",
@@ -63,6 +63,7 @@ class Sparks:
             "sparkfleet_fabric_subnet": "10.200.0.0/21",
         }
         if dgx_os:
+            self.lab.variables["sparkfleet_model"] = small_model(folder)
             self._install_dgx_os()
 
     def deploy(self, *args, script=HARDWARE, ok=True, **settings):
