@@ -1,4 +1,4 @@
-"""Drafting and 8 bits in real deploys, on stand-ins. The tests share four hosts, and run in order."""
+"""Drafting and 8 bits in real deploys, on stand-ins."""
 
 import json
 import subprocess
@@ -12,12 +12,19 @@ from tests.serving.fleet import HOSTS
 
 
 @pytest.fixture(scope="module")
-def fleet(new_module_lab, tmp_path_factory):
+def served(new_module_lab, tmp_path_factory):
     fleet = checked_fleet(new_module_lab, tmp_path_factory.mktemp("stack"))
     model = synthesize(tmp_path_factory.mktemp("model"), experts=8, mtp="bf16")
     fleet.use(model=str(model), skip_checks=["backend", "all-reduce"], keep=0)
     fleet.deploy("serve")
+    fleet.first_starts = starts(fleet)
+    fleet.save()
     return fleet
+
+
+@pytest.fixture
+def fleet(served):
+    return served.reset()
 
 
 def starts(fleet):
@@ -35,8 +42,8 @@ def status(fleet):
     return node["values"]["speedups"], node["details"].get("speedups", "")
 
 
-def test_what_fails_its_check_is_left_out_for_good(fleet):
-    assert starts(fleet) == [("engine", False, False), ("serve", False, False)]
+def test_what_fails_its_check_is_left_out_until_a_retry_gains_something(fleet):
+    assert fleet.first_starts == [("engine", False, False), ("serve", False, False)]
     fleet.use(drafter="mtp", dense_bits=8)
     fleet.fault("spark-3", "no-drafting")
     said = fleet.deploy("upgrade").stdout
@@ -55,8 +62,6 @@ def test_what_fails_its_check_is_left_out_for_good(fleet):
     assert running == "8 bits" and why in detail
     assert starts(fleet) == []
 
-
-def test_a_retry_restarts_serving_only_if_it_gains_something(fleet):
     fleet.fault("spark-1", "idle-drafter")
     pids = fleet.pids()
     assert "vLLM made no draft" in fleet.deploy("serve", speedups_retry=True).stdout
@@ -70,10 +75,12 @@ def test_a_retry_restarts_serving_only_if_it_gains_something(fleet):
 
 
 def test_a_speedup_that_fails_a_later_check_is_taken_out_in_the_same_deploy(fleet):
+    fleet.use(drafter="mtp", dense_bits=8)
+    fleet.deploy("upgrade")
+    assert fleet.state()["current"]["speedups"] == ["drafting", "8 bits"]
     fleet.lab.on("spark-2", "find", f"{ROOT}/releases", "-name", "checks.json", "-delete")
     fleet.fault("spark-1", "nan-int8")
     said = fleet.deploy("serve").stdout
-    fleet.fault("spark-1")
     assert "without 8 bits: it failed the check engine on spark-1: in a batch of 3" in said
     assert [fleet.state(host)["current"]["speedups"] for host in HOSTS] == [["drafting"]] * 4
 
@@ -83,7 +90,7 @@ def test_a_named_drafter_is_kept_for_as_long_as_anything_needs_it(fleet, tmp_pat
         return set(fleet.lab.on("spark-4", "ls", f"{ROOT}/artifacts").stdout.split())
 
     (model,) = artifacts()
-    fleet.use(drafter=str(write_dflash2(tmp_path / "drafter", 256, 256)))
+    fleet.use(drafter=str(write_dflash2(tmp_path / "drafter", 256, 256)), dense_bits=8)
     fleet.fault("spark-3", "no-drafting")
     fleet.deploy("serve")
     assert "drafter" not in fleet.state()["current"]
@@ -105,7 +112,6 @@ def test_a_named_drafter_is_kept_for_as_long_as_anything_needs_it(fleet, tmp_pat
 
 def test_a_speedup_that_only_the_real_launch_fails_is_undone_and_named(fleet):
     fleet.use(drafter="none", skip_checks=["backend", "all-reduce", "engine"])
-    fleet.deploy("serve", release_retry=True)  # The last test's rollback left this launch.
     fleet.fault("spark-3", "no-drafting")
     failed = fleet.deploy("upgrade", drafter="mtp", check=False)
     assert (failed.returncode, "which serves again" in failed.stdout) == (1, True)

@@ -1,6 +1,8 @@
-"""The checks in real deploys, on stand-ins. The tests share four hosts, and run in order."""
+"""The checks in real deploys, on stand-ins."""
 
+import copy
 import signal
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,18 +14,58 @@ ALL = ["backend", "all-reduce", "engine"]
 
 
 @pytest.fixture(scope="module")
-def fleet(new_module_lab, tmp_path_factory):
-    return checked_fleet(new_module_lab, tmp_path_factory.mktemp("stack"))
-
-
-def test_a_dry_run_plans_them_and_a_skipped_one_never_runs(fleet):
+def built(new_module_lab, tmp_path_factory):
+    """Hosts with a release that has had no check, and no model."""
+    fleet = checked_fleet(new_module_lab, tmp_path_factory.mktemp("stack"))
     planned = fleet.deploy("provision", "--dry", model=None, skip_checks=["all-reduce"]).stdout
-    assert [check for check in ALL if f"[check: {check}]" in planned] == ["backend", "engine"]
     fleet.deploy("provision", model=None, skip_checks=ALL)
-    assert [fleet.ran(host) for host in HOSTS] == [[]] * 4
+    ran = [fleet.ran(host) for host in HOSTS]
+    return SimpleNamespace(fleet=fleet, planned=planned, ran=ran, baseline=fleet.save())
 
 
-def test_a_failure_names_its_node_and_cause_and_stops_before_the_copy(fleet):
+@pytest.fixture(scope="module")
+def served(built):
+    """They have passed the checks and serve, though the first backend is wrong on spark-2."""
+    fleet = built.fleet.reset(built.baseline)
+    fleet.fault("spark-2", "fused")
+    fleet.deploy("serve")
+    runs = [fleet.runs(host) for host in HOSTS]
+    return SimpleNamespace(runs=runs, baseline=fleet.save())
+
+
+@pytest.fixture
+def unchecked(built):
+    return built.fleet.reset(built.baseline)
+
+
+@pytest.fixture
+def fleet(built, served):
+    return built.fleet.reset(served.baseline)
+
+
+@pytest.fixture
+def leave_free(fleet):
+    """Sets how many GiB seem available on spark-1."""
+
+    def leave_free(gib):
+        edit = f"s/^MemAvailable:.*/MemAvailable: {gib << 20} kB/"
+        fleet.lab.on("spark-1", f"sed '{edit}' /run/real 1<> /run/memory")
+
+    # Units have mount namespaces of their own, but one that starts later inherits this.
+    fleet.lab.on(
+        "spark-1", "cat /proc/meminfo | tee /run/real > /run/memory; mount --bind /run/memory /proc/meminfo"
+    )
+    yield leave_free
+    fleet.lab.on("spark-1", "umount --lazy /proc/meminfo")
+
+
+def test_a_dry_run_plans_them_and_a_skipped_one_never_runs(built):
+    assert [check for check in ALL if f"[check: {check}]" in built.planned] == ["backend", "engine"]
+    assert built.ran == [[]] * 4
+
+
+def test_a_failure_names_its_node_and_cause_and_stops_before_the_copy(unchecked):
+    fleet = unchecked
     fleet.fault("spark-2", "fused", "exllamav3", "linear", "reference")
     failed = fleet.deploy("serve", check=False)
     assert failed.returncode == 1
@@ -48,8 +90,8 @@ def test_a_failure_names_its_node_and_cause_and_stops_before_the_copy(fleet):
     assert fleet.lab.on("spark-1", "find", ROOT, "-name", "*.safetensors").stdout == ""
 
 
-def test_strangers_reach_no_port_and_a_killed_controller_leaves_nothing(fleet):
-    fleet.fault("spark-3")
+def test_strangers_reach_no_port_and_a_killed_controller_leaves_nothing(unchecked):
+    fleet = unchecked
     fleet.fault("spark-1", "hold-engine")
     with fleet.lab.start_deploy("deploys/provision.py", "-y") as deploy:
         wait_until(lambda: fleet.reaches("spark-1", 40404))
@@ -57,19 +99,20 @@ def test_strangers_reach_no_port_and_a_killed_controller_leaves_nothing(fleet):
         fleet.lab.signal(deploy, signal.SIGKILL)
     wait_until(lambda: not fleet.checking())
     fleet.fault("spark-1")
-    fleet.runs()
+    fleet.forget_runs()
+    fleet.deploy("provision")
+    assert fleet.ran() == ["engine"]
 
 
-def test_they_run_as_the_service_and_each_rank_takes_its_own_backend(fleet):
-    fleet.deploy("serve")
-    check, service = fleet.runs()
-    assert (check["name"], service["name"]) == ("engine", "serve")
+def test_they_run_as_the_service_and_each_rank_takes_its_own_backend(fleet, served):
+    assert [run["name"] for run in served.runs[0]] == [*ALL, "serve"]
+    check, service = copy.deepcopy(served.runs[0][-2:])
     assert check["uid"] != 0
     assert check["env"].pop("SPARKFLEET_DRAIN_FILE") != service["env"].pop("SPARKFLEET_DRAIN_FILE")
     assert [check[part] for part in ("uid", "limits", "env")] == [
         service[p] for p in ("uid", "limits", "env")
     ]
-    variables = [fleet.runs(host)[-1]["env"] for host in HOSTS[1:]]
+    variables = [runs[-1]["env"] for runs in served.runs[1:]]
     assert [found["SPARKFLEET_BACKEND"] for found in variables] == ["exllamav3", "fused", "fused"]
     assert [found.get("SPARKFLEET_TUNING") for found in variables] == [None, "for spark-3", "for spark-4"]
 
@@ -110,16 +153,7 @@ def test_wrong_flags_are_named_before_any_rank_stops(fleet):
     assert (fleet.pids(), fleet.version(), fleet.ran()) == (pids, "1.0", [])
 
 
-def test_beside_a_serving_model_they_run_only_while_memory_allows(fleet):
-    def leave_free(gib):
-        fleet.lab.on(
-            "spark-1", f"sed 's/^MemAvailable:.*/MemAvailable: {gib << 20} kB/' /run/real 1<> /run/memory"
-        )
-
-    # Units have mount namespaces of their own, but one that starts later inherits this.
-    fleet.lab.on(
-        "spark-1", "cat /proc/meminfo | tee /run/real > /run/memory; mount --bind /run/memory /proc/meminfo"
-    )
+def test_beside_a_serving_model_they_run_only_while_memory_allows(fleet, leave_free):
     fleet.use(engine_env={"NEW": "1"}, skip_checks=["memory"])
     leave_free(3)
     said = fleet.deploy("provision").stdout

@@ -1,7 +1,8 @@
-"""The role in serve.py and status.py, on one cluster. The tests run in order."""
+"""The role in serve.py and status.py, on one cluster."""
 
 import json
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
@@ -35,7 +36,8 @@ PROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-pat
 
 
 @pytest.fixture(scope="module")
-def fleet(new_module_lab, tmp_path_factory):
+def failed(new_module_lab, tmp_path_factory):
+    """Hosts that serve, where Triton's build has failed once."""
     folder = tmp_path_factory.mktemp("fusions")
     fleet = standin_fleet(new_module_lab, folder, ROOT)
     fleet.wheel = write_wheel(folder / "triton", "triton", "3.7", TRITON)
@@ -46,7 +48,27 @@ def fleet(new_module_lab, tmp_path_factory):
     wheels = [write_wheel(folder, "transformers", "0.1", TRANSFORMERS)]
     stack = write_stack(folder, wheels, fleet.lab.wheelhouse, name="side", tables=tables)
     fleet.use(fusions=True, fusions_stack=str(stack), build_job_gib=0.1)
-    return fleet
+    said = fleet.deploy("serve").stdout
+    return SimpleNamespace(fleet=fleet, said=said, baseline=fleet.save())
+
+
+@pytest.fixture(scope="module")
+def retried(failed):
+    """The same after a retry that builds it, with another verdict on each host."""
+    fleet = failed.fleet.reset(failed.baseline)
+    for host in HOSTS:
+        fleet.lab.on(host, "touch /etc/llvm")
+    will_find(fleet, "spark-1", "verified", 1.2)
+    will_find(fleet, "spark-2", "verified", 0.9)
+    will_find(fleet, "spark-3", "active")
+    before = fleet.pids()
+    said = fleet.deploy("serve", "--data", "sparkfleet_fusions_retry=true").stdout
+    return SimpleNamespace(said=said, ranks_before=before, ranks_after=fleet.pids(), baseline=fleet.save())
+
+
+@pytest.fixture
+def fleet(failed, retried):
+    return failed.fleet.reset(retried.baseline)
 
 
 def will_find(fleet, host, state, ratio=None):
@@ -71,10 +93,10 @@ def status(fleet):
     return cluster["nodes"]
 
 
-def test_a_failed_build_is_told_and_not_repeated_and_serving_goes_on(fleet):
-    first = fleet.deploy("serve").stdout
-    assert "Fusions on spark-1, spark-2, spark-3, spark-4: the build failed" in first
-    assert "/etc/llvm" in first
+def test_a_failed_build_is_told_and_not_repeated_and_serving_goes_on(failed):
+    fleet = failed.fleet.reset(failed.baseline)
+    assert "Fusions on spark-1, spark-2, spark-3, spark-4: the build failed" in failed.said
+    assert "/etc/llvm" in failed.said
     assert fleet.version() == "1.0"
     second = fleet.deploy("serve").stdout
     assert "No changes" in second
@@ -85,16 +107,10 @@ def test_a_failed_build_is_told_and_not_repeated_and_serving_goes_on(fleet):
     assert "/etc/llvm" in node["details"]["fusions"]
 
 
-def test_a_retry_compiles_once_and_only_a_gain_is_switched_on(fleet):
-    for host in HOSTS:
-        fleet.lab.on(host, "touch /etc/llvm")
-    will_find(fleet, "spark-1", "verified", 1.2)
-    will_find(fleet, "spark-2", "verified", 0.9)
-    will_find(fleet, "spark-3", "active")
-    ranks = fleet.pids()
-    output = fleet.deploy("serve", "--data", "sparkfleet_fusions_retry=true").stdout
-    assert "Fusions on spark-4: they stay off: this Triton has no CPU backend" in output
-    assert (attempts(fleet), switching_on(fleet), fleet.pids()) == (2, ["spark-1"], ranks)
+def test_a_retry_compiles_once_and_only_a_gain_is_switched_on(fleet, retried):
+    assert "Fusions on spark-4: they stay off: this Triton has no CPU backend" in retried.said
+    assert (attempts(fleet), switching_on(fleet)) == (2, ["spark-1"])
+    assert retried.ranks_after == retried.ranks_before
     cells = [node["values"]["fusions"] for node in status(fleet)]
     assert cells == ["verified 1.20x", "off, slower 0.90x", "off, wrong", "off, installed"]
 
@@ -108,5 +124,5 @@ def test_a_wheel_replaces_the_source_and_a_crash_leaves_them_off(fleet):
 
 
 def test_switching_off_leaves_scripts_their_python(fleet):
-    assert "spark-2: switch the fusions off" in fleet.deploy("serve", fusions=False).stdout
+    assert "spark-1: switch the fusions off" in fleet.deploy("serve", fusions=False).stdout
     assert switching_on(fleet) == []

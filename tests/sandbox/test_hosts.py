@@ -12,6 +12,7 @@ from sparkfleet.sandbox import capacity, cgroups, wiring
 from sparkfleet.sandbox.host import Host
 from sparkfleet_runtime.errors import SparkfleetError
 from tests.sandbox.lab import Lab, wait_until
+from tests.sandbox.snapshot import Snapshot
 
 CONNECT = "import socket, sys; socket.create_connection((sys.argv[1], 22), 1)"
 # By their numbers in capabilities(7).
@@ -20,8 +21,13 @@ FORBIDDEN |= {"sys_resource": 24, "sys_time": 25, "mknod": 27, "audit_control": 
 
 
 @pytest.fixture(scope="module")
-def lab(new_module_lab):
-    return new_module_lab()
+def bare(new_module_lab):
+    return Snapshot(new_module_lab())
+
+
+@pytest.fixture
+def lab(bare, borrow):
+    return borrow(bare)
 
 
 def reaches(lab, host, address):

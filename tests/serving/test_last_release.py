@@ -1,7 +1,6 @@
 """Simulated Sparks that the last release deployed, upgraded with no change to their project.
 
 That release's own code runs, out of git's history. The tests in tests/last_release need no history.
-The tests share one cluster, and run in order.
 """
 
 import pytest
@@ -17,11 +16,17 @@ def project(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def fleet(project, new_module_lab, tmp_path_factory):
+def served(project, new_module_lab, tmp_path_factory):
     fleet = old_code.bare_fleet(project, new_module_lab, tmp_path_factory.mktemp("sparks"))
     old_code.serve(fleet)
     fleet.old = fleet.state()["current"]
+    fleet.save(stamped=False)
     return fleet
+
+
+@pytest.fixture
+def fleet(served):
+    return served.reset()
 
 
 def command_line(fleet):
@@ -47,8 +52,6 @@ def test_stop_is_obeyed_by_the_old_watchdog_and_the_last_release_can_serve_again
     old_code.serve(fleet)
     assert fleet.version() == "1.0"
     assert launch_part(fleet.state()["current"]) == launch_part(fleet.old)
-    # Each start has a token of its own.
-    fleet.old = fleet.state()["current"]
 
 
 def test_a_fast_launch_that_answers_wrongly_fails_its_proof(fleet):
@@ -60,7 +63,7 @@ def test_a_fast_launch_that_answers_wrongly_fails_its_proof(fleet):
     assert fleet.state()["current"] == fleet.old
 
 
-def test_the_upgrade_brings_drafting_and_8_bits_and_passes_its_proof(fleet):
+def test_the_upgrade_brings_drafting_and_8_bits_and_passes_its_proof_and_can_be_rolled_back(fleet):
     said = fleet.deploy("upgrade").stdout
     assert "The model's own MTP layer drafts tokens" in said
     assert "to int8 in groups of 64" in said
@@ -70,8 +73,6 @@ def test_the_upgrade_brings_drafting_and_8_bits_and_passes_its_proof(fleet):
     assert fleet.state()["previous"] == fleet.old
     assert fleet.deploy("status").stdout.count("  drafting, 8 bits  ") == len(HOSTS)
 
-
-def test_it_is_rolled_back_to_the_launch_that_the_last_release_made(fleet):
     fleet.deploy("rollback")
     assert [launch_part(fleet.state(host)["current"]) for host in HOSTS] == [launch_part(fleet.old)] * 4
     words = command_line(fleet)

@@ -1,4 +1,4 @@
-"""A model without EXL3 experts through the deploys, on the stand-in engine. Each test leaves it serving."""
+"""A model without EXL3 experts through the deploys, on the stand-in engine."""
 
 import pytest
 
@@ -9,13 +9,19 @@ from tests.serving.fleet import standin_fleet, standin_stack
 
 
 @pytest.fixture(scope="module")
-def fleet(new_module_lab, tmp_path_factory):
+def served(new_module_lab, tmp_path_factory):
     folder = tmp_path_factory.mktemp("plain")
     fleet = standin_fleet(new_module_lab, folder)
     fleet.glm = fleet.lab.variables["sparkfleet_model"]
     fleet.use(model=str(write_plain(folder / "llama")))
     fleet.first = fleet.deploy("serve").stdout
+    fleet.save()
     return fleet
+
+
+@pytest.fixture
+def fleet(served):
+    return served.reset()
 
 
 def without_its_experts(folder):

@@ -1,9 +1,10 @@
-"""serve.py and stop.py, from bare hosts. The tests run in order on one cluster."""
+"""serve.py and stop.py, from bare hosts."""
 
 import json
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -39,35 +40,53 @@ if host.name == "spark-3":
 
 
 @pytest.fixture(scope="module")
-def fleet(new_module_lab, tmp_path_factory):
-    return standin_fleet(new_module_lab, tmp_path_factory.mktemp("stacks"), ROOT)
+def first(new_module_lab, tmp_path_factory):
+    """What bare hosts make of a dry run, declined runs and failing runs, and then of their first start."""
+    fleet = standin_fleet(new_module_lab, tmp_path_factory.mktemp("stacks"), ROOT)
+    first = SimpleNamespace(fleet=fleet)
+    first.disk_before = fleet.lab.on("spark-2", SNAPSHOT).stdout
+    first.plan = fleet.deploy("serve", "--dry").stdout
+    first.declined = [fleet.deploy("serve", ask=answer, check=False) for answer in ("n\n", "")]
+    first.disk_after = fleet.lab.on("spark-2", SNAPSHOT).stdout
 
-
-def test_a_dry_run_and_a_declined_one_write_nothing(fleet):
-    before = fleet.lab.on("spark-2", SNAPSHOT).stdout
-    plan = fleet.deploy("serve", "--dry").stdout
-    for expected in ("install nftables, rsync", "build release", "MiB", "start release"):
-        assert expected in plan
-    for answer in ("n\n", ""):
-        declined = fleet.deploy("serve", ask=answer, check=False)
-        assert (declined.returncode, "Traceback" in declined.stdout) == (1, False)
-    assert fleet.lab.on("spark-2", SNAPSHOT).stdout == before
-
-
-@pytest.mark.parametrize("options", [{"ask": "y\n"}, {}])
-def test_one_failing_node_keeps_all_from_starting(fleet, options):
     fleet.lab.on("spark-3", "sh", "-c", 'mkdir -p "$0" && touch "$0/.sparkfleet-root" "$0/releases"', ROOT)
-    failed = fleet.deploy("serve", *([] if options else ["--no-wait"]), check=False, **options)
+    first.failed = {
+        "confirmed": (fleet.deploy("serve", check=False, ask="y\n"), fleet.pids()),
+        "no-wait": (fleet.deploy("serve", "--no-wait", check=False), fleet.pids()),
+    }
     fleet.lab.on("spark-3", "rm", f"{ROOT}/releases")
+
+    # The head gives up on a watchdog after half that timeout, and a deploy must fit in it.
+    fleet.use(served_name=NAME, engine_env={"GREETING": NAME}, hang_timeout=60)
+    first.said = fleet.deploy("serve").stdout
+    fleet.save()
+    return first
+
+
+@pytest.fixture
+def fleet(first):
+    return first.fleet.reset()
+
+
+def test_a_dry_run_and_a_declined_one_write_nothing(first):
+    for expected in ("install nftables, rsync", "build release", "MiB", "start release"):
+        assert expected in first.plan
+    for declined in first.declined:
+        assert (declined.returncode, "Traceback" in declined.stdout) == (1, False)
+    assert first.disk_after == first.disk_before
+
+
+@pytest.mark.parametrize("how", ["confirmed", "no-wait"])
+def test_one_failing_node_keeps_all_from_starting(first, how):
+    failed, pids = first.failed[how]
     assert failed.returncode == 1
     assert "Release failed:\nspark-3:" in failed.stdout
     assert "Traceback" not in failed.stdout
-    assert fleet.pids() == [0] * 4
+    assert pids == [0] * 4
 
 
-def test_it_serves_with_odd_names_as_text(fleet):
-    fleet.use(served_name=NAME, engine_env={"GREETING": NAME})
-    assert "at http://127.0.0.1:8000/v1 on spark-1" in fleet.deploy("serve").stdout
+def test_it_serves_with_odd_names_as_text(fleet, first):
+    assert "at http://127.0.0.1:8000/v1 on spark-1" in first.said
     assert fleet.version() == "1.0"
     pid = fleet.pids()[1]
     assert f"--served-model-name={NAME}" in fleet.lab.on("spark-2", f"cat /proc/{pid}/cmdline").stdout.split(
@@ -88,9 +107,8 @@ def test_a_second_run_changes_nothing_and_asks_nothing(fleet):
 def test_watchdog_settings_and_a_new_agent_restart_no_rank(fleet):
     pids = fleet.pids()
     fleet.lab.on("spark-1", "sh", "-c", 'echo >> "$0/agent.pyz"', ROOT)
-    fleet.use(hang_timeout=60)
-    assert "+hang_timeout = 60" in fleet.deploy("serve").stdout
-    # Not before now: the head gives up on a watchdog after half that timeout, and a deploy must fit in it.
+    fleet.use(hang_timeout=61)
+    assert "+hang_timeout = 61" in fleet.deploy("serve").stdout
     fleet.lab.on("spark-2", "systemctl disable --now sparkfleet-watch")
     fleet.deploy("serve")
     assert fleet.lab.on("spark-2", "systemctl is-enabled sparkfleet-watch").stdout == "enabled\n"
@@ -132,6 +150,7 @@ def test_strangers_reach_only_ssh_and_the_api_and_need_its_key(fleet):
     def connects(run, address, port):
         return not run("timeout", "1", "bash", "-c", f"</dev/tcp/{address}/{port}", check=False).returncode
 
+    fleet.deploy("serve", api_host="0.0.0.0", api_key=KEY)
     assert (status(), status("-HAuthorization: Bearer wrong")) == ("401", "401")
     assert status(f"-HAuthorization: Bearer {KEY}") == "200"
     listening = fleet.lab.on("spark-2", "ss -Hltn4 sport != 22 and sport != 29510").stdout
@@ -147,7 +166,6 @@ def test_strangers_reach_only_ssh_and_the_api_and_need_its_key(fleet):
 
 
 def test_a_stop_lasts_through_a_reboot_until_serve_runs(fleet):
-    fleet.use(api_host="127.0.0.1", api_key=None)
     fleet.deploy("stop")
     assert fleet.pids() == [0] * 4
     fleet.lab.reboot(*HOSTS)

@@ -1,4 +1,4 @@
-"""status.py, on two clusters. The tests run in order, and all but the last leave both serving."""
+"""status.py, on two clusters."""
 
 import json
 import subprocess
@@ -14,14 +14,28 @@ TUNING = {"vllm/tuning.py": ("BLOCK = 64\n", "BLOCK = 128\n")}
 
 
 @pytest.fixture(scope="module")
-def fleet(new_module_lab, tmp_path_factory):
+def served(new_module_lab, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stacks")
     fleet = standin_fleet(new_module_lab, folder, hosts=8)
     (folder / "2.0").mkdir()
     patch = diff_patch(folder / "2.0", "vllm", TUNING)
     fleet.use(stack=str(standin_stack(folder, fleet.lab.wheelhouse, "2.0", tables=patch)))
     fleet.deploy("serve")
+    fleet.save()
     return fleet
+
+
+@pytest.fixture
+def fleet(served):
+    return served.reset()
+
+
+@pytest.fixture
+def vault(fleet):
+    path = fleet.lab.folder / "group_vars/sparks.yml"
+    path.parent.mkdir(exist_ok=True)
+    yield path
+    path.unlink(missing_ok=True)
 
 
 def status(fleet, **settings):
@@ -76,11 +90,8 @@ def test_an_upgrade_stops_at_the_first_cluster_that_fails(fleet):
 
 def test_it_reports_with_a_node_unreachable_and_serve_refuses(fleet):
     fleet.lab.on("spark-3", "systemctl stop ssh")
-    try:
-        found = status(fleet)
-        refused = fleet.deploy("serve", served_name="other", check=False)
-    finally:
-        fleet.lab.on("spark-3", "systemctl start ssh")
+    found = status(fleet)
+    refused = fleet.deploy("serve", served_name="other", check=False)
     assert marked(found) == {"spark-3": ["rank"]}
     assert found["clusters"][0]["nodes"][2]["values"]["rank"] == "unreachable"
     assert found["clusters"][0]["endpoint"]["healthy"]
@@ -95,13 +106,11 @@ def test_a_plain_inventory_keeps_the_ranks_that_the_cluster_was_deployed_with(fl
     assert f"keeps the ranks that it was deployed with: {', '.join(HOSTS)}" in planned
 
 
-def test_status_and_stop_need_neither_the_key_nor_the_vault(fleet, tmp_path):
+def test_status_and_stop_need_neither_the_key_nor_the_vault(fleet, vault, tmp_path):
     fleet.deploy("serve", api_key=SECRET)
     without_key = status(fleet)
     assert (without_key["ok"], without_key["clusters"][0]["drift_checked"]) == (True, True)
 
-    vault = fleet.lab.folder / "group_vars/sparks.yml"
-    vault.parent.mkdir()
     vault.write_text(Project(tmp_path).encrypted(f"vault_key: {SECRET}\nvault_root: {fleet.root}\n"))
     fleet.use(api_host="0.0.0.0", api_key="{{ vault_key }}", root="{{ vault_root }}")
     without_vault = status(fleet)

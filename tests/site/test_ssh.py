@@ -19,6 +19,7 @@ import yaml
 from sparkfleet.sandbox import machine
 from sparkfleet.sandbox.host import generate_key
 from tests.sandbox.lab import PROJECT, wait_until
+from tests.sandbox.snapshot import Snapshot
 from tests.sync.support import Site, write_model
 
 PASSWORD = "it's $ecret 0451"
@@ -76,13 +77,18 @@ def lend_the_controller(host):
 
 
 @pytest.fixture(scope="module")
-def lab(new_module_lab):
+def bare(new_module_lab):
     """Each host also has the user ops, who has a password for SSH and for sudo."""
     lab = new_module_lab(prepare=lend_the_controller)
     for host in lab.hosts:
         lab.on(host.name, "useradd -m -s /bin/sh ops && echo 'ops ALL=(ALL) ALL' > /etc/sudoers.d/ops")
         lab.on(host.name, "chpasswd", input=f"ops:{PASSWORD}\n")
-    return lab
+    return Snapshot(lab)
+
+
+@pytest.fixture
+def lab(bare, borrow):
+    return borrow(bare)
 
 
 class Controller:
@@ -214,7 +220,7 @@ Match all
         assert f"[{name}] from={last_hop}." in output
 
 
-def test_certificates_vouch_for_the_user_and_the_host(lab, controller):
+def test_certificates_vouch_for_the_user_and_the_host(lab, controller, request):
     authority, user_key, host_key = (controller.folder / name for name in ("ca", "user", "host.pub"))
     generate_key(authority)
     generate_key(user_key)
@@ -225,6 +231,8 @@ def test_certificates_vouch_for_the_user_and_the_host(lab, controller):
     lab.on("spark-1", "cat > /etc/ssh/ca.pub", input=trusted)
     lab.on("spark-1", "cat > /etc/ssh/host-cert.pub", input=(controller.folder / "host-cert.pub").read_text())
     settings = "TrustedUserCAKeys /etc/ssh/ca.pub\nHostCertificate /etc/ssh/host-cert.pub\n"
+    forget = "rm -f /etc/ssh/sshd_config.d/ca.conf && systemctl restart ssh"
+    request.addfinalizer(lambda: lab.on("spark-1", forget))
     lab.on("spark-1", "cat > /etc/ssh/sshd_config.d/ca.conf && systemctl restart ssh", input=settings)
     controller.known_hosts.write_text(f"@cert-authority * {trusted}")
     controller.variables["ansible_ssh_private_key_file"] = str(user_key)
@@ -254,15 +262,18 @@ def test_another_agent_signs_for_the_key_that_a_public_file_names(controller):
             agent.terminate()
 
 
-def test_a_node_knows_its_lan_address_whichever_way_the_controller_comes(lab, controller):
+def test_a_node_knows_its_lan_address_whichever_way_the_controller_comes(lab, controller, request):
     one, two, three, four = lab.hosts
 
     def ip(namespace, line):
         machine.sudo("ip", "-netns", namespace, *line.split())
 
     ip(lab.hub, "address add fd77::1/64 dev management nodad")
+    request.addfinalizer(lambda: ip(lab.hub, "address delete fd77::1/64 dev management"))
     ip(one.namespace, "address add fd77::11/64 dev eth0 nodad")
+    request.addfinalizer(lambda: ip(one.namespace, "address delete fd77::11/64 dev eth0"))
     ip(lab.hub, f"link add tailnet type veth peer name tailscale0 netns {two.namespace}")
+    request.addfinalizer(lambda: ip(lab.hub, "link delete tailnet"))
     ends = [(lab.hub, "tailnet", "100.64.0.1"), (two.namespace, "tailscale0", "100.64.0.12")]
     for namespace, link, address in ends:
         ip(namespace, f"address add {address}/10 dev {link}")

@@ -10,6 +10,7 @@ import pytest
 from sparkfleet.packages import index
 from sparkfleet.site.lock import Pin, format_lock
 from sparkfleet.site.stack import load_stack
+from tests.sandbox.snapshot import Snapshot
 from tests.sources.repositories import PROJECT, commit, git
 from tests.sources.tiny import diff_patch, pin_of, write_stack, write_wheel
 
@@ -28,8 +29,13 @@ releases.prune(layout.Layout(pathlib.Path.cwd()), sys.argv[1:])
 
 
 @pytest.fixture(scope="module")
-def lab(new_module_lab):
-    return new_module_lab(hosts=8, packages=COMPILER)
+def bare(new_module_lab):
+    return Snapshot(new_module_lab(hosts=8, packages=COMPILER))
+
+
+@pytest.fixture
+def lab(bare, borrow):
+    return borrow(bare)
 
 
 class Fleet:

@@ -3,11 +3,13 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from sparkfleet.sandbox import machine
 from sparkfleet.sandbox.wiring import Interface
+from tests.sandbox.snapshot import Snapshot
 from tests.serving.fleet import HOSTS, VARIABLES, small_model, standin_stack
 from tests.spark import repositories
 from tests.spark.host.firmware import PORTS
@@ -65,6 +67,13 @@ class Sparks:
         if dgx_os:
             self.lab.variables["sparkfleet_model"] = small_model(folder)
             self._install_dgx_os()
+
+    def stage(self, **seen):
+        """The hosts as they are now, for `at`, with what was seen on the way there."""
+        return SimpleNamespace(snapshot=Snapshot(self.lab), **seen)
+
+    def at(self, stage):
+        stage.snapshot.rewind()
 
     def deploy(self, *args, script=HARDWARE, ok=True, **settings):
         """Its output. Keywords are settings, without their prefix."""

@@ -1,12 +1,13 @@
-"""DGX OS on a ring: a drifted lab, somebody else's netplan, and serving. One lab, in order."""
+"""DGX OS on a ring: a drifted lab, somebody else's netplan, and serving."""
 
 import re
 
 import pytest
 
 from tests.sandbox.lab import wait_until
+from tests.serving.baseline import restamp
 from tests.serving.fleet import HOSTS, Fleet
-from tests.spark.repositories import DRIVER, KERNEL, KHO_KERNEL, OLD_DRIVER, nvidia_smi
+from tests.spark.repositories import DRIVER, KHO_KERNEL, OLD_DRIVER, nvidia_smi
 from tests.spark.simulation import FIRMWARE, P0, P1, Sparks, ring
 
 NCCL = "/opt/libnccl.so.2"
@@ -57,7 +58,75 @@ def configure_by_hand(sparks, host, mtu):
     wait_until(lambda: sparks.addresses(host) == sorted(ports.items()))
 
 
-def test_a_drifted_lab_hears_every_problem_at_once_and_nothing_changes(sparks):
+@pytest.fixture(scope="module")
+def stock(sparks):
+    return sparks.stage()
+
+
+@pytest.fixture(scope="module")
+def theirs(sparks, stock):
+    """Provisioned, on a netplan that somebody wrote."""
+    sparks.at(stock)
+    for host in HOSTS:
+        configure_by_hand(sparks, host, mtu=9000)
+    kept = "cat /etc/netplan/* /etc/apt/sources.list.d/*; dpkg-query --show '*nvidia*' 'cuda*'; ip -4 address"
+    before = sparks.everywhere(kept)
+    said = sparks.deploy()
+    return sparks.stage(
+        said=said,
+        before=before,
+        after=sparks.everywhere(kept),
+        held=sparks.on("spark-1", "apt-mark showhold").split(),
+        compaction=sparks.on("spark-1", "cat /proc/sys/vm/compaction_proactiveness"),
+    )
+
+
+@pytest.fixture(scope="module")
+def ours(sparks, theirs):
+    """Their netplan had a wrong MTU, and has been replaced."""
+    sparks.at(theirs)
+    sparks.on("spark-2", f"ip link set {P0[0]} mtu 1500")
+    refusal = sparks.deploy(ok=False)
+    before = sparks.everywhere(MANAGEMENT)
+    sparks.deploy(fabric_replace=True)
+    return sparks.stage(
+        refusal=refusal,
+        management_before=before,
+        management_after=sparks.everywhere(MANAGEMENT),
+        files=sparks.everywhere("cd /etc/netplan && echo *"),
+        addresses=sparks.addresses("spark-3"),
+    )
+
+
+@pytest.fixture(scope="module")
+def served(sparks, ours):
+    """Serving, after a deploy that found a kernel with KHO."""
+    sparks.at(ours)
+    for host in HOSTS:
+        boot_with(sparks, host, KHO_KERNEL, DRIVER)
+    sparks.deploy(script="deploys/serve.py", reboot=True)
+    fleet = Fleet(sparks.lab)
+    as_the_rank_sees = f"nsenter --mount --target {fleet.pids()[0]}"
+    return sparks.stage(
+        boot_flags=sparks.everywhere("cat /proc/cmdline"),
+        version=fleet.version(),
+        environment=sparks.on("spark-3", f"tr '\\0' '\\n' < /proc/{fleet.pids()[2]}/environ"),
+        writable=sparks.on("spark-1", f"{as_the_rank_sees} find '{ROOT}' -maxdepth 1 -writable"),
+        firewalls=sparks.everywhere("nft list table inet sparkfleet"),
+    )
+
+
+@pytest.fixture
+def fleet(sparks, served):
+    sparks.at(served)
+    sparks.lab.each(lambda host: restamp(sparks.lab, host.name, ROOT))
+    fleet = Fleet(sparks.lab)
+    wait_until(lambda: fleet.watch().get("phase") == "serving")
+    return fleet
+
+
+def test_a_drifted_lab_hears_every_problem_at_once_and_nothing_changes(sparks, stock):
+    sparks.at(stock)
     boot_with(sparks, "spark-2", KHO_KERNEL, DRIVER)
     boot_with(sparks, "spark-3", "6.11.0-1016-nvidia", OLD_DRIVER)
     sparks.on("spark-4", "echo '4242, 9000, /usr/local/bin/ollama' > /run/spark/apps")
@@ -82,7 +151,8 @@ def test_a_drifted_lab_hears_every_problem_at_once_and_nothing_changes(sparks):
     assert sparks.everywhere(f"ls '{ROOT}' /etc/netplan 2>/dev/null | grep -c -v : || true") == ["0"] * 4
 
 
-def test_a_library_in_a_closed_home_is_refused_before_the_service_user_exists(sparks):
+def test_a_library_in_a_closed_home_is_refused_before_the_service_user_exists(sparks, stock):
+    sparks.at(stock)
     sparks.everywhere(f"cp {NCCL} /home/spark")
     sparks.on("spark-2", "chmod 750 /home/spark && ! id sparkfleet")
     output = sparks.deploy(ok=False, nccl_library="/home/spark/libnccl.so.2")
@@ -91,22 +161,15 @@ def test_a_library_in_a_closed_home_is_refused_before_the_service_user_exists(sp
     assert "sudo chmod o+x /home/spark" in problem
 
 
-def test_stock_hosts_keep_their_driver_their_repository_and_a_working_netplan(sparks):
-    sparks.lab.restore("spark-1", *P0)
-    sparks.on("spark-1", "systemctl stop squatter")
-    sparks.on("spark-4", "rm /run/spark/apps")
-    for host in HOSTS:
-        boot_with(sparks, host, KERNEL, DRIVER)
-        configure_by_hand(sparks, host, mtu=9000)
-    kept = "cat /etc/netplan/* /etc/apt/sources.list.d/*; dpkg-query --show '*nvidia*' 'cuda*'; ip -4 address"
-    before = sparks.everywhere(kept)
-    assert f"keeps the configuration that it has ({THEIRS})" in sparks.deploy()
-    assert sparks.everywhere(kept) == before
-    assert len(sparks.on("spark-1", "apt-mark showhold").split()) == 4
-    assert sparks.on("spark-1", "cat /proc/sys/vm/compaction_proactiveness") == "0"
+def test_stock_hosts_keep_their_driver_their_repository_and_a_working_netplan(theirs):
+    assert f"keeps the configuration that it has ({THEIRS})" in theirs.said
+    assert theirs.after == theirs.before
+    assert len(theirs.held) == 4
+    assert theirs.compaction == "0"
 
 
-def test_addresses_that_do_not_come_up_are_undone(sparks):
+def test_addresses_that_do_not_come_up_are_undone(sparks, theirs):
+    sparks.at(theirs)
     for host, manager in zip(HOSTS, ["nmcli", "networkctl"] * 2, strict=True):
         sparks.on(host, f"cat > /usr/local/bin/{manager}; chmod +x /usr/local/bin/{manager}", input=FAIL_ONCE)
     sparks.on("spark-4", f"ip address add 192.168.99.1/24 dev {P1[0]}")
@@ -121,66 +184,55 @@ def test_addresses_that_do_not_come_up_are_undone(sparks):
     assert "old ones were put back" in output
     assert "the manager gave up" in output
     assert configuration() == before
-    sparks.on("spark-4", f"ip address delete 192.168.99.1/24 dev {P1[0]}")
 
 
-def test_their_wrong_mtu_is_reported_and_replaced_only_when_told_to(sparks):
-    sparks.on("spark-2", f"ip link set {P0[0]} mtu 1500")
-    assert f"spark-2: {P0[0]} has MTU 1500, not 9000" in sparks.deploy(ok=False)
-    before = sparks.everywhere(MANAGEMENT)
-    sparks.deploy(fabric_replace=True)
-    assert sparks.everywhere(MANAGEMENT) == before
-    assert sparks.everywhere("cd /etc/netplan && echo *") == ["40-cx7.yaml.replaced 99-sparkfleet.yaml"] * 4
+def test_their_wrong_mtu_is_reported_and_replaced_only_when_told_to(ours):
+    assert f"spark-2: {P0[0]} has MTU 1500, not 9000" in ours.refusal
+    assert ours.management_after == ours.management_before
+    assert ours.files == ["40-cx7.yaml.replaced 99-sparkfleet.yaml"] * 4
     forward, back = (
         [(P1[0], "10.200.4.3/24"), (P1[1], "10.200.5.3/24")],
         [(P0[0], "10.200.2.3/24"), (P0[1], "10.200.3.3/24")],
     )
-    assert sparks.addresses("spark-3") == sorted(forward + back)
+    assert ours.addresses == sorted(forward + back)
 
 
-def test_a_file_that_netplan_refuses_stops_the_change(sparks):
+def test_a_file_that_netplan_refuses_stops_the_change(sparks, ours):
+    sparks.at(ours)
     before = sparks.addresses("spark-2")
     sparks.write("spark-2", "/etc/netplan/10-typo.yaml", "network:\n  version: 2\n  ethernet: hunter2\n")
     sparks.on("spark-2", f"ip link set {P0[0]} mtu 1500")
     output = sparks.deploy(ok=False)
-    sparks.on("spark-2", "rm /etc/netplan/10-typo.yaml")
     assert "spark-2: netplan refuses this host's files" in output
     assert "/etc/netplan/10-typo.yaml:3:3: Error in network definition: unknown key 'ethernet'" in output
     assert "hunter2" not in output
     assert sparks.addresses("spark-2") == before
 
 
-def test_it_sets_kho_off_reboots_and_serves_over_the_ring(sparks):
-    for host in HOSTS:
-        boot_with(sparks, host, KHO_KERNEL, DRIVER)
-    sparks.deploy(script="deploys/serve.py", reboot=True)
-    assert all("kho=off" in flags for flags in sparks.everywhere("cat /proc/cmdline"))
-    fleet = Fleet(sparks.lab)
-    assert fleet.version() == "1.0"
-    listing = sparks.on("spark-3", f"tr '\\0' '\\n' < /proc/{fleet.pids()[2]}/environ")
-    variables = dict(line.split("=", 1) for line in listing.splitlines())
+def test_it_sets_kho_off_reboots_and_serves_over_the_ring(served):
+    assert all("kho=off" in flags for flags in served.boot_flags)
+    assert served.version == "1.0"
+    variables = dict(line.split("=", 1) for line in served.environment.splitlines())
     assert variables["NCCL_IB_HCA"] == "=rocep1s0f0,rocep1s0f1,roceP2p1s0f0,roceP2p1s0f1"
     assert (variables["VLLM_HOST_IP"], variables["GLOO_SOCKET_IFNAME"]) == ("10.77.0.13", "eth0")
     assert (variables["NCCL_ALGO"], variables["VLLM_NCCL_SO_PATH"]) == ("Ring", NCCL)
 
 
-def test_under_usr_local_a_rank_can_write_its_cache_and_nothing_else(sparks):
-    as_the_rank_sees = f"nsenter --mount --target {Fleet(sparks.lab).pids()[0]}"
-    writable = sparks.on("spark-1", f"{as_the_rank_sees} find '{ROOT}' -maxdepth 1 -writable")
-    assert writable == f"{ROOT}/cache"
+def test_under_usr_local_a_rank_can_write_its_cache_and_nothing_else(served):
+    assert served.writable == f"{ROOT}/cache"
 
 
-def test_only_rank_0_closes_the_master_port(sparks):
-    closed = ["29501" in rules for rules in sparks.everywhere("nft list table inet sparkfleet")]
+def test_only_rank_0_closes_the_master_port(served):
+    closed = ["29501" in rules for rules in served.firewalls]
     assert closed == [True, False, False, False]
 
 
-def test_needrestart_leaves_the_ranks_alone_also_on_a_cluster_that_lacked_the_override(sparks):
+def test_needrestart_leaves_the_ranks_alone_also_on_a_cluster_that_lacked_the_override(sparks, fleet):
     def to_restart():
         listing = sparks.on("spark-4", "needrestart -l -r l -u NeedRestart::UI::stdio 2>&1")
         return listing.partition("being deferred")[0]
 
-    pids = Fleet(sparks.lab).pids()
+    pids = fleet.pids()
     sparks.lab.install("spark-4", "needrestart")
     update = 'cp "$library" /usr/lib/new && mv /usr/lib/new "$library"'
     sparks.on("spark-4", f"library=$(realpath /usr/lib/*/libm.so.6) && {update}")
@@ -188,11 +240,11 @@ def test_needrestart_leaves_the_ranks_alone_also_on_a_cluster_that_lacked_the_ov
     assert "sparkfleet-serve" in to_restart()
     sparks.deploy(script="deploys/serve.py")
     assert "sparkfleet-serve" not in to_restart()
-    assert Fleet(sparks.lab).pids() == pids
+    assert fleet.pids() == pids
 
 
-def test_beside_our_own_ranks_a_second_run_changes_nothing_and_status_is_clean(sparks):
-    pid = Fleet(sparks.lab).pids()[0]
+def test_beside_our_own_ranks_a_second_run_changes_nothing_and_status_is_clean(sparks, fleet):
+    pid = fleet.pids()[0]
     sparks.on("spark-1", f"echo '{pid}, 92160, VLLM::Worker' > /run/spark/apps")
     sparks.on(
         "spark-1", "printf 'MemTotal: 127600000 kB\\nMemAvailable: 29000000 kB\\n' > /run/spark/meminfo"

@@ -1,4 +1,6 @@
-"""From bare Ubuntu on a switch to provisioned, and then the faults of a switch. One lab, in order."""
+"""From bare Ubuntu on a switch to provisioned, and then the faults of a switch."""
+
+from types import SimpleNamespace
 
 import pytest
 
@@ -38,37 +40,21 @@ def sparks(new_module_lab, tmp_path_factory):
     return sparks
 
 
-def test_any_login_shell_locale_and_greeting_will_do(sparks, tmp_path):
-    """They stay, for all the deploys that follow."""
+@pytest.fixture(scope="module")
+def bare(sparks):
+    """With odd login shells, a locale that is not installed, and a greeting."""
     for host, shell in (("spark-1", "tcsh"), ("spark-2", "fish")):
         sparks.lab.install(host, shell)
         sparks.on(host, f"usermod --shell /usr/bin/{shell} spark")
     sparks.on("spark-3", "echo LC_TIME=de_DE.UTF-8 >> /etc/environment")
     sparks.write("spark-4", "/home/spark/.bashrc", "printf 'Welcome to the lab, '\n")
-    (tmp_path / "where.py").write_text(WHERE)
-    output = sparks.deploy(script=tmp_path / "where.py")
-    for host in sparks.lab.hosts:
-        assert f"{host.name} is reached at {host.address}." in output
+    return sparks.stage()
 
 
-def test_a_dry_run_shows_the_plan_and_writes_nothing(sparks):
-    before = sparks.everywhere(DISK)
-    output = sparks.deploy("--dry", script="deploys/provision.py")
-    for step in ("add the signed repository", "nvidia-driver-580-open", "cuda-toolkit-13-0", "for a switch"):
-        assert step in output
-    assert sparks.everywhere(DISK) == before
-
-
-def test_a_repository_signed_by_another_key_is_not_added(sparks):
-    output = sparks.deploy("--limit", "spark-1", ok=False, cuda_key="0" * 40)
-    assert f"the key {'0' * 40} did not sign it" in output
-    assert (
-        sparks.on("spark-1", "ls /etc/apt/sources.list.d /etc/apt/keyrings | grep -c sparkfleet || true")
-        == "0"
-    )
-
-
-def test_it_waits_for_the_package_lock_installs_and_stops_at_the_reboot(sparks):
+@pytest.fixture(scope="module")
+def provisioned(sparks, bare):
+    """After a deploy that meets the package lock and may not reboot, and another that may."""
+    sparks.at(bare)
     boots = sparks.everywhere(BOOT)
     sparks.write("spark-1", "/run/hold.py", HOLD_LOCK)
     sparks.on("spark-1", "systemd-run python3 /run/hold.py")
@@ -77,26 +63,74 @@ def test_it_waits_for_the_package_lock_installs_and_stops_at_the_reboot(sparks):
         waited = any("[spark-1] Waiting for the package lock" in line for line in deploy.stdout)
         sparks.on("spark-1", "rm /run/locked")
         output = deploy.stdout.read()
-    assert waited and deploy.returncode, output
-    assert f"{', '.join(HOSTS)}: reboot pending, for the new driver" in output
-    assert sparks.everywhere(BOOT) == boots
-    versions = sparks.everywhere("dpkg-query --show --showformat='${Version}' nvidia-driver-580-open")
-    assert versions == [f"{DRIVER}-0ubuntu0.24.04.1"] * 4
-    held = {META, MODULES, "nvidia-driver-580-open", "nvidia-kernel-common-580"}
-    assert set(sparks.on("spark-3", "apt-mark showhold").split()) == held
-
-
-def test_when_allowed_it_reboots_and_goes_on_to_the_fabric(sparks):
+    first = SimpleNamespace(
+        waited=waited,
+        returncode=deploy.returncode,
+        output=output,
+        boots_before=boots,
+        boots_after=sparks.everywhere(BOOT),
+        drivers=sparks.everywhere("dpkg-query --show --showformat='${Version}' nvidia-driver-580-open"),
+        held=sparks.on("spark-3", "apt-mark showhold").split(),
+    )
     sparks.deploy(reboot=True)
-    assert sparks.everywhere("cat /proc/sys/kernel/osrelease") == [KERNEL] * 4
-    assert "kho=off" in sparks.on("spark-4", "cat /proc/cmdline")
-    assert sparks.addresses("spark-1") == [(P1[1], "10.200.1.1/24"), (P1[0], "10.200.0.1/24")]
-    assert sparks.addresses("spark-2") == [(P0[1], "10.200.1.2/24"), (P0[0], "10.200.0.2/24")]
-    assert sparks.on("spark-2", f"cat /proc/sys/net/ipv4/conf/{P0[0]}/arp_ignore") == "1"
-    assert sparks.on("spark-2", "stat -c %a /etc/netplan/99-sparkfleet.yaml") == "600"
+    second = SimpleNamespace(
+        kernels=sparks.everywhere("cat /proc/sys/kernel/osrelease"),
+        flags=sparks.on("spark-4", "cat /proc/cmdline"),
+        addresses={host: sparks.addresses(host) for host in HOSTS},
+        arp_ignore=sparks.on("spark-2", f"cat /proc/sys/net/ipv4/conf/{P0[0]}/arp_ignore"),
+        netplan_mode=sparks.on("spark-2", "stat -c %a /etc/netplan/99-sparkfleet.yaml"),
+    )
+    return sparks.stage(first=first, second=second)
 
 
-def test_it_lasts_through_a_reboot_and_a_second_run_changes_nothing(sparks):
+def test_any_login_shell_locale_and_greeting_will_do(sparks, bare, tmp_path):
+    sparks.at(bare)
+    (tmp_path / "where.py").write_text(WHERE)
+    output = sparks.deploy(script=tmp_path / "where.py")
+    for host in sparks.lab.hosts:
+        assert f"{host.name} is reached at {host.address}." in output
+
+
+def test_a_dry_run_shows_the_plan_and_writes_nothing(sparks, bare):
+    sparks.at(bare)
+    before = sparks.everywhere(DISK)
+    output = sparks.deploy("--dry", script="deploys/provision.py")
+    for step in ("add the signed repository", "nvidia-driver-580-open", "cuda-toolkit-13-0", "for a switch"):
+        assert step in output
+    assert sparks.everywhere(DISK) == before
+
+
+def test_a_repository_signed_by_another_key_is_not_added(sparks, bare):
+    sparks.at(bare)
+    output = sparks.deploy("--limit", "spark-1", ok=False, cuda_key="0" * 40)
+    assert f"the key {'0' * 40} did not sign it" in output
+    assert (
+        sparks.on("spark-1", "ls /etc/apt/sources.list.d /etc/apt/keyrings | grep -c sparkfleet || true")
+        == "0"
+    )
+
+
+def test_it_waits_for_the_package_lock_installs_and_stops_at_the_reboot(provisioned):
+    seen = provisioned.first
+    assert seen.waited and seen.returncode, seen.output
+    assert f"{', '.join(HOSTS)}: reboot pending, for the new driver" in seen.output
+    assert seen.boots_after == seen.boots_before
+    assert seen.drivers == [f"{DRIVER}-0ubuntu0.24.04.1"] * 4
+    assert set(seen.held) == {META, MODULES, "nvidia-driver-580-open", "nvidia-kernel-common-580"}
+
+
+def test_when_allowed_it_reboots_and_goes_on_to_the_fabric(provisioned):
+    seen = provisioned.second
+    assert seen.kernels == [KERNEL] * 4
+    assert "kho=off" in seen.flags
+    assert seen.addresses["spark-1"] == [(P1[1], "10.200.1.1/24"), (P1[0], "10.200.0.1/24")]
+    assert seen.addresses["spark-2"] == [(P0[1], "10.200.1.2/24"), (P0[0], "10.200.0.2/24")]
+    assert seen.arp_ignore == "1"
+    assert seen.netplan_mode == "600"
+
+
+def test_it_lasts_through_a_reboot_and_a_second_run_changes_nothing(sparks, provisioned):
+    sparks.at(provisioned)
     sparks.lab.reboot("spark-3")
     wait_until(lambda: len(sparks.addresses("spark-3")) == 2)
     before = sparks.everywhere(DISK)
@@ -104,17 +138,17 @@ def test_it_lasts_through_a_reboot_and_a_second_run_changes_nothing(sparks):
     assert sparks.everywhere(DISK) == before
 
 
-def test_a_switch_port_that_drops_jumbo_frames_and_a_slow_link_are_both_named(sparks):
+def test_a_switch_port_that_drops_jumbo_frames_and_a_slow_link_are_both_named(sparks, provisioned):
+    sparks.at(provisioned)
     sparks.set_switch_mtu("spark-4", 1500)
     sparks.on("spark-1", f"echo 100000 > /run/spark/pci/devices/0000:01:00.1/net/{P1[0]}/speed")
     output = sparks.deploy(ok=False)
-    sparks.set_switch_mtu("spark-4", 9000)
-    sparks.on("spark-1", "systemctl restart spark-follow")
     assert "small packets reach spark-4 (10.200.0.4, 10.200.1.4), and those of 9000 bytes" in output
     assert "spark-1: socket p1 runs at 100 Gb/s, not 200" in output
 
 
-def test_a_pulled_cable_is_named_and_the_other_socket_needs_no_edit(sparks):
+def test_a_pulled_cable_is_named_and_the_other_socket_needs_no_edit(sparks, provisioned):
+    sparks.at(provisioned)
     sparks.lab.cut("spark-4", *P1)
     assert "spark-4: no ConnectX socket has a link. Check the cable" in sparks.deploy(ok=False)
     sparks.lab.restore("spark-4", *P0)

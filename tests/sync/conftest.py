@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+from tests.sandbox.snapshot import Snapshot
 from tests.sync.support import MIB, Site, tiny_stack, write_model
 
 
@@ -18,8 +19,14 @@ def model(pristine, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def lab(new_module_lab, tmp_path_factory):
-    return new_module_lab(variables={"sparkfleet_stack": tiny_stack(tmp_path_factory.mktemp("stack"))})
+def bare(new_module_lab, tmp_path_factory):
+    stack = tiny_stack(tmp_path_factory.mktemp("stack"))
+    return Snapshot(new_module_lab(variables={"sparkfleet_stack": stack}))
+
+
+@pytest.fixture
+def lab(bare, borrow):
+    return borrow(bare)
 
 
 @pytest.fixture
