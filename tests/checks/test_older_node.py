@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from sparkfleet.serving.switch import launch_part
 from sparkfleet.site.engine_flags import last_value
 from sparkfleet_runtime.node import files, state
 from sparkfleet_runtime.node.builds import stamps
 from sparkfleet_runtime.node.fabric import environment
 from sparkfleet_runtime.node.layout import MARK, Layout
-from sparkfleet_runtime.node.serving import control, launch
+from sparkfleet_runtime.node.serving import launch, report, staged
+from sparkfleet_runtime.node.state import launch_part
 
 STORED = Path(__file__).parents[1] / "data/older_node"
 
@@ -37,8 +37,9 @@ def test_its_deployment_is_the_same_launch_to_go_back_to(layout):
 
 def test_its_rank_starts_as_it_did_with_the_backend_that_passed(layout, monkeypatch):
     started = []
-    monkeypatch.setattr(control, "lacking", lambda *_: [])  # Of that node, only the records are kept here.
-    monkeypatch.setattr(launch, "own_rank", lambda _: 1)
+    monkeypatch.setattr(staged, "lacking", lambda *_: [])  # Of that node, only the records are kept here.
+    monkeypatch.setattr(launch, "own_rank", lambda *_: 1)
+    monkeypatch.setattr(report, "load", lambda _: {"token": state.read(layout)["current"]["token"]})
     monkeypatch.setattr(environment, "for_rank", lambda *_: {})
     monkeypatch.setattr(os, "execve", lambda _, *call: started.extend(call))
     monkeypatch.chdir(layout.root)

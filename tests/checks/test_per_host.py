@@ -9,7 +9,7 @@ from sparkfleet.site.settings import Settings
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.checks import unit
 from sparkfleet_runtime.node.fabric import addresses, connectx, environment
-from sparkfleet_runtime.node.serving import firewall, launch
+from sparkfleet_runtime.node.serving import firewall, launch, network
 from tests.plugin.launches import ADDRESSES, LAYOUT, gb10_launch, gb10_run
 
 
@@ -56,7 +56,7 @@ def test_only_the_host_that_skips_rdma_starts_without_it(without_connectx):
 @pytest.mark.parametrize(("skipping", "expected"), [("spark-1", "unload"), ("spark-2", "load")])
 def test_only_the_host_that_skips_the_firewall_goes_without(skipping, expected, monkeypatch):
     run, cluster = run_with([skipping], skip_checks=["firewall"])
-    monkeypatch.setattr(launch, "is_own", lambda address: address == ADDRESSES["spark-1"])
+    monkeypatch.setattr(network, "is_own", lambda address: address == ADDRESSES["spark-1"])
     done = []
     monkeypatch.setattr(firewall, "load", lambda *_: done.append("load"))
     monkeypatch.setattr(firewall, "unload", lambda: done.append("unload"))

@@ -125,8 +125,8 @@ def test_a_deploys_own_requests_are_answered(clusters):
 def test_an_upgrade_to_the_default_launch_passes_its_proof(clusters):
     # Imported late: of these tests, only this one needs the controller's libraries.
     pytest.importorskip("pyinfra")
-    from sparkfleet.serving import proof
     from sparkfleet.site import settings
+    from sparkfleet_runtime.node.serving import logprobs
 
     new, old = (api.answers(cluster.layout, cluster.launch, 300) for cluster in clusters)
-    assert proof.typical_distance(old, new) <= settings.Settings().logprob_tolerance
+    assert logprobs.typical_distance(old, new) <= settings.Settings().logprob_tolerance

@@ -11,9 +11,8 @@ import pytest
 
 from sparkfleet.cuda.wants import TUNING
 from sparkfleet.fabric import netplan
-from sparkfleet.serving.switch import launch_part
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import fusions, state
+from sparkfleet_runtime.node import disk, fusions, state
 from sparkfleet_runtime.node.artifacts import manifest, origins, survey
 from sparkfleet_runtime.node.artifacts import store as artifacts
 from sparkfleet_runtime.node.builds import release_record, releases, stamps
@@ -21,6 +20,8 @@ from sparkfleet_runtime.node.builds import store as builds
 from sparkfleet_runtime.node.fabric import arp
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.serving import control, report, units
+from sparkfleet_runtime.node.serving.parts import real_machine
+from sparkfleet_runtime.node.state import launch_part
 from tests.last_release.stored import API_KEY, HUB_MODEL, STORED, is_within, unpack
 
 TUNING_PY = "venv/lib/python3.11/site-packages/vllm/tuning.py"
@@ -54,7 +55,7 @@ def current(layout):
 
 def test_its_state_comes_through_with_both_launches(layout):
     stored = written(layout.root / "state.json")
-    assert state.read(layout) == stored
+    assert state.inspect(layout, disk) == (stored | {"format": 2, "terms": None, "abandoned": []}, [])
     for deployment in (stored["current"], stored["previous"]):
         proof = {"token": deployment["token"], "answers": deployment["answers"]}
         assert launch_part(deployment) | proof == deployment
@@ -62,7 +63,7 @@ def test_its_state_comes_through_with_both_launches(layout):
 
 def test_its_watchdog_and_its_key_are_known(node, layout, monkeypatch):
     monkeypatch.setattr(units, "watching", lambda: True)
-    found = control.survey(layout)
+    found = control.survey(real_machine(layout))
     assert is_within(written(node / "run/sparkfleet/watch.json"), found["watch"])
     assert found["key"] == control.key_digest(API_KEY)
 
@@ -178,13 +179,13 @@ def test_the_controllers_note_of_the_model_comes_through_and_vouches_for_no_othe
 def test_a_newer_format_is_refused_by_name(layout, pattern, key, read):
     launch = launch_part(current(layout))
     for path in layout.root.glob(pattern):
-        path.write_text(json.dumps(written(path) | {key: 2}))
-    with pytest.raises(SparkfleetError, match=rf"{re.escape(path.name)} has format 2.* Upgrade sparkfleet"):
+        path.write_text(json.dumps(written(path) | {key: 3}))
+    with pytest.raises(SparkfleetError, match=rf"{re.escape(path.name)} has format 3.* Upgrade sparkfleet"):
         read(layout, launch)
 
 
 def test_a_newer_note_on_the_controller_is_refused_by_name(tmp_path):
     note = tmp_path / "note.json"
     note.write_text(json.dumps(written(STORED / "model-note.json") | {"version": 2}))
-    with pytest.raises(SparkfleetError, match=r"note\.json has format 2.* Upgrade sparkfleet"):
+    with pytest.raises(SparkfleetError, match=r"note\.json has format 3.* Upgrade sparkfleet"):
         manifest.read_versioned(note)

@@ -7,8 +7,8 @@ import stat
 import pytest
 
 from sparkfleet.patches.local import state as journal
-from sparkfleet_runtime.errors import InputError, SparkfleetError
-from sparkfleet_runtime.node import files, fusions, records, state
+from sparkfleet_runtime.errors import InputError
+from sparkfleet_runtime.node import disk, files, fusions, records, state
 from sparkfleet_runtime.node.artifacts import manifest
 from sparkfleet_runtime.node.builds import contents, release_record, stamps
 from sparkfleet_runtime.node.layout import Layout
@@ -50,10 +50,11 @@ def test_a_record_that_can_be_worked_out_again_counts_as_missing(layout, content
 
 
 @damaged
-def test_a_record_that_nothing_can_replace_is_an_error_with_a_remedy(tmp_path, content):
+def test_a_record_that_nothing_can_replace_is_named_as_damaged(tmp_path, content):
     (tmp_path / "state.json").write_bytes(content)
-    with pytest.raises(SparkfleetError, match=r"state\.json is not .* restores it from the other nodes"):
-        state.read(Layout(tmp_path))
+    stored = state.inspect(Layout(tmp_path), disk)
+    assert stored.state is None
+    assert stored.damage[0].startswith(f"{tmp_path}/state.json is damaged (")
     with pytest.raises(InputError, match=r"state\.json is damaged .* Reinstall the package"):
         journal.load(tmp_path)
 

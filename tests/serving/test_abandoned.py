@@ -3,6 +3,7 @@
 import pytest
 
 from sparkfleet.serving import abandoned
+from sparkfleet_runtime.node.serving import decide
 
 GOOD = {"release": "r1", "artifact": "m1", "args": [], "env": {}}
 
@@ -23,7 +24,7 @@ GOOD = {"release": "r1", "artifact": "m1", "args": [], "env": {}}
 def test_only_what_set_it_apart_is_refused(left, later, refused):
     traits = [abandoned.trait(GOOD | left, GOOD)]
     assert bool(abandoned.find(traits, GOOD | later)) == refused
-    assert abandoned.without(traits, GOOD | left) == []
+    assert decide.abandoning(traits, {}, GOOD | left) == []
 
 
 def test_its_description_holds_no_value():

@@ -2,12 +2,11 @@
 
 import pytest
 
-from sparkfleet.serving.proof import distance, typical_distance
 from sparkfleet.serving.upkeep import kept
 from sparkfleet.serving.wording import settings_diff
-from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import state
-from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.serving import decide
+from sparkfleet_runtime.node.serving.logprobs import distance, typical_distance
 
 SURE = {"a": -0.1, "b": -3.0}
 FLIPPED = {"a": -1.0, "b": -1.5}
@@ -59,11 +58,36 @@ def test_a_changed_secret_shows_as_a_masked_change():
     assert not any(secret in diff for secret in ("first", "new-0451", "one", "two"))
 
 
+def look(halted=False, cpu_ticks=0):
+    return {"halted": halted, "cpu_ticks": cpu_ticks, "compiling": False}
+
+
 @pytest.mark.parametrize(
-    ("text", "message"),
-    [("", "is not JSON"), ("[]", "is not a node's state"), ('{"format": 2}', "Upgrade sparkfleet")],
+    ("before", "after", "frozen"),
+    [
+        ([look(), look(), look(True), look()], [look(), look(), look(True), look()], [2]),
+        ([look(), look(True), look(), look()], [look(), look(), look(), look()], []),  # one read of a disk
+        ([look()] * 4, [look(False, 9), look(), look(False, 9), look(False, 9)], [1]),
+        ([look()] * 4, [look(False, 9), look(), look(), look()], []),  # workers that sleep while they wait
+        ([look()] * 4, [look(False, 9)] * 4, []),
+        ([look()] * 2, [look(False, 9), look()], []),
+    ],
 )
-def test_a_state_that_cannot_be_read_is_named(tmp_path, text, message):
-    (tmp_path / "state.json").write_text(text)
-    with pytest.raises(SparkfleetError, match=message):
-        state.read(Layout(tmp_path))
+def test_a_rank_is_called_frozen_only_if_it_stands_out(before, after, frozen):
+    assert decide.frozen_ranks(dict(enumerate(before)), dict(enumerate(after))) == frozen
+
+
+@pytest.mark.parametrize(
+    ("states", "expected"),
+    [
+        ([(3, "running"), (4, "running")], (4, "running")),
+        ([(3, "stopped"), (4, "running")], (4, "stopped")),
+        ([(0, "stopped"), (4, "running")], (4, "running")),  # a new node
+        ([], (0, "stopped")),
+    ],
+)
+def test_what_nodes_that_differ_amount_to(states, expected):
+    merged = decide.merged(
+        [state.empty() | {"serial": serial, "wanted": wanted} for serial, wanted in states]
+    )
+    assert (merged["serial"], merged["wanted"]) == expected

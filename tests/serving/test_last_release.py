@@ -5,8 +5,9 @@ That release's own code runs, out of git's history. The tests in tests/last_rele
 
 import pytest
 
-from sparkfleet.serving.switch import launch_part
+from sparkfleet_runtime.node.state import launch_part
 from tests.last_release import old_code
+from tests.sandbox.lab import wait_until
 from tests.serving.fleet import HOSTS
 
 
@@ -43,13 +44,19 @@ def test_status_reads_the_cluster_before_any_upgrade(fleet):
     assert fleet.pids() == before
 
 
-def test_stop_is_obeyed_by_the_old_watchdog_and_the_last_release_can_serve_again(fleet):
+def test_a_stop_migrates_the_state_with_the_agent_and_the_old_launch_can_serve_again(fleet):
     fleet.deploy("stop")
     assert fleet.pids() == [0] * len(HOSTS)
-    assert [fleet.state(host)["wanted"] for host in HOSTS] == ["stopped"] * len(HOSTS)
+    states = [fleet.state(host) for host in HOSTS]
+    assert [(state["format"], state["wanted"]) for state in states] == [(2, "stopped")] * len(HOSTS)
     assert fleet.state()["current"] == fleet.old
+    # The last release's watchdog could not have read that.
+    wait_until(lambda: [fleet.watch(host)["token"] for host in HOSTS] == [None] * len(HOSTS))
 
-    old_code.serve(fleet)
+    with pytest.raises(AssertionError, match="Upgrade sparkfleet"):
+        old_code.serve(fleet)
+    fleet.deploy("serve")
+    fleet.deploy("rollback")
     assert fleet.version() == "1.0"
     assert launch_part(fleet.state()["current"]) == launch_part(fleet.old)
 

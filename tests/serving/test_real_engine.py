@@ -6,7 +6,7 @@ import re
 import pytest
 
 from sparkfleet.sandbox import supplies
-from sparkfleet.serving.proof import distance
+from sparkfleet_runtime.node.serving.logprobs import distance
 from tests.plugin.dense import greedy
 from tests.serving import pretrained
 from tests.serving.fleet import HOSTS, Fleet, stack_with

@@ -56,7 +56,6 @@ def first(new_module_lab, tmp_path_factory):
     }
     fleet.lab.on("spark-3", "rm", f"{ROOT}/releases")
 
-    # The head gives up on a watchdog after half that timeout, and a deploy must fit in it.
     fleet.use(served_name=NAME, engine_env={"GREETING": NAME}, hang_timeout=60)
     first.said = fleet.deploy("serve").stdout
     fleet.save()
@@ -182,7 +181,7 @@ def test_stop_serve_and_status_in_one_run_end_serving(fleet):
     before = fleet.pids()
     said = fleet.lab.deploy("deploys/stop.py", "deploys/serve.py", "deploys/status.py", "-y", "-v").stdout
     assert said.index("stop serving") < said.index("start release") < said.index("tokens/s")
-    assert re.search(r"\[spark-4\] serving\.rank\.stop took \d+ ms", said)
+    assert re.search(r"\[spark-4\] serving\.control\.stop_rank took \d+ ms", said)
     assert not set(fleet.pids()) & {0, *before}
     assert fleet.version() == "1.0"
 

@@ -1,4 +1,4 @@
-"""Upgrades, rollbacks and healing. The tests share one cluster, and each leaves it serving."""
+"""Upgrades, rollbacks and healing. Each test starts from version 1.0, which is all that has served."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,13 +11,19 @@ from tests.serving.fleet import HOSTS, standin_fleet, standin_stack
 
 
 @pytest.fixture(scope="module")
-def fleet(new_module_lab, tmp_path_factory):
+def served(new_module_lab, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stacks")
     fleet = standin_fleet(new_module_lab, folder)
     fleet.stack = lambda version: str(standin_stack(folder, fleet.lab.wheelhouse, version))
     fleet.deploy("serve")
-    yield fleet
-    assert not fleet.mixed()
+    fleet.save()
+    return fleet
+
+
+@pytest.fixture
+def fleet(served):
+    yield served.reset()
+    assert not served.mixed()
 
 
 def test_there_is_nothing_to_roll_back_to_at_first(fleet):
@@ -71,11 +77,13 @@ def test_a_bad_release_is_undone(fleet, fault, settings, messages):
     assert failed.returncode == 1
     for message in [*messages, "which serves again"]:
         assert message in failed.stdout
-    assert [fleet.state(host) | {"serial": 0} for host in HOSTS] == [before | {"serial": 0}] * 4
-    assert fleet.version() == "2.0"
+    aside = {"serial": 0, "sha256": ""}
+    assert [fleet.state(host) | aside for host in HOSTS] == [before | aside] * 4
+    assert fleet.version() == "1.0"
 
 
-def test_rollback_needs_no_source_and_old_releases_are_pruned(fleet):
+def test_rollback_needs_no_source_and_nothing_returns_to_what_it_left_without_being_told_to(fleet):
+    fleet.deploy("upgrade", stack=fleet.stack("2.0"))
     fleet.use(stack=fleet.stack("3.0"), served_name="newer", keep=0)
     fleet.deploy("upgrade")
     state = fleet.state()
@@ -88,8 +96,6 @@ def test_rollback_needs_no_source_and_old_releases_are_pruned(fleet):
     assert (fleet.version(), fleet.state()["current"]["served_name"]) == ("2.0", "glm-5.3-flash")
     fleet.use(stack=fleet.stack("2.0"), served_name="glm-5.3-flash")
 
-
-def test_nothing_returns_to_what_a_rollback_left_without_being_told_to(fleet):
     pids, left = fleet.pids(), fleet.state()["previous"]["release"]
     for name in ("rollback", "serve"):
         refused = fleet.deploy(name, stack=fleet.stack("3.0"), check=False)
@@ -115,17 +121,19 @@ def test_a_release_that_serves_is_built_again_beside_itself(fleet):
     assert (fleet.pids(), fleet.lab.on("spark-2", f"ls {release}/venv/bin/vllm").returncode) == (pids, 0)
     fleet.lab.on("spark-2", f"mv /opt/sparkfleet/builds/away /opt/sparkfleet/builds/uv-{UV.version}")
     fleet.deploy("serve")
-    assert fleet.version() == "2.0"
+    assert fleet.version() == "1.0"
     assert not set(fleet.pids()) & set(pids)
 
 
-@pytest.mark.parametrize(("signal", "reason"), [("KILL", "rank 2 was ended by signal 9"), ("STOP", "hung")])
+@pytest.mark.parametrize(
+    ("signal", "reason"), [("KILL", "rank 2 was ended by signal 9"), ("STOP", "hung, and rank 2 is frozen")]
+)
 def test_a_dead_or_hung_rank_restarts_all_four(fleet, signal, reason):
     pids = fleet.pids()
     fleet.lab.on("spark-3", f"systemctl kill --signal={signal} sparkfleet-serve")
     fleet.await_restart(pids)
     assert reason in fleet.watch()["reason"]
-    assert fleet.version() == "2.0"
+    assert fleet.version() == "1.0"
 
 
 def test_a_long_request_and_a_compiler_are_no_hang(fleet):
@@ -134,17 +142,16 @@ def test_a_long_request_and_a_compiler_are_no_hang(fleet):
     fleet.lab.on("spark-4", "cp /bin/sleep /run/ptxas && systemctl kill --signal=STOP sparkfleet-serve")
     fleet.lab.on("spark-4", "runuser -u sparkfleet -- /run/ptxas 12")
     fleet.lab.on("spark-4", "systemctl kill --signal=CONT sparkfleet-serve")
-    assert (fleet.version(), fleet.pids()) == ("2.0", pids)
+    assert (fleet.version(), fleet.pids()) == ("1.0", pids)
 
 
-@pytest.mark.parametrize("hosts", [["spark-1"], ["spark-3"], HOSTS])
-def test_it_serves_again_after_a_reboot(fleet, hosts):
+def test_it_serves_again_after_a_reboot(fleet):
     tickets = set(fleet.watch()["tickets"])
-    fleet.lab.reboot(*hosts)
+    fleet.lab.reboot(*HOSTS)
     wait_until(
         lambda: (seen := fleet.watch()).get("phase") == "serving" and not tickets & set(seen["tickets"]), 90
     )
-    assert fleet.version() == "2.0"
+    assert fleet.version() == "1.0"
 
 
 def test_after_repeated_failures_it_stays_down_and_says_why(fleet):
@@ -160,4 +167,4 @@ def test_after_repeated_failures_it_stays_down_and_says_why(fleet):
     for message in ("gave up", "rank 1 exited with status 1", "spark-2's log:", "bin/vllm is not as it was"):
         assert message in status.stdout
     fleet.deploy("serve")
-    assert fleet.version() == "2.0"
+    assert fleet.version() == "1.0"

@@ -1,7 +1,5 @@
 """What may go wrong. All but damage and a replaced host end by themselves."""
 
-from dataclasses import replace
-
 from tests.simulation.host import LAYOUT
 
 
@@ -123,15 +121,8 @@ def break_systemctl(world, host):
 
 
 def replace_host(world, host):
-    if host not in world.lab.hosts:
-        return
-    host.is_gone = True
-    host.power_off()
-    del world.by_address[host.address]
-    new = world.add_host(world.random.choice((host.address, None)))
-    world.lab = replace(world.lab, hosts=tuple(new if old is host else old for old in world.lab.hosts))
-    world.referee.has_new_host = True
-    world.referee.struck(harms_ranks=True)
+    if host in world.lab.hosts:
+        world.replace_host(host, world.random.choice((host.address, None)))
 
 
 # The last two are no faults, and must not be taken for any.

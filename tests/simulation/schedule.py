@@ -32,14 +32,11 @@ class Outcome:
         )
 
 
-def simulate(seed, prepare=None):
-    """`prepare` gets the new world, so that a test can plant a fault in it."""
+def simulate(seed):
     with World(seed, SIZES[seed % len(SIZES)]) as world:
-        if prepare:
-            prepare(world)
         try:
             _live(world)
-            settle(world)
+            _settle(world)
             _mend(world)
         except Violation as violation:
             return Outcome(seed, violation, world.lines)
@@ -116,8 +113,8 @@ def _choose(world, weights):
     return world.random.choices(list(weights), list(weights.values()))[0]
 
 
-def settle(world):
-    """Lets the faults end, with no controller. Returns the meeting that then serves, if any."""
+def _settle(world):
+    """Lets the faults end, with no controller."""
     world.clear_traps()
     world.wait(max(0, world.last_planned_fault - world.loop.now) + 0.1)
     faults.kill_controllers(world, None)
@@ -131,7 +128,6 @@ def settle(world):
         again = _await_outcome(world)
         if again and name_of(again.launch) != name_of(meeting.launch) and not world.referee.has_lost_records:
             raise Violation(NEVER_LOST, f"{again.launch['release']} serves after a power cut")
-    return meeting
 
 
 def _await_outcome(world):

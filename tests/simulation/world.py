@@ -1,6 +1,7 @@
 """One simulated cluster, with its controllers and its clients."""
 
 import random
+from dataclasses import replace
 
 from tests.simulation.deploy import Deploy, Lab
 from tests.simulation.host import Host, Process
@@ -59,6 +60,16 @@ class World:
         self.hosts.append(host)
         self.by_address[host.address] = host
         return host
+
+    def replace_host(self, old, address):
+        old.is_gone = True
+        old.power_off()
+        del self.by_address[old.address]
+        new = self.add_host(address)
+        self.lab = replace(self.lab, hosts=tuple(new if host is old else host for host in self.lab.hosts))
+        self.referee.has_new_host = True
+        self.referee.struck(harms_ranks=True)
+        return new
 
     def outside_view(self, host):
         """A machine that can only read."""

@@ -138,7 +138,9 @@ def test_pruning_takes_only_our_releases_that_nothing_uses(layout):
     (theirs[1] / MARK).touch()
     link = layout.release("d" * 12)
     link.symlink_to(theirs[1])
-    (layout.root / "state.json").write_text(json.dumps(state.empty() | {"trial": {"release": NEW}}))
+    (layout.root / "state.json").write_text(
+        json.dumps(state.empty() | {"format": 1, "trial": {"release": NEW}})
+    )
     with subprocess.Popen([running / "venv/bin/python", "-c", "input()"], stdin=subprocess.PIPE) as script:
         assert releases.prune(layout, []) == [unused.name]
         script.communicate(b"\n")

@@ -44,7 +44,9 @@ def stage_two(layout, source):
 
 
 def serve(layout, id):
-    (layout.root / "state.json").write_text(json.dumps(state.empty() | {"current": {"artifact": id}}))
+    (layout.root / "state.json").write_text(
+        json.dumps(state.empty() | {"format": 1, "current": {"artifact": id}})
+    )
 
 
 @pytest.fixture

@@ -26,8 +26,9 @@ from sparkfleet_runtime.node.builds import environment
 from sparkfleet_runtime.node.checks.order import Subject
 from sparkfleet_runtime.node.cuda import setup
 from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.machine import Machine
 from sparkfleet_runtime.node.serving import report
-from sparkfleet_runtime.node.state import State
+from sparkfleet_runtime.node.state import State, Terms
 from sparkfleet_runtime.node.system import facts
 
 ROLES = Path(sparkfleet.__file__).parent
@@ -38,8 +39,9 @@ UNTYPED = {
     (Summary, "config"),
     (Subject, "model"),
     (Subject, "drafter"),
-    # This holds any few fields of a Launch, which is checked in its own right.
+    # These hold any few fields of a Launch, which is checked in its own right.
     (State, "abandoned"),
+    (Terms, "abandon"),
 }
 
 
@@ -74,7 +76,7 @@ def resolve(part, names):
 def is_remote(value):
     if not isfunction(value) or not value.__module__.startswith("sparkfleet_runtime.node."):
         return False
-    return next(iter(get_type_hints(value).values())) is Layout
+    return next(iter(get_type_hints(value).values())) in (Layout, Machine)
 
 
 def faults(hint, may_be_untyped=False):
@@ -126,7 +128,7 @@ class Nested(TypedDict):
         Sequence[str],
         Mapping[str, str],
         list[Nested],
-        report.Report,
+        Layout,
     ],
     ids=str,
 )
@@ -135,7 +137,6 @@ def test_a_type_that_json_changes_or_that_hides_one_is_a_fault(hint):
 
 
 def test_a_report_is_sent_with_all_its_fields_even_if_an_older_watchdog_wrote_others():
-    assert get_type_hints(report.Fields) == get_type_hints(report.Report)
-    fields = report.fields_of(report.parse({"rank": 2, "dropped_since": True}))
-    assert fields.keys() == report.Fields.__annotations__.keys()
-    assert report.Report(**fields).rank == 2
+    fields = report.parse({"rank": 2, "dropped_since": True})
+    assert fields.keys() >= report.Report.__annotations__.keys()
+    assert fields["rank"] == 2

@@ -1,0 +1,31 @@
+"""Seeded schedules. `python -m tests.simulation` runs far more."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.sandbox.lab import PROJECT
+from tests.simulation.schedule import simulate
+
+BATCH = 50
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(0, 500, BATCH))
+def test_no_schedule_breaks_an_invariant(first):
+    for seed in range(first, first + BATCH):
+        outcome = simulate(seed)
+        assert not outcome.violation, outcome.describe()
+
+
+@pytest.mark.slow
+def test_a_seed_replays_exactly_in_another_process():
+    simulate(6)  # What ran before must play no part.
+    lines = simulate(7).lines
+    command = [sys.executable, "-m", "tests.simulation", "--seed", "7"]
+    env = os.environ | {"PYTHONHASHSEED": "1"}
+    replay = subprocess.run(command, cwd=PROJECT, env=env, capture_output=True, text=True, check=True)
+    assert replay.stdout == "\n".join([*lines, "Seed 7 is clean.\n"])
+    assert any("fault: " in line for line in lines)
