@@ -187,5 +187,5 @@ def test_a_newer_format_is_refused_by_name(layout, pattern, key, read):
 def test_a_newer_note_on_the_controller_is_refused_by_name(tmp_path):
     note = tmp_path / "note.json"
     note.write_text(json.dumps(written(STORED / "model-note.json") | {"version": 2}))
-    with pytest.raises(SparkfleetError, match=r"note\.json has format 3.* Upgrade sparkfleet"):
+    with pytest.raises(SparkfleetError, match=r"note\.json has format 2.* Upgrade sparkfleet"):
         manifest.read_versioned(note)

@@ -56,7 +56,7 @@ class Observed:
             return f"{switch} is on trial. The nodes finish or undo it by themselves."
         if self.verdict["outcome"] == "proved":
             return f"{switch} was proved, and the nodes have kept it."
-        back = f"The nodes go by release {self.active['release']} again." if self.active else "No rank runs."
+        back = f"The nodes went back to release {self.active['release']}." if self.active else "No rank runs."
         return f"{switch} failed and was undone: {self.verdict['reason']}. {back}"
 
     def _verdict(self) -> Verdict | None:

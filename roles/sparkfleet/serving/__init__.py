@@ -1,4 +1,4 @@
-"""Starting, switching and stopping the four ranks together."""
+"""Starting, switching and stopping the ranks together."""
 
 from sparkfleet.serving.role import rollback, serve, stop, upgrade
 

@@ -8,7 +8,7 @@ from sparkfleet_runtime.node.builds import releases, stamps
 from sparkfleet_runtime.node.builds.stamps import ALL_REDUCE, BACKEND, CHECKS, ENGINE, FLAGS, Outcome
 from sparkfleet_runtime.node.checks.order import Subject
 from sparkfleet_runtime.node.layout import Layout
-from sparkfleet_runtime.node.serving import network, rank, report
+from sparkfleet_runtime.node.serving import network, rank, report, units
 from sparkfleet_runtime.node.serving.launch import taken_up, wants_firewall
 from sparkfleet_runtime.node.state import Launch, Policy
 from sparkfleet_runtime.node.system import facts
@@ -47,7 +47,7 @@ def reserve(check: str, device: str) -> int:
 
 
 def _obstacle(layout: Layout, launch: Launch, policy: Policy, check: str) -> str | None:
-    running = taken_up(layout, disk)
+    running = taken_up(units.layout_in_use(layout), disk)
     if check == FLAGS or not running:
         return None
     serving, walls = running

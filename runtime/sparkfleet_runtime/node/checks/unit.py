@@ -47,7 +47,7 @@ def free_ports(layout: Layout) -> Ports:
 
 def ensure_firewall(layout: Layout, launch: Launch, policy: Policy) -> None:
     """The firewall's rules go by user, so those of a serving model cover the checks too."""
-    launch, policy = taken_up(layout, disk) or (launch, policy)
+    launch, policy = taken_up(units.layout_in_use(layout), disk) or (launch, policy)
     if wants_firewall(network, policy):
         firewall.load(layout, launch, policy["peers"])
     else:
@@ -56,7 +56,7 @@ def ensure_firewall(layout: Layout, launch: Launch, policy: Policy) -> None:
 
 def start(layout: Layout, check: str, launch: Launch, rank: int, subject: Subject) -> None:
     _clear()
-    serving = taken_up(layout, disk)
+    serving = taken_up(units.layout_in_use(layout), disk)
     order = Order(
         check=check,
         launch=launch,
@@ -117,7 +117,7 @@ def set_aside(layout: Layout, check: str, name: str, launch: Launch) -> KeptLog:
 
 def stop(layout: Layout) -> None:
     _clear()
-    if not taken_up(layout, disk):
+    if not taken_up(units.layout_in_use(layout), disk):
         firewall.unload()
 
 

@@ -93,7 +93,8 @@ class Head:
     def _failure_to_gather(self, own: Report, reports: list[Report | None]) -> Failure | None:
         """A proved launch waits for as long as it takes. A trial does not, as the one before could serve."""
         for rank, seen in enumerate(reports):
-            if seen and seen["obstacle"]:
+            # What stood in the way of the launch before need not hold for this one.
+            if seen and seen["obstacle"] and seen["token"] == own["token"]:
                 return Failure(f"on the node of rank {rank}, {seen['obstacle']}", [])
         if own["waiting_for"] and self._seconds_in_phase() > GATHER_SECONDS:
             reason = f"the ranks did not start within {GATHER_SECONDS} s, waiting for {own['waiting_for']}"

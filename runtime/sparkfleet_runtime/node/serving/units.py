@@ -76,6 +76,12 @@ def root_in(unit: str) -> str | None:
     return None
 
 
+def layout_in_use(otherwise: Layout) -> Layout:
+    """That of the units, which differs from the inventory's after `sparkfleet_root` was changed."""
+    root = root_in(installed()[WATCH])
+    return Layout(Path(root)) if root else otherwise
+
+
 def service_settings(layout: Layout) -> list[str]:
     """A rank's user and limits, as properties for systemd-run, which expands no specifiers."""
     section = render(layout)[SERVE].partition("[Service]")[2]
