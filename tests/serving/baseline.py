@@ -71,7 +71,8 @@ class Baseline:
             nft delete table inet sparkfleet || true
             cd {self._folder}
             {COPY} {FOLDERS} /
-            if systemctl show -p NeedDaemonReload {UNITS} | grep -q yes; then systemctl daemon-reload; fi
+            # systemd notices only a unit that is newer than the one it has read.
+            systemctl daemon-reload
         """
         self._lab.on(host.name, script)
         if self._stamped:

@@ -74,7 +74,7 @@ class Deploy:
         self.tokens = []
         self.exit_status = self.status = self.silent_since = None
         self.planned_at = -1
-        self.is_killed = self.is_over = self.is_disturbed = False
+        self.is_killed = self.is_over = self.is_disturbed = self.has_reached_all = False
         self._paused_until = 0
         self._channels = []
         world.deploys.append(self)
@@ -126,6 +126,7 @@ class Deploy:
 
     def _run(self):
         cluster = self._reach()
+        self.has_reached_all = cluster.complete
         run = Run([cluster], dry=self.kind == "status")
         run.say = run.warn = run.conclude = self.say
         run.now = lambda: self.world.loop.now

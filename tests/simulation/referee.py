@@ -214,7 +214,7 @@ class Referee:
         is_calm = not deploy.is_disturbed and not self._has_rival(deploy)
         if is_calm and self.world.loop.now - deploy.began > _STATUS_SECONDS:
             self.fail(TRUTHFUL, f"{deploy.name} took {self.world.loop.now - deploy.began:.0f} s")
-        is_reached = meeting and all(rank.host.has_ssh for rank in meeting.ranks.values())
+        is_reached = meeting and deploy.has_reached_all
         if not (is_calm and is_reached and meeting.launch["token"] in self._settled_tokens):
             return
         if self.has_lost_records or meeting in self._may_restart or meeting.tokens < 3:
