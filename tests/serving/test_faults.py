@@ -162,10 +162,10 @@ def test_a_second_deploy_is_refused_until_the_first_one_is_found_dead(fleet):
             assert "another deploy holds the lock" in refused.stdout
             assert "deploys/upgrade.py" in refused.stdout
             assert "serving restarts" in fleet.deploy("upgrade", "--dry").stdout
-            # As if its machine had lost power a while ago.
+            # As if its machine had lost power a while ago, and two clocks had been set back since.
             fleet.lab.signal(first, signal.SIGSTOP)
-            for host in HOSTS:
-                fleet.lab.on(host, "touch", "--date=-5 minutes", LOCK)
+            for host, sign in zip(HOSTS, "-+-+", strict=True):
+                fleet.lab.on(host, "touch", f"--date={sign}5 minutes", LOCK)
             fleet.deploy("upgrade")
         finally:
             fleet.lab.signal(first, signal.SIGKILL)

@@ -172,10 +172,14 @@ WEIGHTS = {
     overload: 4,
     compile_kernels: 2,
 }
+# A disk that has room again, or a partition that has healed, leaves no sign of why a rank failed.
+_MAY_COUNT = (kill_rank, freeze_rank, partition, fill_disk, kill_watchdog)
 
 
 def strike(world, fault, host):
     world.trace("fault", f"{fault.__name__} on {host.name}")
     for deploy in world.running_deploys:
         deploy.is_disturbed = True
+    if fault in _MAY_COUNT:
+        world.referee.engine_failures += 1
     fault(world, host)

@@ -38,6 +38,7 @@ class Referee:
         # What may rightly keep the cluster down, until a deploy has made it serve.
         self.may_be_stopped = True
         self.rank_faults = 0
+        self.engine_failures = 0  # the faults that a watchdog may rightly count towards giving up
         self.has_new_host = False
         self.damage = []  # the host of each damaged file
         self._disturbed_until = -1
@@ -189,7 +190,9 @@ class Referee:
         self._placement = (meeting.launch["addresses"], meeting.launch["watch_port"])
         self.may_be_stopped = False
         if self.last_fault < deploy.began and deploy.tokens:
-            self.rank_faults, self.has_new_host, self.damage = 0, False, []
+            self.rank_faults = self.engine_failures = 0
+            self.has_new_host = False
+            self.damage = []
 
     def _judge_failure(self, deploy, witnessed):
         if claim := re.search(r"went back to release (\S+), which serves again", deploy.output):

@@ -51,6 +51,7 @@ def failure_of(seed):
 
 def _live(world):
     random = world.random
+    world.lab = world.lab.setting(max_restarts=random.choice((0, 1, 3, 3)))
     if random.random() < 0.9:
         world.run("serve")
     for _ in range(random.randint(1, 5)):
@@ -131,7 +132,7 @@ def _settle(world):
 
 
 def _await_outcome(world):
-    longest_hang = max(settings_of(deploy.lab.settings).hang_timeout for deploy in world.deploys or [world])
+    longest_hang = max(settings_of(deploy.lab.settings).hang_timeout for deploy in (*world.deploys, world))
     deadline = world.loop.now + _RECOVERY_SECONDS + 2 * longest_hang
     said = ""
     while world.loop.now < deadline:
@@ -153,7 +154,8 @@ def _is_explained(world, said):
     if said.startswith("stopped"):
         return referee.may_be_stopped or referee.has_lost_records or referee.has_new_host
     if "gave up" in said:
-        return referee.rank_faults > settings_of(world.lab.settings).max_restarts or referee.has_new_host
+        allowed = min(settings_of(deploy.lab.settings).max_restarts for deploy in world.deploys)
+        return referee.engine_failures > allowed or referee.has_new_host
     if referee.has_lost_records and "damaged" in said:
         return True
     return referee.has_new_host and ("waiting for rank" in said or "no watchdog at work" in said)
