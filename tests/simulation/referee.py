@@ -195,9 +195,9 @@ class Referee:
             self.damage = []
 
     def _judge_failure(self, deploy, witnessed):
-        if claim := re.search(r"went back to release (\S+), which serves again", deploy.output):
+        if claim := re.search(r"release ([\w-]+)(, which serves again| still serves)", deploy.output):
             if not any(meeting.launch["release"] == claim[1] for meeting in witnessed):
-                self.fail(TRUTHFUL, f"{deploy.name} says that {claim[1]} serves again, which it did not")
+                self.fail(TRUTHFUL, f"{deploy.name} says that {claim[1]} serves, which it did not")
             for name, deploys in list(self.tried.items()):
                 if set(deploys) == {deploy} and not self._has_rival(deploy):
                     del self.tried[name]

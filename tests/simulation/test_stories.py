@@ -117,6 +117,17 @@ def test_a_disk_that_fills_in_a_trial_keeps_the_cluster_down_only_until_there_is
     assert serving_after(world, 30) == "r2"
 
 
+def test_a_switch_that_cannot_be_recorded_restarts_nothing(world):
+    meeting = world.serving
+    for host in world.lab.hosts:
+        host.stage("releases", "r3")
+    world.lab.hosts[2].storage.is_full = True
+    failed = deploy(world, "upgrade", "r3")
+    assert "spark-3: [Errno 28] No space left on device" in failed.output
+    assert "The trial did not begin, and release r2 still serves." in failed.output
+    assert world.serving is meeting
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", [faults.kill_controllers, faults.cut_ssh, faults.partition])
 def test_the_next_run_settles_an_interruption_at_any_step(fault):

@@ -34,7 +34,7 @@ def examine(
     if sign["kind"] == "busy":
         return Health(cluster, True, "busy: it makes progress, and a new request has to queue")
     if sign["kind"] == "draining":
-        return Health(cluster, True, "draining: a deploy turns new requests away")
+        return Health(cluster, False, "draining: a deploy turns new requests away")
     if sign["kind"] == "refuses":
         return Health(cluster, False, f"no completion: {sign['error']}")
 

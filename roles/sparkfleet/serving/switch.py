@@ -43,6 +43,7 @@ class Switch:
         self.nodes = cluster.nodes
         self.seen = Observed(cluster)
         self.state = self.seen.state
+        self._has_restarted = False  # whether this switch may have stopped the ranks
         self._has_our_agent: set[Node] = set()
 
     def close_trial(self, reason: str = _REPLACED) -> None:
@@ -98,6 +99,7 @@ class Switch:
             if not joined:
                 terms = Terms(policy=policy, tolerance=tolerance, abandon=abandon or {}, otherwise="stopped")
                 self._begin(head, tried, terms)
+            self._has_restarted = True
             waiting.for_verdict(self.run, head, tried["token"])
         except SparkfleetError as error:
             cause = str(error)
@@ -144,6 +146,7 @@ class Switch:
                 terms["otherwise"] = "running"
             else:
                 # Otherwise two nodes could each take themselves for rank 0.
+                self._has_restarted = True
                 self.record(wanted="stopped")
                 self._stop_ranks()
         self._advance(wanted="running", trial=tried, terms=terms)
@@ -187,11 +190,14 @@ class Switch:
             if launch_part(old) == launch_part(failed):
                 self._tidy()
                 return "That is also what served before. To go further back, run deploys/rollback.py."
-            self.run.say(f"    That failed. Going back to release {old['release']}")
+            if self._has_restarted:
+                self.run.say(f"    That failed. Going back to release {old['release']}")
             waiting.for_service(self.run, self.cluster, old, policy)
         except SparkfleetError as error:
             return f"Going back has not succeeded so far. deploys/status.py tells whether it does. {error}"
         self._tidy()
+        if not self._has_restarted:
+            return f"The trial did not begin, and release {old['release']} still serves."
         return f"All ranks went back to release {old['release']}, which serves again."
 
     def _tidy(self) -> None:
