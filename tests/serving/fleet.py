@@ -127,3 +127,12 @@ def standin_fleet(new_lab, folder, root="/opt/sparkfleet", hosts=4):
     fleet = Fleet(new_lab(hosts, variables=VARIABLES), root)
     fleet.use(stack=str(standin_stack(folder, fleet.lab.wheelhouse)), model=small_model(folder), root=root)
     return fleet
+
+
+def served_fleet(new_lab, folder):
+    """It serves version 1.0, which is its baseline. `fleet.stack(version)` makes another."""
+    fleet = standin_fleet(new_lab, folder)
+    fleet.stack = lambda version: str(standin_stack(folder, fleet.lab.wheelhouse, version))
+    fleet.deploy("serve")
+    fleet.save()
+    return fleet

@@ -10,19 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.sandbox.lab import wait_until
-from tests.serving.fleet import HOSTS, standin_fleet, standin_stack
+from tests.serving.fleet import HOSTS, served_fleet
 
 LOCK = "/run/sparkfleet/deploy.lock"
 
 
 @pytest.fixture(scope="module")
 def served(new_module_lab, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stacks")
-    fleet = standin_fleet(new_module_lab, folder)
-    fleet.stack = lambda version: str(standin_stack(folder, fleet.lab.wheelhouse, version))
-    fleet.deploy("serve")
-    fleet.save()
-    return fleet
+    return served_fleet(new_module_lab, tmp_path_factory.mktemp("stacks"))
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from sparkfleet.cluster.observed import Observed, placement, unplaced
 from sparkfleet.release.plan import Change, Item, Note, Problem, Run
 from sparkfleet.remote.parallel import each
 from sparkfleet.serving import abandoned, repairs, upkeep, waiting, wording
+from sparkfleet.serving.attempt import Attempt
 from sparkfleet.serving.switch import Switch, needs_all
 from sparkfleet_runtime.node.serving import api, decide
 from sparkfleet_runtime.node.state import Deployment, Launch, Policy, launch_part
@@ -116,7 +117,7 @@ def _go_back(run: Run, cluster: Cluster, left: Launch, launch: Launch, policy: P
         switch.record(abandoned=decide.abandoning(switch.state["abandoned"], trait, launch))
         waiting.for_service(run, cluster, active, policy)
     else:
-        switch.to(launch, policy, abandon=trait)
+        Attempt(switch, launch, policy, abandon=trait).carry_out()
     head = placement(cluster, launch)[launch["addresses"][0]]
     run.conclude(wording.endpoint(cluster, launch, head))
     if trait:

@@ -10,6 +10,7 @@ from sparkfleet.cluster.values import Cell, KnownDrafter, StagedArtifact, Staged
 from sparkfleet.release.plan import Change, Conclusion, Item, Note, Problem, Run, role
 from sparkfleet.remote.parallel import each
 from sparkfleet.serving import abandoned, fast_launch, going_back, repairs, upkeep, waiting, wording
+from sparkfleet.serving.attempt import Attempt, can_join
 from sparkfleet.serving.fast_launch import Choice
 from sparkfleet.serving.switch import Switch, needs_all
 from sparkfleet_runtime.errors import InputError, SparkfleetError
@@ -214,10 +215,10 @@ def _converge(run: Run, cluster: Cluster, planned: Choice, policy: Policy) -> No
     # A model on the Hub has its id only now.
     if refusal := _returning(cluster, switch.seen, launch):
         raise SparkfleetError(refusal)
-    if not switch.can_join(launch, policy):
-        switch.close_trial()
+    if not can_join(switch, launch, policy):
+        switch.close_trial("another deploy ended the trial")
     if _switch_needed(switch.seen, launch):
-        switch.to(launch, policy)
+        Attempt(switch, launch, policy).carry_out()
         upkeep.prune(cluster, switch.state, _drafter(run, cluster))
     elif switch.seen.active:
         switch.record(policy=policy)

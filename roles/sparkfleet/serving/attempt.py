@@ -1,0 +1,171 @@
+"""Trying a launch: beginning its trial, waiting for rank 0's verdict, and telling where that leaves things.
+
+A run may end between any two of these calls, and the nodes still come to rest on a proved launch.
+"""
+
+from contextlib import suppress
+from typing import cast
+
+from sparkfleet.cluster.observed import placement, unplaced
+from sparkfleet.remote.node import Node
+from sparkfleet.remote.parallel import each
+from sparkfleet.serving import fast_launch, waiting
+from sparkfleet.serving.switch import Switch
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node.serving import logprobs, staged
+from sparkfleet_runtime.node.state import Deployment, Launch, Policy, Terms, Trait, launch_part, place_of
+
+_ON_THEIR_OWN = "The nodes finish or undo the switch by themselves. deploys/status.py tells how it has ended."
+
+
+def can_join(switch: Switch, launch: Launch, policy: Policy) -> bool:
+    """Whether an interrupted run's trial is still going, and is the one that this run would begin."""
+    running, terms = switch.state["trial"], switch.state["terms"]
+    if not (running and terms and switch.seen.active) or switch.seen.is_outdated:
+        return False
+    is_same = launch_part(running) == launch and terms["policy"] == policy
+    return is_same and terms["tolerance"] == _tolerance(switch, launch) and not terms["abandon"]
+
+
+def _tolerance(switch: Switch, launch: Launch) -> float | None:
+    """Only answers of the same model can be compared."""
+    current = switch.state["current"]
+    is_same_model = current and current["artifact"] == launch["artifact"]
+    return switch.cluster.settings.logprob_tolerance if is_same_model else None
+
+
+class Attempt:
+    """A trial that is still open must be one to join.
+
+    A rollback gives `abandon`, to which later deploys must not return. Its answers are not compared.
+    """
+
+    def __init__(self, switch: Switch, launch: Launch, policy: Policy, abandon: Trait | None = None) -> None:
+        self._switch = switch
+        self._run = switch.run
+        self._launch = launch
+        self._is_rollback = abandon is not None
+        self._old = switch.state["current"]
+        self._tried = switch.state["trial"] or Deployment(**launch, token=self._run.new_token(), answers=[])
+        joined = switch.state["terms"]
+        self._terms = joined or Terms(
+            policy=policy,
+            tolerance=None if self._is_rollback else _tolerance(switch, launch),
+            abandon=abandon or {},
+            otherwise="stopped",
+        )
+        self._was_running = (joined["otherwise"] if joined else switch.state["wanted"]) == "running"
+        self._has_restarted = bool(joined)  # whether the ranks may have been stopped
+
+    def carry_out(self) -> None:
+        """Raises unless the launch is proved."""
+        switch = self._switch
+        each(switch.nodes, lambda node: node.call(staged.require_staged, self._launch))
+        head = self._head()
+        cause = ""
+        try:
+            if not switch.state["trial"]:
+                self._begin(head)
+            waiting.for_verdict(self._run, head, self._tried["token"])
+        except SparkfleetError as error:
+            cause = str(error)
+        self._learn_outcome(cause)
+
+        current = switch.state["current"]
+        if current and current["token"] == self._tried["token"]:
+            self._keep(current)
+            return
+        failure = self._failure(cause)
+        standing = self._go_back()
+        remedy = "" if self._is_rollback else fast_launch.remedy(self._launch, self._old)
+        raise SparkfleetError(f"{failure}\n{standing}{remedy}")
+
+    def _head(self) -> Node:
+        owners = placement(self._switch.cluster, self._launch)
+        for address, node in owners.items():
+            if not node:
+                raise SparkfleetError(f"No node has {address}, so nothing was switched. Check its cable.")
+        return cast(Node, owners[self._launch["addresses"][0]])
+
+    def _begin(self, head: Node) -> None:
+        switch = self._switch
+        # The nodes must agree on what a failure goes back to.
+        if switch.state["serial"] and not switch.seen.agreed:
+            switch.record()
+        switch.drain()
+        if self._old and self._was_running:
+            if place_of(self._old) == place_of(self._launch):
+                self._terms["otherwise"] = "running"
+            else:
+                # Otherwise two nodes could each take themselves for rank 0.
+                self._has_restarted = True
+                switch.record(wanted="stopped")
+                switch.stop_ranks()
+        switch.begin_trial(head, self._tried, self._terms)
+        self._has_restarted = True
+
+    def _learn_outcome(self, cause: str) -> None:
+        try:
+            self._switch.look_again()
+            self._switch.close_trial(cause)
+        except SparkfleetError as error:
+            lines = dict.fromkeys(filter(None, (cause, str(error), _ON_THEIR_OWN)))
+            raise SparkfleetError("\n".join(lines)) from None
+
+    def _keep(self, proved: Deployment) -> None:
+        if self._old and self._terms["tolerance"] is not None:
+            self._run.say(f"    {logprobs.compare(self._old, proved, self._terms['tolerance'])}")
+        try:
+            self._switch.record()
+        except SparkfleetError as error:
+            kept = f"Release {proved['release']} is proved, and the nodes keep it."
+            raise SparkfleetError(f"{error}\n{kept} Deploy again, to update their records.") from None
+
+    def _failure(self, cause: str) -> str:
+        seen, release = self._switch.seen, self._launch["release"]
+        if cause or not seen.verdict:
+            return f"The switch to release {release} failed: {cause or 'no node has it on record.'}"
+        logs = ""
+        with suppress(SparkfleetError):  # The reason matters more.
+            logs = waiting.logs(seen.reports, seen.verdict["culprits"], self._tried["token"])
+        return f"Release {release} failed its trial: {seen.verdict['reason']}.{logs}"
+
+    def _go_back(self) -> str:
+        """Returns where the cluster stands. Unless the ranks were to move, the nodes go back alone."""
+        old, policy = self._switch.state["current"], self._switch.state["policy"]
+        try:
+            if old and policy and self._was_running:
+                return self._go_back_to(old, policy)
+            self._stay_stopped()
+            return "All ranks are stopped."
+        except SparkfleetError as error:
+            return f"Going back has not succeeded so far. deploys/status.py tells whether it does. {error}"
+
+    def _go_back_to(self, old: Deployment, policy: Policy) -> str:
+        switch = self._switch
+        if switch.state["wanted"] == "stopped":
+            if gone := unplaced(switch.cluster, old):
+                self._stay_stopped()
+                return f"All ranks are stopped, since the launch before needs a node at {gone[0]}."
+            # In two steps, so that a node that misses the second is seen to be stopped.
+            switch.record()
+            switch.record(wanted="running")
+        if launch_part(old) == self._launch:
+            self._tidy()
+            return "That is also what served before. To go further back, run deploys/rollback.py."
+        if self._has_restarted:
+            self._run.say(f"    That failed. Going back to release {old['release']}")
+        waiting.for_service(self._run, switch.cluster, old, policy)
+        self._tidy()
+        if self._has_restarted:
+            return f"All ranks went back to release {old['release']}, which serves again."
+        return f"The trial did not begin, and release {old['release']} still serves."
+
+    def _stay_stopped(self) -> None:
+        self._tidy()
+        self._switch.stop_ranks()
+
+    def _tidy(self) -> None:
+        """Takes the failed trial out of the records. They mean the same with it, so this may fail."""
+        with suppress(SparkfleetError):
+            self._switch.record()
