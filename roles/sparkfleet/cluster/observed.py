@@ -49,7 +49,7 @@ class Observed:
         """What has become of a trial that a deploy left behind."""
         if not self.stored["trial"]:
             return None
-        switch = f"The switch to release {self.stored['trial']['release']}"
+        switch = f"The switch to {what_is_new(self.stored['trial'], self.stored['current'])}"
         if not self.verdict:
             return f"{switch} is not on record as ended. Only rank 0 knows more."
         if self.verdict["outcome"] == "open":
@@ -68,6 +68,14 @@ class Observed:
             if verdict:
                 return verdict
         return decide.forgotten(token) if self.cluster.complete or self.head else None
+
+
+def what_is_new(launch: Launch, before: Launch | None) -> str:
+    if not before or before["release"] != launch["release"]:
+        return f"release {launch['release']}"
+    if before["artifact"] != launch["artifact"]:
+        return f"artifact {launch['artifact']}"
+    return f"a new launch of release {launch['release']}"
 
 
 def placement(cluster: Cluster, launch: Launch) -> dict[str, Node | None]:

@@ -6,7 +6,7 @@ A run may end between any two of these calls, and the nodes still come to rest o
 from contextlib import suppress
 from typing import cast
 
-from sparkfleet.cluster.observed import placement, unplaced
+from sparkfleet.cluster.observed import placement, unplaced, what_is_new
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet.serving import fast_launch, waiting
@@ -122,13 +122,14 @@ class Attempt:
             raise SparkfleetError(f"{error}\n{kept} Deploy again, to update their records.") from None
 
     def _failure(self, cause: str) -> str:
-        seen, release = self._switch.seen, self._launch["release"]
+        seen = self._switch.seen
+        failed = f"The switch to {what_is_new(self._launch, self._old)} failed"
         if cause or not seen.verdict:
-            return f"The switch to release {release} failed: {cause or 'no node has it on record.'}"
+            return f"{failed}: {cause or 'no node has it on record.'}"
         logs = ""
         with suppress(SparkfleetError):  # The reason matters more.
             logs = waiting.logs(seen.reports, seen.verdict["culprits"], self._tried["token"])
-        return f"Release {release} failed its trial: {seen.verdict['reason']}.{logs}"
+        return f"{failed}: {seen.verdict['reason']}.{logs}"
 
     def _go_back(self) -> str:
         """Returns where the cluster stands. Unless the ranks were to move, the nodes go back alone."""
