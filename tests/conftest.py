@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 
 from sparkfleet.sandbox import machine
-from tests.sandbox.lab import started
+from tests.sandbox.lab import await_removals, started
 
 _obstacle = cache(machine.obstacle)
 
@@ -24,6 +24,12 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("sandbox") and (reason := _obstacle()):
         pytest.skip(reason)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_disk_is_left():
+    yield
+    await_removals()
 
 
 def _lab_factory():

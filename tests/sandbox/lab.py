@@ -10,12 +10,14 @@ lab.deploy("deploys/serve.py", "-y", variables={"sparkfleet_api_port": 8001})
 `host.binds["/sys/class"] = folder`. `fabric` is `wiring.switch`, `wiring.ring` or a function like them.
 """
 
+import atexit
 import itertools
 import os
 import re
 import shlex
 import socket
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -26,7 +28,9 @@ from sparkfleet.sandbox.image import Image
 from sparkfleet.sandbox.instance import Sandbox
 
 PROJECT = Path(__file__).parents[2]
+_DOWN = "import sys; from sparkfleet.sandbox.instance import Sandbox; Sandbox(sys.argv[1]).down()"
 _numbers = itertools.count(1)
+_removals = []
 
 
 class Lab(Sandbox):
@@ -34,6 +38,11 @@ class Lab(Sandbox):
         super().__init__(name or f"test-{os.getpid()}-{next(_numbers)}", memory)
         self.variables = {}  # In every inventory that `deploy` writes.
         self.unused_snapshot = None  # See snapshot.py.
+
+    def discard(self):
+        """Stops the hosts now, and deletes their disks in the background: that can be a minute of waiting."""
+        self._stop()
+        _removals.append(subprocess.Popen([sys.executable, "-c", _DOWN, self.name], stdin=subprocess.DEVNULL))
 
     def host(self, name):
         return {host.name: host for host in self.hosts}[name]
@@ -155,7 +164,14 @@ def started(hosts=4, *, wheels=False, model=False, packages=(), variables=None, 
         lab.up(hosts, packages=packages, variables=lab.variables, **options)
         yield lab
     finally:
-        lab.down()
+        lab.discard()
+
+
+@atexit.register
+def await_removals():
+    failed = [removal.args[-1] for removal in _removals if removal.wait()]
+    _removals.clear()
+    assert not failed, f"the disks of {failed} were not deleted"
 
 
 def remove_abandoned_labs():

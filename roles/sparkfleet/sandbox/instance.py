@@ -96,9 +96,7 @@ class Sandbox:
                 f"{self.folder} is not a sandbox's folder, so it was left alone. "
                 "Move it, or choose another name in SPARKFLEET_SANDBOX."
             )
-        self.inventory.unlink(missing_ok=True)
-        cgroups.destroy(self.hub)
-        network.destroy(self.hub)
+        self._stop()
         if self.folder.exists():
             # The mark goes last, so that a `down` that was cut short can be repeated.
             (self.folder / _MARK).touch()
@@ -144,6 +142,11 @@ class Sandbox:
     def command(self, argv: Sequence[str], env: Mapping[str, str]) -> list[str]:
         """A command line that runs `argv` as the sandbox's controller. Start it with `env`."""
         return machine.in_namespace(network.NAMESPACES / self.hub, list(argv), env)
+
+    def _stop(self) -> None:
+        self.inventory.unlink(missing_ok=True)
+        cgroups.destroy(self.hub)
+        network.destroy(self.hub)
 
     def _made_folder(self) -> bool:
         if self.folder.is_symlink() or not self.folder.is_dir():
