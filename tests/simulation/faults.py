@@ -81,6 +81,10 @@ def partition(world, host):
         source.cut_from.add(target)
     for meeting in world.meetings:
         meeting.is_broken |= bool(pairs) and world.random.random() < 0.5
+    # No watchdog sees a cut between two workers, so the start that follows the hang may fail too.
+    heads = [meeting.head.host for meeting in world.meetings]
+    if any(source not in heads and target not in heads for source, target in pairs):
+        world.referee.engine_failures += 1
 
     def heal():
         for source, target in pairs:

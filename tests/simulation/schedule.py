@@ -156,7 +156,7 @@ def _is_explained(world, said):
     if "gave up" in said:
         allowed = min(settings_of(deploy.lab.settings).max_restarts for deploy in world.deploys)
         return referee.engine_failures > allowed or referee.has_new_host
-    if referee.has_lost_records and "damaged" in said:
+    if referee.has_lost_records and ("is damaged" in said or "state is lost" in said):
         return True
     return referee.has_new_host and ("waiting for rank" in said or "no watchdog at work" in said)
 

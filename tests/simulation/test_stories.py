@@ -171,6 +171,17 @@ def test_workers_stop_when_rank_0_is_cut_off_but_not_when_only_its_watchdog_is_a
     assert all(host.rank.ended for host in world.lab.hosts)
 
 
+def test_a_worker_that_cannot_reach_rank_0_is_named_and_waited_for(world):
+    deploy(world, "serve", max_restarts=0)
+    head, worker, *_ = world.lab.hosts
+    worker.cut_from = {head}
+    assert not serving_after(world, 500)
+    message = world.run("status").status.endpoint.message
+    assert message.startswith("waiting for rank 1, where rank 0's watchdog cannot be reached")
+    worker.cut_from = set()
+    assert serving_after(world, 20) == "r2"
+
+
 @pytest.mark.parametrize("rank", [0, 2])
 @pytest.mark.parametrize(("kind", "release"), [("stop", None), ("rollback", "r1"), ("serve", "r2")])
 def test_with_a_damaged_state_healing_goes_on_and_any_deploy_mends_it(world, rank, kind, release):

@@ -110,6 +110,8 @@ def _troubles(seen: Observed) -> Iterator[str]:
     for node, survey in seen.surveys.items():
         for damage in survey["damage"]:
             yield f"{node}: {damage}. deploys/serve.py mends it."
+        if seen.stored["serial"] and not (survey["state"]["serial"] or survey["damage"]):
+            yield f"{node}: it is new, or its state is lost. deploys/serve.py restores that."
         if warning := survey["watch"]["warning"]:
             yield f"{node}: {warning}"
 

@@ -42,8 +42,9 @@ class Head:
         pulse = self._pulse_for(own, policy)
         failure = self._lost_rank(own, reports, pulse) or self._stall(pulse)
         if failure:
-            # Where a node is silent, the engine has only failed for want of it.
-            self._restart(own, failure, counts=failure.counts and all(reports), policy=policy)
+            # Where a node is silent or hindered, the engine has only failed for want of it.
+            nodes_are_well = all(seen and not seen["obstacle"] for seen in reports)
+            self._restart(own, failure, counts=failure.counts and nodes_are_well, policy=policy)
         elif own["phase"] == "starting" and pulse.is_warm:
             self._enter(own, "serving")
         elif own["phase"] == "serving" and self._seconds_in_phase() > _STABLE * policy["hang_timeout"]:

@@ -24,6 +24,7 @@ _TICK_SECONDS = 1
 # A switch's downtime runs while the watchdogs find each other, so they look more often after a change.
 _QUICK_TICK_SECONDS = 0.1
 _QUICK_SECONDS = 2
+_RESTART_SECONDS = 5  # that a watchdog may be away when systemd starts it anew
 
 
 class Watchdog:
@@ -42,6 +43,7 @@ class Watchdog:
         self._verdict: Verdict | None = None
         self._judged: str | None = None
         self._heard_head = machine.clock.monotonic()
+        self._reached_engine = self._heard_head
 
     def tick(self) -> float:
         """Returns the seconds until the next."""
@@ -128,8 +130,13 @@ class Watchdog:
     def _follow(self, stored: State, latest: Deployment) -> None:
         [fields] = self._machine.network.ask(latest["addresses"][:1], latest["watch_port"], "/report")
         head = report.parse(fields) if fields else None
+        now = self._machine.clock.monotonic()
         if head:
-            self._heard_head = self._machine.clock.monotonic()
+            self._heard_head = now
+        elif now - self._heard_head > _RESTART_SECONDS:
+            # Rank 0 may still hear this node, and must not wait for a rank that never gets its ticket.
+            where = f"{latest['addresses'][0]}:{latest['watch_port']}"
+            self._obstacles.append(f"rank 0's watchdog cannot be reached at {where}")
         deployment = state.find(stored, (head or self._keeper.own)["token"])
         self._take_up(deployment)
         policy = state.policy_for(stored, deployment or latest)
@@ -141,10 +148,11 @@ class Watchdog:
 
     def _is_head_gone(self, deployment: Deployment, policy: Policy) -> bool:
         """While rank 0's engine can be reached, it is only its watchdog that is silent."""
-        if self._machine.clock.monotonic() - self._heard_head <= policy["hang_timeout"] / 2:
+        now = self._machine.clock.monotonic()
+        if now - max(self._heard_head, self._reached_engine) <= policy["hang_timeout"] / 2:
             return False
         if self._machine.network.accepts(deployment["addresses"][0], deployment["master_port"]):
-            self._heard_head = self._machine.clock.monotonic()
+            self._reached_engine = now
             return False
         return True
 
