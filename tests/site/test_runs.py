@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from sparkfleet_runtime.node.layout import Layout
-from sparkfleet_runtime.node.serving import past, units
+from sparkfleet_runtime.node.serving import units
 from tests.site.project import BIN, SECRET, VAULT
 
 pytestmark = pytest.mark.slow
@@ -227,7 +227,7 @@ def test_stopping_needs_the_vault_if_a_hosts_address_is_in_it(lab):
 
 @pytest.mark.parametrize("root", ["/opt/sparkfleet", '/data/it\'s "my" 5% \\ $HOME'])
 def test_the_root_is_read_back_from_the_unit(root):
-    assert past.root_in(units.render(Layout(Path(root)))[units.WATCH]) == root
+    assert units.root_in(units.render(Layout(Path(root)))[units.WATCH]) == root
 
 
 def test_importing_the_roles_does_not_patch_python_for_gevent():

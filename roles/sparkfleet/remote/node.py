@@ -19,8 +19,9 @@ from sparkfleet_runtime.node.system import facts
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+First = TypeVar("First", Layout, Machine)
 # A function that the agent can run. The agent supplies its first argument.
-Remote = Callable[Concatenate[Layout, Arguments], Result] | Callable[Concatenate[Machine, Arguments], Result]
+Remote = Callable[Concatenate[First, Arguments], Result]
 # Opens a channel that reports progress to the given function; on a new connection if the flag is set.
 Connect = Callable[[Callable[[str], None], bool], Channel]
 
@@ -70,7 +71,7 @@ class Node:
             self._session.lock_holder = holder
 
     def call(
-        self, function: Remote[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
+        self, function: Remote[First, Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
         """Runs `function(layout, ...)`, or `function(machine, ...)`, on the node as root.
 
@@ -99,7 +100,7 @@ class Node:
         return result
 
     def action(
-        self, function: Remote[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
+        self, function: Remote[First, Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Callable[[], Result]:
         """The same call, made later. mypy checks its arguments, which it cannot through `partial`.
 

@@ -96,4 +96,4 @@ class Machine:
 
 def takes_machine(function: Callable[..., object]) -> bool:
     """Whether a function that the controller calls gets a machine first. The others get the layout."""
-    return next(iter(function.__annotations__.values())) is Machine
+    return next(iter(function.__annotations__.values()), None) is Machine
