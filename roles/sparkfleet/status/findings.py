@@ -182,13 +182,10 @@ def _mark_odd_ones(rows: list[NodeStatus]) -> None:
 def _endpoint(seen: Observed, found: Health | None) -> Endpoint:
     if not seen.active:
         return Endpoint(False, _why_inactive(seen))
+    if not seen.head and seen.cluster.complete:
+        return Endpoint(False, "not tried, since rank 0 has no watchdog at work. Run deploys/serve.py.")
     if not seen.head:
-        cause = (
-            "was not reached"
-            if not seen.cluster.complete
-            else "has no watchdog at work. Run deploys/serve.py"
-        )
-        return Endpoint(False, f"not tried, since rank 0 {cause}.")
+        return Endpoint(False, "not tried, since rank 0 was not reached.")
     head = seen.reports[seen.head]
     last = f" Last failure: {head['reason']}." if head["reason"] else ""
     if seen.phase == "down":

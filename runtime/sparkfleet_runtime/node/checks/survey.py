@@ -55,12 +55,9 @@ def _obstacle(layout: Layout, launch: Launch, policy: Policy, check: str) -> str
     if (free := facts.meminfo()["MemAvailable"]) < needed:
         return f"it needs {amount(needed)} beside the serving model, and {amount(free)} are free"
     # The firewall is the watchdog's while ranks run.
-    admitted = not wants_firewall(network, walls) or {*serving["addresses"], *walls["peers"]} >= {
-        *launch["addresses"]
-    }
-    if check != BACKEND and (
-        not admitted or wants_firewall(network, policy) > wants_firewall(network, walls)
-    ):
+    is_walled = wants_firewall(network, walls)
+    admitted = not is_walled or {*serving["addresses"], *walls["peers"]} >= {*launch["addresses"]}
+    if check != BACKEND and (not admitted or wants_firewall(network, policy) > is_walled):
         return "the serving model's firewall does not suit the new settings"
     return None
 
