@@ -7,7 +7,7 @@ import pytest
 from tests.sandbox.lab import wait_until
 from tests.serving.fleet import HOSTS
 from tests.spark.repositories import DRIVER, KERNEL, META, MODULES
-from tests.spark.simulation import HARDWARE, P0, P1, Sparks, switch
+from tests.spark.simulation import FIRMWARE, HARDWARE, P0, P1, Sparks, switch
 
 BOOT = "cat /proc/sys/kernel/random/boot_id"
 DISK = "find /etc /opt /boot /var/lib/dpkg/status -type f -printf '%p %T@\\n' | sort | sha256sum"
@@ -141,7 +141,7 @@ def test_it_lasts_through_a_reboot_and_a_second_run_changes_nothing(sparks, prov
 def test_a_switch_port_that_drops_jumbo_frames_and_a_slow_link_are_both_named(sparks, provisioned):
     sparks.at(provisioned)
     sparks.set_switch_mtu("spark-4", 1500)
-    sparks.on("spark-1", f"echo 100000 > /run/spark/pci/devices/0000:01:00.1/net/{P1[0]}/speed")
+    sparks.on("spark-1", f"python3 {FIRMWARE} slow-down {P1[0]}")
     output = sparks.deploy(ok=False)
     assert "small packets reach spark-4 (10.200.0.4, 10.200.1.4), and those of 9000 bytes" in output
     assert "spark-1: socket p1 runs at 100 Gb/s, not 200" in output

@@ -29,6 +29,9 @@ MOUNTS = {
 
 
 def put(path, text):
+    # A file that is being rewritten reads as empty for a moment, which one in /sys never does.
+    if path.exists() and path.read_text() == f"{text}\n":
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f"{text}\n")
 
@@ -60,9 +63,17 @@ def refresh():
             addresses = [entry["local"] for entry in link["addr_info"] if entry["family"] == "inet"]
             index = 3 if link["ifname"].islower() else 5
             active = "LOWER_UP" in link["flags"]
+            speed = 100000 if (STAGE / f"slow-{link['ifname']}").exists() else 200000
+            devices = STAGE / "pci/devices"
             write_port(
-                STAGE / "pci/devices", link["ifname"], addresses=addresses, active=active, gid_index=index
+                devices, link["ifname"], addresses=addresses, active=active, speed=speed, gid_index=index
             )
+
+
+def slow_down(name):
+    """Leaves a mark, since any event on a link has `follow` write its speed anew."""
+    (STAGE / f"slow-{name}").touch()
+    refresh()
 
 
 def boot():
@@ -100,4 +111,4 @@ def follow():
 
 
 if __name__ == "__main__":
-    {"boot": boot, "follow": follow}[sys.argv[1]]()
+    {"boot": boot, "follow": follow, "slow-down": slow_down}[sys.argv[1]](*sys.argv[2:])
