@@ -134,8 +134,8 @@ def test_every_mistake_comes_in_one_run():
     ("data", "message"),
     [
         ({}, "no hosts"),
-        (hosts("abcde"), "exactly four hosts, and this has 5"),
-        (hosts() | hosts("d", cluster="lba"), "cluster lba: a cluster is exactly four hosts"),
+        (hosts("abcdefghi"), "at most 8 hosts, and this has 9"),
+        (hosts("ab") | hosts("b", rank=2), "Ranks run from 0 to 1"),
         (hosts() | hosts("ab", rank=1), "sparkfleet_rank is 1 on a, b"),
         (hosts() | hosts("d", rank=4), "Ranks run from 0 to 3"),
         (hosts() | hosts("a", api_port=9000), "sparkfleet_api_port on a differs"),

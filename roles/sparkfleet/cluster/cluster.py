@@ -11,7 +11,7 @@ from sparkfleet.site.stack import Stack
 class Cluster:
     name: str
     stack: Stack
-    members: dict[str, Settings]  # all four, by rank
+    members: dict[str, Settings]  # all of them, by rank
     nodes: list[Node]  # those that are within --limit and answer
     unreachable: dict[str, str] = field(default_factory=dict)  # why, by name
     # Settings that stand at their defaults, since stop.py or status.py runs without the vault or the key.

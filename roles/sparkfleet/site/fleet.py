@@ -1,4 +1,4 @@
-"""Hosts and their data, as clusters of four with validated settings."""
+"""Hosts and their data, as clusters with validated settings."""
 
 import os
 import re
@@ -22,7 +22,7 @@ from sparkfleet_runtime.errors import InputError
 from sparkfleet_runtime.node import masking
 from sparkfleet_runtime.wording import some
 
-NODES = 4
+MOST_HOSTS = 8
 # Keys of a host's data, where the inventory was read for a run that can do without a part of it.
 PASSED_OVER = "passed_over"  # the mistakes that would stop a deploy
 UNREAD = "unread_settings"  # the settings whose values are unknown for that reason
@@ -70,7 +70,8 @@ def _whole_fleet(hosts: HostData, needs_key: bool) -> list[ClusterSpec]:
             clusters[_cluster_name(data)][host] = settings
     _check_sizes(hosts, mistakes)
     for name, members in clusters.items():
-        for message in (*_ranks(members), *_disagreements(members)):
+        size = len(_by_cluster(hosts)[name])
+        for message in (*_ranks(members, size), *_disagreements(members)):
             mistakes.add(f"cluster {name}: {message}")
     stacks = _stacks({s.stack for members in clusters.values() for s in members.values()}, mistakes)
     for members in clusters.values():
@@ -99,7 +100,7 @@ def _bare_fleet(hosts: HostData) -> list[ClusterSpec]:
     specs = []
     for name, names in _by_cluster(hosts).items():
         members = {host: usable_settings(hosts[host]) for host in names}
-        if any(_ranks(members)):
+        if any(_ranks(members, len(members))):
             members = {host: s.model_copy(update={"rank": None}) for host, s in members.items()}
         stack = Stack.model_construct(path=Path(members[names[0]].stack))
         specs.append(ClusterSpec(name, stack, _ranked(members), frozenset(Settings.model_fields)))
@@ -124,26 +125,21 @@ def _cluster_name(data: Mapping[str, object]) -> str:
 
 def _check_sizes(hosts: HostData, mistakes: Mistakes) -> None:
     if not hosts:
-        mistakes.add("The inventory has no hosts. List four in the group sparks.")
+        mistakes.add("The inventory has no hosts. List them in the group sparks.")
     for name, members in _by_cluster(hosts).items():
-        if len(members) == NODES:
-            continue
-        if len(members) > NODES:
-            remedy = f"Give each four their own {PREFIX}cluster."
-        else:
-            remedy = f"Add {NODES - len(members)}, or check {PREFIX}cluster."
-        found = f"this has {len(members)} ({some(members)})"
-        mistakes.add(f"cluster {name}: a cluster is exactly four hosts, and {found}. {remedy}")
+        if len(members) > MOST_HOSTS:
+            found = f"a cluster is at most {MOST_HOSTS} hosts, and this has {len(members)} ({some(members)})"
+            mistakes.add(f"cluster {name}: {found}. Give some of them another {PREFIX}cluster.")
 
 
-def _ranks(members: dict[str, Settings]) -> Iterator[str]:
+def _ranks(members: dict[str, Settings], size: int) -> Iterator[str]:
     claims: dict[int, list[str]] = {}
     for host, settings in members.items():
         if settings.rank is not None:
             claims.setdefault(settings.rank, []).append(host)
     for rank, hosts in claims.items():
-        if rank >= NODES:
-            yield f"{PREFIX}rank is {rank} on {some(hosts)}. Ranks run from 0 to {NODES - 1}."
+        if rank >= size:
+            yield f"{PREFIX}rank is {rank} on {some(hosts)}. Ranks run from 0 to {size - 1}."
         elif len(hosts) > 1:
             yield f"{PREFIX}rank is {rank} on {some(hosts)}. Give each host its own, or none."
 
@@ -192,6 +188,6 @@ def _secrets_in_flags(stack: Stack, settings: Settings) -> Iterator[str]:
 def _ranked(members: dict[str, Settings]) -> dict[str, Settings]:
     """Hosts without a rank take the free ones in order."""
     taken = {settings.rank for settings in members.values()}
-    free = (rank for rank in range(NODES) if rank not in taken)
+    free = (rank for rank in range(len(members)) if rank not in taken)
     hosts = {next(free) if s.rank is None else s.rank: host for host, s in members.items()}
     return {host: members[host].model_copy(update={"rank": rank}) for rank, host in sorted(hosts.items())}

@@ -22,6 +22,13 @@ class RankSettings(TypedDict):
     rdma: bool
 
 
+class Parallelism(NamedTuple):
+    """Each stage of the pipeline holds some of the layers, cut among `tensor` neighbouring ranks."""
+
+    tensor: int
+    pipeline: int
+
+
 class Launch(TypedDict):
     """All that ranks start from, so that a change to any of it needs a restart."""
 
@@ -45,6 +52,7 @@ class Launch(TypedDict):
     speedups: NotRequired[list[str]]  # that `args` holds
     drafter: NotRequired[str]  # the artifact of another model that drafts
     by_rank: NotRequired[list[RankSettings]]  # where hosts differ
+    pipeline: NotRequired[int]  # its stages, if there are several
 
 
 Answer = list[dict[str, float]]  # for each greedy step, the likeliest tokens and their logprobs
@@ -136,6 +144,11 @@ def _from_format_1(record: dict[str, Any]) -> State:
 
 def launch_part(deployment: Mapping[str, Any]) -> Launch:
     return cast(Launch, {name: deployment[name] for name in Launch.__annotations__ if name in deployment})
+
+
+def parallelism(launch: Launch) -> Parallelism:
+    stages = launch.get("pipeline", 1)
+    return Parallelism(tensor=len(launch["addresses"]) // stages, pipeline=stages)
 
 
 def place_of(launch: Launch) -> tuple[list[str], int]:

@@ -27,11 +27,10 @@ class CoreSettings(Section):
     """Cluster"""
 
     cluster: Annotated[Word, like(r"\w[\w.-]{0,62}", "a name of letters, digits, '.', '-' and '_'")] = "lab"
-    """The cluster that this host belongs to. Each cluster is four hosts."""
+    """The cluster that this host belongs to. Each cluster is one to eight hosts."""
 
     rank: Annotated[Count | None, PER_HOST] = None
-    """The host's tensor-parallel rank, 0 to 3; rank 0 serves the API. By default, its order in the
-    inventory."""
+    """The host's rank, counted from 0; rank 0 serves the API. By default, its order in the inventory."""
 
     root: Annotated[NodePath, AfterValidator(_own_folder)] = Path("/opt/sparkfleet")
     """The folder on each node that holds releases, artifacts and state."""

@@ -36,16 +36,18 @@ def wants_firewall(network: Network, policy: Policy) -> bool:
 
 
 def command(layout: Layout, launch: Launch, rank: int, model: Path | None = None) -> list[str]:
-    size = len(launch["addresses"])
+    parallelism = state.parallelism(launch)
     flags: dict[str, object] = {
-        "tensor-parallel-size": size,
-        "nnodes": size,
+        "tensor-parallel-size": parallelism.tensor,
+        "nnodes": len(launch["addresses"]),
         "node-rank": rank,
         "master-addr": launch["addresses"][0],
         "master-port": launch["master_port"],
         "distributed-executor-backend": "mp",
         "served-model-name": launch["served_name"],
     }
+    if parallelism.pipeline > 1:
+        flags["pipeline-parallel-size"] = parallelism.pipeline
     if rank == 0:
         flags |= {"port": launch["api_port"], "middleware": _GUARD}
     program = layout.release(launch["release"]) / "venv/bin/vllm"
