@@ -32,7 +32,7 @@ def spark(tmp_path, monkeypatch):
 
 
 def variables(address, **launch):
-    return environment.for_rank(None, LAUNCH | {"addresses": [address]} | launch, 0)
+    return environment.for_rank(None, LAUNCH | {"addresses": [address, "10.200.0.2"]} | launch, 0)
 
 
 @pytest.mark.parametrize(
@@ -91,3 +91,20 @@ def test_with_the_check_skipped_nccl_finds_its_own_way(spark, tmp_path):
     for device in tmp_path.glob("*/infiniband"):
         shutil.rmtree(device)
     assert not {"NCCL_NET", "NCCL_IB_HCA"} & variables("10.200.0.1", rdma=False).keys()
+
+
+@pytest.mark.parametrize("cabled", [{}, P0])
+def test_a_lone_rank_needs_no_cable_and_uses_none(spark, cabled):
+    spark(cabled)
+    found = variables(None, addresses=["127.83.1.2"])
+    assert (found["VLLM_HOST_IP"], found["GLOO_SOCKET_IFNAME"]) == ("127.83.1.2", "lo")
+    assert not {"NCCL_NET", "NCCL_IB_HCA"} & found.keys()
+
+
+def test_a_lone_host_s_address_is_no_other_host_s(tmp_path, monkeypatch):
+    monkeypatch.setattr(addresses, "MACHINE_ID", tmp_path / "machine-id")
+    addresses.MACHINE_ID.write_text("a" * 32)
+    address = addresses.lone_address(None)
+    assert addresses.is_own(address)
+    addresses.MACHINE_ID.write_text("b" * 32)
+    assert not addresses.is_own(address)

@@ -10,7 +10,7 @@ from sparkfleet.fabric.observed import Links
 from sparkfleet.release.plan import Change, Item, Note, Problem, Run, role
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
-from sparkfleet_runtime.node.fabric.addresses import bare
+from sparkfleet_runtime.node.fabric.addresses import bare, lone_address
 
 
 @role("Fabric")
@@ -33,6 +33,10 @@ def links(run: Run) -> Iterator[Item]:
 
 
 def _plan_cluster(run: Run, cluster: Cluster) -> Iterator[Item]:
+    if len(cluster.members) == 1:
+        yield from _plan_lone_host(cluster)
+        return
+
     observed = Links(cluster)
 
     if cluster.stack.device == "cpu" and not observed.has_connectx:
@@ -51,6 +55,15 @@ def _plan_cluster(run: Run, cluster: Cluster) -> Iterator[Item]:
     for node in cluster.nodes:
         is_healthy = not _has_problem(run, node, items)
         yield Cell(cluster, node, "fabric", _status_text(observed, node), ok=is_healthy)
+
+
+def _plan_lone_host(cluster: Cluster) -> Iterator[Item]:
+    """Its ports are left as they are, so it has its old addresses if it gets peers again."""
+    rendezvous = {node.name: node.call(lone_address) for node in cluster.nodes}
+    yield Network(cluster, rendezvous, routes={})
+    yield from nccl.problems(cluster, ring=False)
+    for node in cluster.nodes:
+        yield Cell(cluster, node, "fabric", "none")
 
 
 def _tcp_network(observed: Links) -> Network:

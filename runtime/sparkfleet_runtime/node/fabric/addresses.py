@@ -1,12 +1,19 @@
 """This node's network interfaces and routes."""
 
+import hashlib
 import json
 import socket
 from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
+from sparkfleet_runtime.node import files
+from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.process import run
+
+MACHINE_ID = Path("/etc/machine-id")
+# Other programs take their loopback addresses from 127.0.0.0/16.
+_LONE_PREFIX = "127.83."
 
 
 class Interface(TypedDict):
@@ -49,7 +56,22 @@ def routes() -> list[list[str]]:
     return found
 
 
+def lone_address(layout: Layout) -> str:
+    """Returns the address of a rank that has no peers. It needs no cable, no Wi-Fi and no lease."""
+    return _lone_address()
+
+
+def _lone_address() -> str:
+    """Each machine has another, so that no host takes a launch that it was handed for its own."""
+    machine_id = (files.read(MACHINE_ID) or "").strip()
+    digest = hashlib.sha256(f"sparkfleet {machine_id}".encode()).digest()
+    return f"{_LONE_PREFIX}{digest[0]}.{digest[1]}"
+
+
 def is_own(address: str) -> bool:
+    if address.startswith(_LONE_PREFIX):
+        # Linux would let any host bind it.
+        return address == _lone_address()
     with suppress(OSError), socket.socket() as probe:
         probe.bind((address, 0))
         return True

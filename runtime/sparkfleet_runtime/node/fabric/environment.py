@@ -13,9 +13,11 @@ WAIT_SECONDS = 60
 
 
 def for_rank(layout: Layout, launch: Launch, rank: int) -> dict[str, str]:
-    address, cuda = launch["addresses"][rank], launch["device"] == "cuda"
-    ports = _ready_ports(launch) if cuda else []
-    interface = _holder(address)
+    address = launch["addresses"][rank]
+    cuda = launch["device"] == "cuda"
+    is_alone = len(launch["addresses"]) == 1
+    ports = _ready_ports(launch) if cuda and not is_alone else []
+    interface = "lo" if is_alone else _holder(address)
     variables = {
         "VLLM_HOST_IP": address,
         "GLOO_SOCKET_IFNAME": interface,
