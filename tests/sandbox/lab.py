@@ -23,7 +23,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from sparkfleet.sandbox import capacity, machine
+from sparkfleet.sandbox import access, capacity, machine
 from sparkfleet.sandbox.image import Image
 from sparkfleet.sandbox.instance import Sandbox
 
@@ -86,10 +86,17 @@ class Lab(Sandbox):
         Image().offer(packages)
         self.on(host, f"apt-get update && apt-get install -y --no-install-recommends {shlex.join(packages)}")
 
-    def start_deploy(self, deploy, *args, variables=None, host_variables=None, env=None, **options):
-        """Starts `pyinfra inventories/lab.py DEPLOY ARGS`, with these variables added to the inventory."""
+    def start_deploy(
+        self, deploy, *args, hosts=None, variables=None, host_variables=None, env=None, **options
+    ):
+        """Starts `pyinfra inventories/lab.py DEPLOY ARGS`, with these variables added to the inventory.
+
+        `hosts` are the names that the inventory lists, in their order. By default it lists all.
+        """
         path = self.folder / f"inventory-{next(_numbers)}.yml"
-        self.write_inventory(path, self.variables | (variables or {}), host_variables)
+        listed = [self.host(name) for name in hosts] if hosts else self.hosts
+        variables = self.variables | (variables or {})
+        access.write_inventory(path, self.folder, listed, variables, host_variables or {})
         env = {"ANSIBLE_INVENTORY": path} | (env or {})
         return self.popen("pyinfra", "inventories/lab.py", deploy, *args, env=env, **options)
 

@@ -54,14 +54,16 @@ class Fleet:
     def __init__(self, lab, root="/opt/sparkfleet", project=PROJECT):
         self.lab, self.root, self.project = lab, root, project
         self._baselines = []
+        self.members = None  # the names that the inventory lists, if not all
         beyond = enumerate(lab.hosts[4:], start=4)
         self.clusters = {
             host.name: {"sparkfleet_cluster": f"lab{number // 4 + 1}"} for number, host in beyond
         }
 
-    def deploy(self, name, *args, check=True, ask=None, stderr=subprocess.STDOUT, **settings):
+    def deploy(self, name, *args, check=True, ask=None, hosts=None, stderr=subprocess.STDOUT, **settings):
         """Keywords are settings, without their prefix. `ask` is what to type, in place of -y."""
         options = {
+            "hosts": hosts or self.members,
             "variables": {f"sparkfleet_{key}": value for key, value in settings.items()},
             "host_variables": self.clusters,
             "stderr": stderr,
@@ -80,6 +82,7 @@ class Fleet:
 
     def reset(self, baseline=None):
         """Returns the fleet, as it was at the baseline. If it served then, it serves now."""
+        self.members = None
         (baseline or self._baselines[0]).restore()
         return self
 
@@ -93,11 +96,11 @@ class Fleet:
     def watch(self, host="spark-1"):
         return json.loads(self.lab.on(host, "cat /run/sparkfleet/watch.json", check=False).stdout or "{}")
 
-    def request(self, body=None, path="/v1/completions", timeout=5):
+    def request(self, body=None, path="/v1/completions", timeout=5, host="spark-1"):
         """The reply, or None if there is no good one."""
         body = json.dumps(body or {"model": "glm-5.3-flash", "prompt": "Hi", "max_tokens": 1})
         curl = f"curl -sf --max-time {timeout} --json {shlex.quote(body)} http://127.0.0.1:8000{path}"
-        done = self.lab.on("spark-1", curl, check=False)
+        done = self.lab.on(host, curl, check=False)
         return None if done.returncode else json.loads(done.stdout)
 
     def version(self):

@@ -125,8 +125,8 @@ def test_other_variables_are_ignored():
 
 
 def test_every_mistake_comes_in_one_run():
-    lines = refusal(hosts("ab", keep=-1, modle="x") | hosts("c", stack="none")).splitlines()
-    wanted = ["a, b: sparkfleet_modle", "a, b: sparkfleet_keep", "has 3 (a, b, c)", "no such stack"]
+    lines = refusal(hosts("ab", keep=-1, modle="x") | hosts("cdefghi", stack="none")).splitlines()
+    wanted = ["a, b: sparkfleet_modle", "a, b: sparkfleet_keep", "this has 9", "no such stack"]
     assert [part in line for part, line in zip(wanted, lines, strict=True)] == [True] * 4
 
 
@@ -213,9 +213,12 @@ def test_only_stopping_goes_on_despite_a_mistake(data):
         load_fleet(data, Purpose.REPORT)
 
 
-def test_stopping_does_not_take_two_clusters_for_one():
-    with pytest.raises(InputError, match="this has 8"):
-        load_fleet(hosts("abcdefgh", stack="gone"), Purpose.STOP)
+@pytest.mark.parametrize("size", range(1, 9))
+def test_a_cluster_is_one_to_eight_hosts(size):
+    names = "abcdefgh"[:size]
+    (cluster,) = load_fleet(hosts(names) | hosts(names[-1], rank=0))
+    assert list(cluster.members) == [names[-1], *names[:-1]]
+    assert [settings.rank for settings in cluster.members.values()] == list(range(size))
 
 
 def test_the_projects_own_stack_wins_over_the_bundled_one(tmp_path):

@@ -126,7 +126,7 @@ print(*(secret.get_secret_value() for secret in secrets), settings.engine_env["T
 def test_all_mistakes_come_at_once(project):
     project.write(
         {
-            "lab/hosts": "[sparks]\nspark-[1:4]\nspark-2\nfifth\nsixth ansible_ssh_extra_args=-oNonsense=1\n",
+            "lab/hosts": "[sparks]\nspark-[1:7]\nspark-2\nfifth\nsixth ansible_ssh_extra_args=-oNonsense=1\n",
             "lab/group_vars/sparks.yml": "sparkfleet_modle: x\nsparkfleet_model_revision: 1234567\n"
             "sparkfleet_keep: 1\nsparkfleet_keep: 2\n",
             ".ssh/config": "Host fifth\n  HostName spark-1\n",
@@ -140,7 +140,7 @@ def test_all_mistakes_come_at_once(project):
         "sixth: ssh refuses its settings",
         "Did you mean sparkfleet_model?",
         "sparkfleet_model_revision: expected text, but it was read as a number",
-        "exactly four hosts, and this has 6",
+        "at most 8 hosts, and this has 9",
     ):
         assert message.count(part) == 1, message
 

@@ -58,13 +58,12 @@ def _sparks(inventory: Any, sources: list[str]) -> Any:
 def _group_remedy(inventory: Any) -> str:
     sizes = {name: len(group.get_hosts()) for name, group in inventory.groups.items()}
     others = [name for name, size in sizes.items() if size and name not in ("all", "ungrouped")]
-    # Only a group of whole clusters can be the one that is meant.
-    likely = [name for name in others if sizes[name] % 4 == 0]
-    near = [name for name in likely or others if closest(name, [GROUP], cutoff=0.8)]
+    near = [name for name in others if closest(name, [GROUP], cutoff=0.8)]
     if len(near) == 1:
         return f"Did you mean {GROUP} where it says {near[0]}?"
-    if len(likely) == 1:
-        name = likely[0]
+    largest = [name for name in others if sizes[name] == max(sizes[other] for other in others)]
+    if len(largest) == 1:
+        name = largest[0]
         return (
             f"If the Sparks are the group {name}, make that a child of {GROUP}: add the lines "
             f"`[{GROUP}:children]` and `{name}`, or in YAML `{GROUP}: {{children: {{{name}: }}}}`."
