@@ -18,6 +18,12 @@ def some(names: Iterable[str], most: int = 6) -> str:
     return f"{shown} and {len(listed) - most} more"
 
 
+def either(choices: Iterable[object]) -> str:
+    """As in "1, 2 or 4"."""
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
 def amount(size: float) -> str:
     """A number of bytes in the largest unit that it fills, as in "1.5 GiB"."""
     for unit, scale in _UNITS:

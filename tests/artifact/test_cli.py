@@ -32,10 +32,13 @@ def test_the_default_model_is_made_and_checked_without_torch(tmp_path):
 
 def test_check_prints_tiers_size_and_memory(sound):
     result = artifact("check", sound("hybrid"))
-    tiers, size, memory, contents_line, verdict = result.stdout.splitlines()
+    tiers, size, ranks, *memory, contents_line, verdict = result.stdout.splitlines()
     assert tiers == "layers 3-4: 4 experts at K2, 3 experts at K3, 2 experts at K4"
     assert size == f"size: {sum(map(len, contents(sound('hybrid')).values())) / 2**20:.1f} MiB"
-    assert memory.startswith("memory per rank: at least")
+    assert ranks == "tensor-parallel ranks: 1, 2 or 4"
+    assert [line.partition(": at least")[0] for line in memory] == [
+        f"memory per rank at TP{n}" for n in (1, 2, 4)
+    ]
     assert contents_line.startswith("contents: not read")
     assert (verdict, result.exit_code) == ("ok", 0)
 

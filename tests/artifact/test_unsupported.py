@@ -22,7 +22,7 @@ def assert_unsupported(root, *words):
         (None, {"model_type": "llama"}, "model type 'llama'"),
         ("quantization_config", {"codebook": "mul1"}, "codebook 'mul1'"),
         ("quantization_config", {"mcg": False}, "codebook '3inst'"),
-        ("text_config", {"moe_intermediate_size": 768}, "768, but EXL3 at TP4 needs a multiple of 512"),
+        ("text_config", {"moe_intermediate_size": 832}, "832, but EXL3 needs a multiple of 128"),
         ("text_config", {"mlp_layer_types": ["dense"] * 5}, "no layer has routed experts"),
     ],
 )

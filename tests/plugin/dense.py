@@ -46,7 +46,7 @@ def dense_model(root):
 
 
 def _decoded(artifact, layer):
-    ranks = [load_experts(artifact.experts(layer, rank)) for rank in range(artifact.tp_size)]
+    ranks = [load_experts(artifact.experts(layer, rank)) for rank in range(4)]
     return {
         f"model.language_model.layers.{layer}.mlp.experts.{expert}.{name}.weight": torch.cat(
             [dense_weight(*packed.projection(expert, projection)) for packed in ranks], axis

@@ -90,7 +90,7 @@ def test_after_a_repair_only_the_repaired_file_is_hashed(model, hashed):
 
 def test_an_old_survey_keeps_only_the_hashes_that_were_read(model, hashed):
     fresh = stored(model)
-    old = {key: fresh[key] for key in ("version", "files", "stamps", "rank_bytes", "problems", "warnings")}
+    old = {key: fresh[key] for key in ("version", "files", "stamps", "problems", "warnings")}
     hashed.clear()
     assert json.loads(json.dumps(survey(str(model), old, INCLUDE))) == fresh
     assert "config.json" not in hashed

@@ -59,7 +59,9 @@ def announce(run: Run, choice: Choice) -> Iterator[Value]:
         yield KnownModel(choice.cluster, partial(_describe, choice.model, choice.cluster, refused))
     if choice.drafter:
         summary = choice.drafter.summary
-        yield KnownDrafter(choice.cluster, choice.drafter.identify, summary["config"], summary["rank_bytes"])
+        yield KnownDrafter(
+            choice.cluster, choice.drafter.identify, summary["config"], summary["weight_bytes"] // 4
+        )
 
 
 def _open_model(cluster: Cluster) -> Origin:

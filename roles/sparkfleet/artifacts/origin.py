@@ -206,7 +206,7 @@ class HubRevision(Origin):
         if not known or "summary" in known:
             return known
         # A note from before plain models. The node's copy can tell the rest, and the Hub is not needed.
-        renewed: origins.Origin | None = read_versioned(_note(self.name))
+        renewed = origins.read(_note(self.name))
         if renewed and renewed["files"] == known["files"]:
             return renewed
         try:

@@ -11,7 +11,7 @@ from sparkfleet.synth import LAYOUTS, synthesize
 from sparkfleet_runtime.artifact import ArtifactError, Report, check
 from sparkfleet_runtime.artifact.downloads import snapshot_in
 from sparkfleet_runtime.artifact.mtp import MtpExperts
-from sparkfleet_runtime.wording import amount
+from sparkfleet_runtime.wording import amount, either
 
 _folder = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 
@@ -26,7 +26,7 @@ def artifact() -> None:
 @click.option("--deep", is_flag=True, help="Also hash every file whose publisher or download gave a hash.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def check_command(folder: Path, deep: bool, as_json: bool) -> None:
-    """List every problem in DIR, or else its tiers, size and memory per rank."""
+    """List every problem in DIR, or else its tiers, size, numbers of ranks and memory per rank."""
     try:
         report = check(snapshot_in(folder), deep)
     except ArtifactError as error:
@@ -66,10 +66,15 @@ def _describe(report: Report, deep: bool) -> Iterator[str]:
         layers = f"layers {first}-{rest[-1]}" if rest else f"layer {first}"
         yield f"{layers}: " + ", ".join(f"{count} experts at K{k}" for k, count in tiers.items())
     if report.mtp_experts:
-        adds = amount(report.mtp_rank_bytes)
-        yield f"MTP layer: {report.mtp_experts.upper()} experts; drafting adds {adds} per rank"
+        yield f"MTP layer: {report.mtp_experts.upper()} experts"
     yield f"size: {amount(report.size)}"
-    yield f"memory per rank: at least {amount(report.rank_bytes)} of weights"
+    if report.tensor_sizes:
+        yield f"tensor-parallel ranks: {either(report.tensor_sizes)}"
+    for size, weights in report.rank_bytes_by_size.items():
+        line = f"memory per rank at TP{size}: at least {amount(weights)} of weights"
+        if report.mtp_experts:
+            line += f"; drafting adds {amount(report.mtp_rank_bytes_by_size[size])}"
+        yield line
     if not deep:
         yield "contents: not read. --deep compares hashes, and so does a sync"
     yield "ok"

@@ -27,8 +27,8 @@ def describe(summary: Summary, name: str, device: str) -> Model:
         chat_template=summary["chat_template"],
         defaults=family.defaults[device],
         small=family.small_model(summary, device),
-        rank_bytes=summary["rank_bytes"],
-        mtp_rank_bytes=summary["mtp_rank_bytes"],
+        rank_bytes=summary["weight_bytes"] // 4,
+        mtp_rank_bytes=summary["mtp_bytes"] // 4,
     )
 
 

@@ -81,9 +81,10 @@ FAMILY = Family(is_glm, "glm-5.3-flash", _DEFAULTS, _small_model, parsers=(_REAS
 PUBLISHED = Summary(
     config={"architectures": [ARCHITECTURES[0]], "model_type": MODEL_TYPES[0]},
     exl3=True,
-    rank_bytes=0,
+    weight_bytes=0,
+    tensor_sizes=[1, 2, 4, 8],
     mtp_experts="bf16",
-    mtp_rank_bytes=0,
+    mtp_bytes=0,
     mtp_absence="",
     tokenizer=True,
     own_tokenizer_class=None,

@@ -39,7 +39,7 @@ def _small_model(summary: Summary, device: str) -> SmallModel | None:
     kept = min(layers, max(_FEWEST_LAYERS, (sizes.size(config, ("first_k_dense_replace",)) or 0) + 1))
     for key in by_layer:
         kept = max(kept, _length_with_every_kind(text[key]))
-    if summary["rank_bytes"] * kept // layers > _MOST_RANK_BYTES:
+    if summary["weight_bytes"] // 4 * kept // layers > _MOST_RANK_BYTES:
         return None
     for key in by_layer:
         text[key] = text[key][:kept]

@@ -7,9 +7,10 @@ from typing import Any
 
 from sparkfleet.synth.layouts import Layout
 from sparkfleet.synth.model import Model
-from sparkfleet_runtime.artifact.config import CONFIG, TP_SIZE
+from sparkfleet_runtime.artifact.config import CONFIG
 from sparkfleet_runtime.artifact.index import INDEX
 from sparkfleet_runtime.artifact.listings import BITMAP, TIER_LISTS
+from sparkfleet_runtime.artifact.ranks import STORED_SLICES
 
 
 def quantization_config(model: Model, layout: Layout) -> dict[str, Any]:
@@ -26,7 +27,7 @@ def quantization_config(model: Model, layout: Layout) -> dict[str, Any]:
         return {
             "quant_method": "exl3_selective_tp4",
             "mcg": True,
-            "tensor_parallel_size": TP_SIZE,
+            "tensor_parallel_size": STORED_SLICES,
             "bits_per_weight": round(sum(map(sum, ks)) / (3 * len(ks)), 3),
             **({"trellis_k": used[0]} if len(used) == 1 else {}),
         }
@@ -38,8 +39,8 @@ def quantization_config(model: Model, layout: Layout) -> dict[str, Any]:
         "k2_experts_per_layer": counts[2],
         "k3_experts_per_layer": counts[3],
         "k4_retained_experts_per_layer": counts[4],
-        "archive_tensor_parallel_size": TP_SIZE,
-        "rank_stacked_tp": TP_SIZE,
+        "archive_tensor_parallel_size": STORED_SLICES,
+        "rank_stacked_tp": STORED_SLICES,
         "runtime_tensor_parallel_size": 1,  # as published: it describes a server, not the files
     }
 

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from sparkfleet.synth.model import Ks, Model
 from sparkfleet.synth.shards import Tensor
-from sparkfleet_runtime.artifact.config import TP_SIZE
 from sparkfleet_runtime.artifact.index import expert_prefix
+from sparkfleet_runtime.artifact.ranks import STORED_SLICES
 from sparkfleet_runtime.artifact.tensors import PROJECTIONS
 
 _MCG = (0xCBAC1FED).to_bytes(4, "little")
@@ -36,12 +36,12 @@ def expert_tensors(model: Model, layer: int, expert: int, ks: Ks, sliced: bool) 
     for projection, k in zip(PROJECTIONS, ks, strict=True):
         stem = expert_prefix(layer, expert) + projection
         wholes = _wholes(model, stem, k)
-        for rank in range(TP_SIZE) if sliced else [None]:
+        for rank in range(STORED_SLICES) if sliced else [None]:
             prefix = stem if rank is None else f"{stem}.rank{rank}"
             yield Tensor(f"{prefix}.mcg", "I32", (), lambda: _MCG)
             for field, whole in wholes.items():
                 shape = tuple(
-                    size // TP_SIZE if sliced and axis == whole.axis else size
+                    size // STORED_SLICES if sliced and axis == whole.axis else size
                     for axis, size in enumerate(whole.shape)
                 )
                 yield Tensor(f"{prefix}.{field}", whole.dtype, shape, partial(_data, whole, rank))
@@ -62,7 +62,7 @@ def _wholes(model: Model, stem: str, k: int) -> dict[str, _Whole]:
 def _data(whole: _Whole, rank: int | None) -> bytes:
     values = _values(whole)
     if rank is not None and whole.axis is not None:
-        values = np.split(values, TP_SIZE, whole.axis)[rank]
+        values = np.split(values, STORED_SLICES, whole.axis)[rank]
     # In a release each rank has scales of its own. Negating both keeps the weights those of the unsliced
     # layout, and still shows up a reader that takes one of them from the wrong rank.
     if rank is not None and rank % 2 and whole.dtype == "F16":

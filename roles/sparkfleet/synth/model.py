@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from sparkfleet.synth.tokenizer import SPECIAL_IDS
-from sparkfleet_runtime.artifact.config import HADAMARD, TP_SIZE
 from sparkfleet_runtime.artifact.listings import TIERS
 from sparkfleet_runtime.artifact.mtp import MtpExperts
+from sparkfleet_runtime.artifact.ranks import HADAMARD, STORED_SLICES
 from sparkfleet_runtime.errors import InputError
 
 Ks = tuple[int, int, int]  # gate, up, down
@@ -84,8 +84,8 @@ class Model:
             "seed must not be negative": self.seed >= 0,
             "experts must be from 2 to 4096": 2 <= self.experts <= 4096,
             f"hidden must be a multiple of {HADAMARD}": self.hidden > 0 and not self.hidden % HADAMARD,
-            f"width must be a multiple of {HADAMARD * TP_SIZE}": (
-                self.width > 0 and not self.width % (HADAMARD * TP_SIZE)
+            f"width must be a multiple of {HADAMARD * STORED_SLICES}": (
+                self.width > 0 and not self.width % (HADAMARD * STORED_SLICES)
             ),
             f"layers must be more than the {DENSE_LAYERS} dense ones": self.layers > DENSE_LAYERS,
             "tiers must have K of 2, 3 or 4": all(k in TIERS for key in self.tiers for k in _ks(key)),

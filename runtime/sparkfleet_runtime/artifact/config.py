@@ -15,18 +15,18 @@ from sparkfleet_runtime.artifact.files import (
     read_object,
     show,
 )
+from sparkfleet_runtime.artifact.ranks import HADAMARD
 
 CONFIG = "config.json"
 QUANTIZATION_CONFIG = "quantization_config.json"
-TP_SIZE = 4
-HADAMARD = 128  # EXL3 rotates runs of this many entries, so both sides of a matrix are multiples of it
 USE_SUPPORTED = "Use a GLM-5.3-Flash artifact with only its routed experts in EXL3, in the mcg codebook."
+PUBLISHED_WIDTH = 2048  # of GLM-5.3-Flash's experts
 
 
 @dataclass(frozen=True)
 class Config:
     hidden_size: int = 4096
-    expert_width: int | None = 2048  # over all ranks; None leaves it to the tensors
+    expert_width: int | None = PUBLISHED_WIDTH  # over all ranks; None leaves it to the tensors
     num_experts: int = 288
     num_layers: int = 45
     moe_layers: tuple[int, ...] = tuple(range(3, 45))
@@ -66,8 +66,8 @@ def parse_config(top: dict[str, Any], separate: Callable[[], dict[str, Any]]) ->
     # vLLM finds the MTP layer only under the type of the whole model.
     drafts = text.get("num_nextn_predict_layers") == 1 and top.get("model_type") == glm.MODEL_TYPES[0]
     return Config(
-        hidden_size=_side(text, "hidden_size", HADAMARD) or Config.hidden_size,
-        expert_width=_side(text, "moe_intermediate_size", HADAMARD * TP_SIZE),
+        hidden_size=_side(text, "hidden_size") or Config.hidden_size,
+        expert_width=_side(text, "moe_intermediate_size"),
         num_experts=_number(text, "n_routed_experts", 1, 4096) or Config.num_experts,
         num_layers=num_layers,
         moe_layers=_moe_layers(text, num_layers),
@@ -96,12 +96,11 @@ def _number(section: dict[str, Any], key: str, low: int, high: int, source: str 
     return value
 
 
-def _side(text: dict[str, Any], key: str, multiple: int) -> int | None:
+def _side(text: dict[str, Any], key: str) -> int | None:
     value = _number(text, key, 1, 1 << 20)
-    if value and value % multiple:
+    if value and value % HADAMARD:
         raise UnsupportedArtifact(
-            f"{CONFIG}: {key} is {value}, but EXL3 at TP{TP_SIZE} needs a multiple of {multiple}. "
-            + USE_SUPPORTED
+            f"{CONFIG}: {key} is {value}, but EXL3 needs a multiple of {HADAMARD}. {USE_SUPPORTED}"
         )
     return value
 

@@ -6,20 +6,20 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from sparkfleet_runtime.artifact.config import CONFIG, QUANTIZATION_CONFIG, TP_SIZE, read_config
+from sparkfleet_runtime.artifact.config import CONFIG, QUANTIZATION_CONFIG, read_config
 from sparkfleet_runtime.artifact.files import ArtifactError, exists, show
 from sparkfleet_runtime.artifact.index import INDEX, Index, read_index
 from sparkfleet_runtime.artifact.layer import LayerReader
 from sparkfleet_runtime.artifact.listings import BITMAP, read_bitmap, state_problem
 from sparkfleet_runtime.artifact.mtp import Mtp, MtpExperts, mtp_reader, read_mtp
 from sparkfleet_runtime.artifact.packed import RankExperts
+from sparkfleet_runtime.artifact.ranks import DEFAULT_TENSOR_SIZE, TENSOR_SIZES
 from sparkfleet_runtime.artifact.retained import read_retained
+from sparkfleet_runtime.wording import either
 
 
 class Artifact:
     """Opening reads only the config. The index and the bitmap are read once, on first use."""
-
-    tp_size = TP_SIZE
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
         self.root = require_folder(root)
@@ -56,25 +56,31 @@ class Artifact:
         """With "exl3", `experts` finds them. With "bf16" they are among `retained_tensors`."""
         return self.mtp.experts
 
-    def experts(self, layer: int, rank: int) -> RankExperts:
-        """Where one rank's part of a layer's routed experts lies. Opens no other layer's files."""
+    def experts(self, layer: int, rank: int, size: int = DEFAULT_TENSOR_SIZE) -> RankExperts:
+        """Where one of `size` ranks finds its part of a layer's experts. Opens no other layer's files."""
         drafts = _whole(layer) == self.config.num_layers and self.mtp_experts == "exl3"
         if _whole(layer) not in self.moe_layers and not drafts:
             raise ArtifactError(
                 f"layer {show(layer)} is out of range: the routed experts of {self.root} "
                 f"are in layers {self.moe_layers[0]} to {self.moe_layers[-1]}."
             )
-        if _whole(rank) not in range(TP_SIZE):
+        if _whole(size) not in TENSOR_SIZES:
             raise ArtifactError(
-                f"rank {show(rank)} is out of range: layer {layer} has ranks 0 to {TP_SIZE - 1}."
+                f"EXL3 experts cannot be cut evenly for {show(size)} ranks. "
+                f"Use a tensor-parallel size of {either(TENSOR_SIZES)}."
+            )
+        if _whole(rank) not in range(size):
+            raise ArtifactError(
+                f"rank {show(rank)} is out of range: layer {layer} has ranks 0 to {size - 1}."
             )
         if self.bitmap is not None and (problem := state_problem(self.bitmap, f"layer {layer}")):
             raise ArtifactError(problem)
         make_reader = mtp_reader if drafts else LayerReader
         reader = make_reader(self.root, self.config, self.index, self.bitmap, int(layer))
-        found = reader.read([int(rank)])
-        _raise_first(reader.problems)
-        return found[0]
+        found = reader.read(int(rank), int(size))
+        if found is None:
+            raise ArtifactError(reader.problems[0])
+        return found
 
     def retained_tensors(self) -> dict[Path, frozenset[str]]:
         """Shard -> the tensors to take from it. Anything else in it is an expert or a shadow copy."""

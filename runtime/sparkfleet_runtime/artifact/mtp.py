@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from sparkfleet_runtime.artifact.config import CONFIG, TP_SIZE, Config
+from sparkfleet_runtime.artifact.config import CONFIG, Config
 from sparkfleet_runtime.artifact.files import ArtifactError, show
+from sparkfleet_runtime.artifact.footprint import Footprint
 from sparkfleet_runtime.artifact.glm import MODEL_TYPES
 from sparkfleet_runtime.artifact.index import INDEX, Index, layer_prefix
 from sparkfleet_runtime.artifact.layer import LayerReader
@@ -52,7 +53,7 @@ class Mtp(NamedTuple):
     """What an artifact has to draft with. Without `experts` it has nothing, and `absence` says why."""
 
     experts: MtpExperts | None
-    rank_bytes: int = 0
+    footprint: Footprint | None = None
     absence: str = ""
     faulty: bool = False  # some of the layer is there
 
@@ -84,7 +85,7 @@ def mtp_by_names(config: Config, names: Iterable[str] | None) -> Mtp:
 
 
 def read_mtp(root: Path, config: Config, index: Index | None, bitmap: dict[str, Any] | None) -> Mtp:
-    """Looks at all four ranks' tensors, so that every rank comes to the same answer."""
+    """Looks at all ranks' tensors, so that every rank comes to the same answer."""
     layer = config.mtp_layer
     if layer is None:
         return _UNDECLARED
@@ -94,17 +95,18 @@ def read_mtp(root: Path, config: Config, index: Index | None, bitmap: dict[str, 
             return _LEFT_OUT
         _require(_DENSE, tensors)
         _require_floats(tensors)
-        retained_bytes = sum(stored.length for stored in tensors.values()) // TP_SIZE
+        footprint = Footprint(sum(stored.length for stored in tensors.values()))
         if any(tail.startswith(_EXPERTS) for tail in tensors):
             _check_unpacked(config, tensors)
-            return Mtp("bf16", retained_bytes)
+            return Mtp("bf16", footprint)
         reader = mtp_reader(root, config, index, bitmap, layer)
-        ranks = reader.read(range(TP_SIZE))
-        if reader.problems:
+        whole = reader.read()
+        if whole is None:
             raise ArtifactError(reader.problems[0])
     except ArtifactError as error:
         return _fault(error)
-    return Mtp("exl3", retained_bytes + max(rank.rank_bytes for rank in ranks))
+    footprint.add_layer(whole)
+    return Mtp("exl3", footprint)
 
 
 def mtp_reader(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class Cut(NamedTuple):
-    """A rank's part of an unsliced tensor: `start:stop` along `axis`."""
+    """A rank's part of a stored tensor: `start:stop` along `axis`."""
 
     axis: int
     start: int
@@ -58,11 +58,14 @@ class Expert(NamedTuple):
 
 @dataclass(frozen=True)
 class RankExperts:
+    """Stored slices have rotations of their own, so each that the rank holds counts as an expert."""
+
     layer: int
     rank: int
     hidden_size: int
-    width: int  # of this rank's slice
-    experts: tuple[Expert, ...]  # by expert id
+    width: int  # of each entry of `experts`
+    experts: tuple[Expert, ...]  # by expert id, then by slice
+    slices: int = 1  # of each routed expert
 
     def __len__(self) -> int:
         return len(self.experts)
@@ -72,6 +75,10 @@ class RankExperts:
 
     def __getitem__(self, expert: int) -> Expert:
         return self.experts[expert]
+
+    def first_slices(self) -> tuple[Expert, ...]:
+        """By expert id."""
+        return self.experts[:: self.slices]
 
     def spans(self) -> Iterator[Span]:
         for expert in self.experts:

@@ -1,6 +1,7 @@
 """The check of a whole artifact: every problem, or else its tiers and sizes."""
 
 import gc
+import math
 import os
 import re
 from collections import Counter
@@ -10,10 +11,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from sparkfleet_runtime.artifact import glm
-from sparkfleet_runtime.artifact.config import CONFIG, TP_SIZE
+from sparkfleet_runtime.artifact.config import CONFIG
 from sparkfleet_runtime.artifact.contents import FolderContents
 from sparkfleet_runtime.artifact.files import AGAIN, ArtifactError, collecting, exists
 from sparkfleet_runtime.artifact.folder import Artifact, require_folder
+from sparkfleet_runtime.artifact.footprint import Footprint
 from sparkfleet_runtime.artifact.index import INDEX, Index
 from sparkfleet_runtime.artifact.integrity import (
     check_claims,
@@ -29,6 +31,7 @@ from sparkfleet_runtime.artifact.manifest import read_published, size_on_disk
 from sparkfleet_runtime.artifact.mtp import MtpExperts, read_mtp
 from sparkfleet_runtime.artifact.packed import RankExperts
 from sparkfleet_runtime.artifact.plain import check_weights
+from sparkfleet_runtime.artifact.ranks import DEFAULT_TENSOR_SIZE, TENSOR_SIZES, tensor_sizes
 from sparkfleet_runtime.artifact.retained import read_retained
 from sparkfleet_runtime.artifact.walk import walk
 
@@ -42,11 +45,15 @@ class Report:
     warnings: list[str] = field(default_factory=list)  # the weights are sound, but serving needs more
     layers: dict[str, dict[str, int]] = field(default_factory=dict)  # layer -> K, or "2/2/3" -> experts
     size: int = 0  # bytes on disk
-    rank_bytes: int = 0  # weights in one rank's memory, at least
+    rank_bytes: int = 0  # weights in the memory of one of four ranks, at least
     exl3: bool = False
     mtp_experts: MtpExperts | None = None  # None if there is no MTP layer to draft with
     mtp_rank_bytes: int = 0  # what drafting adds to `rank_bytes`
     mtp_absence: str = "the model has no EXL3 experts"
+    tensor_sizes: list[int] | None = None  # that the EXL3 experts allow
+    # The two figures for each of those sizes, or for every size if the model is plain.
+    rank_bytes_by_size: dict[int, int] = field(default_factory=dict)
+    mtp_rank_bytes_by_size: dict[int, int] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -54,6 +61,17 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         return {"ok": self.ok, **asdict(self)}
+
+    def set_weights(self, footprint: Footprint) -> None:
+        self.rank_bytes = footprint.rank_bytes(DEFAULT_TENSOR_SIZE)
+        self.rank_bytes_by_size = self._by_size(footprint)
+
+    def set_mtp_weights(self, footprint: Footprint) -> None:
+        self.mtp_rank_bytes = footprint.rank_bytes(DEFAULT_TENSOR_SIZE)
+        self.mtp_rank_bytes_by_size = self._by_size(footprint)
+
+    def _by_size(self, footprint: Footprint) -> dict[int, int]:
+        return {size: footprint.rank_bytes(size) for size in self.tensor_sizes or TENSOR_SIZES}
 
 
 def check(root: str | os.PathLike[str], deep: bool = False) -> Report:
@@ -74,7 +92,7 @@ def check(root: str | os.PathLike[str], deep: bool = False) -> Report:
             with _without_cycle_collection():
                 index = _check_model(Artifact(folder), report)
         else:
-            report.rank_bytes = check_weights(contents, report.problems) // TP_SIZE
+            report.set_weights(Footprint(check_weights(contents, report.problems)))
             check_serving_files(folder, report.problems, report.warnings)
             check_index_encoding(folder, report.warnings)
     except ArtifactError as error:
@@ -116,21 +134,26 @@ def _check_model(artifact: Artifact, report: Report) -> Index | None:
     with collecting(report.problems):
         index = artifact.index
 
-    rank_bytes = [0] * TP_SIZE
+    footprint = Footprint()
+    widths = []
     for layer in artifact.moe_layers:
         reader = LayerReader(artifact.root, artifact.config, index, bitmap, layer)
-        for experts in reader.read(range(TP_SIZE)):
-            rank_bytes[experts.rank] += experts.rank_bytes
-            if experts.rank == 0:
-                report.layers[str(layer)] = _tiers(experts)
+        if whole := reader.read():
+            footprint.add_layer(whole)
+            widths.append(whole.width * whole.slices)
+            report.layers[str(layer)] = _tiers(whole)
         report.problems += reader.problems[:_PROBLEMS_PER_LAYER]
         if more := reader.problems[_PROBLEMS_PER_LAYER:]:
             report.problems.append(f"layer {layer}: {len(more):,} more problems are not listed.")
-    report.rank_bytes = max(rank_bytes) + _check_retained(artifact, index, report) // TP_SIZE
+    footprint.dense_bytes = _check_retained(artifact, index, report)
+    if widths:
+        report.tensor_sizes = tensor_sizes(math.gcd(*widths))
+    report.set_weights(footprint)
     if report.ok:
         mtp = read_mtp(artifact.root, artifact.config, index, bitmap)
-        report.mtp_experts, report.mtp_rank_bytes = mtp.experts, mtp.rank_bytes
-        report.mtp_absence = mtp.absence
+        report.mtp_experts, report.mtp_absence = mtp.experts, mtp.absence
+        if mtp.footprint:
+            report.set_mtp_weights(mtp.footprint)
         if mtp.faulty:
             report.warnings.append(f"It is served without drafting, since {mtp.absence}.")
     return index
@@ -155,7 +178,7 @@ def _check_retained(artifact: Artifact, index: Index | None, report: Report) -> 
 
 
 def _tiers(experts: RankExperts) -> dict[str, int]:
-    counts = Counter((gate.k, up.k, down.k) for gate, up, down in experts)
+    counts = Counter((gate.k, up.k, down.k) for gate, up, down in experts.first_slices())
     return {
         str(ks[0]) if len(set(ks)) == 1 else "/".join(map(str, ks)): count
         for ks, count in sorted(counts.items())

@@ -1,30 +1,33 @@
 """What the controller must know of a model to plan its launch, as JSON that a node can send."""
 
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from sparkfleet_runtime.artifact.config import (
     CONFIG,
+    PUBLISHED_WIDTH,
     QUANTIZATION_CONFIG,
-    TP_SIZE,
     parse_config,
     text_section,
 )
 from sparkfleet_runtime.artifact.contents import Contents
 from sparkfleet_runtime.artifact.files import AGAIN, ArtifactError
+from sparkfleet_runtime.artifact.footprint import Footprint
 from sparkfleet_runtime.artifact.index import INDEX, is_retained
 from sparkfleet_runtime.artifact.integrity import TOKENIZER_CONFIG, has_chat_template, has_tokenizer
 from sparkfleet_runtime.artifact.mtp import MtpExperts, mtp_by_names
 from sparkfleet_runtime.artifact.plain import require_shards
+from sparkfleet_runtime.artifact.ranks import DEFAULT_TENSOR_SIZE, tensor_sizes
 from sparkfleet_runtime.artifact.report import Report
 
 
 class Summary(TypedDict):
     config: dict[str, Any]
     exl3: bool
-    rank_bytes: int
+    weight_bytes: int  # that all ranks together load, at least
+    tensor_sizes: list[int] | None  # that its EXL3 experts allow; None for a plain model
     mtp_experts: MtpExperts | None
-    mtp_rank_bytes: int
+    mtp_bytes: int  # what drafting adds to `weight_bytes`
     mtp_absence: str
     tokenizer: bool
     own_tokenizer_class: str | None  # if the model brings code for it
@@ -38,14 +41,26 @@ def summarize(contents: Contents, report: Report) -> Summary:
     return Summary(
         config=contents.config if CONFIG in contents.files else {},
         exl3=report.exl3,
-        rank_bytes=report.rank_bytes,
+        weight_bytes=report.rank_bytes_by_size.get(1, 0),
+        tensor_sizes=report.tensor_sizes,
         mtp_experts=report.mtp_experts,
-        mtp_rank_bytes=report.mtp_rank_bytes,
+        mtp_bytes=report.mtp_rank_bytes_by_size.get(1, 0),
         mtp_absence=report.mtp_absence,
         tokenizer=has_tokenizer(contents.files),
         own_tokenizer_class=str(tokenizer.get("tokenizer_class")) if brings_code else None,
         chat_template=has_chat_template(contents),
     )
+
+
+def from_stored(stored: Mapping[str, Any]) -> Summary:
+    """An older sparkfleet knew only clusters of four, and noted what one of their ranks holds."""
+    fields = dict(stored)
+    if "weight_bytes" not in fields:
+        fields["weight_bytes"] = fields.pop("rank_bytes") * DEFAULT_TENSOR_SIZE
+        fields["mtp_bytes"] = fields.pop("mtp_rank_bytes") * DEFAULT_TENSOR_SIZE
+        width = text_section(fields["config"]).get("moe_intermediate_size") or PUBLISHED_WIDTH
+        fields["tensor_sizes"] = tensor_sizes(width) if fields["exl3"] else None
+    return cast(Summary, fields)
 
 
 def foresee(contents: Contents, sizes: Mapping[str, int]) -> Summary:
@@ -67,7 +82,11 @@ def _foresee_exl3(contents: Contents, sizes: Mapping[str, int]) -> Report:
     mtp = mtp_by_names(config, contents.weight_map)
     # Shards do not tell the MTP layer's bytes from the others.
     size = sum(sizes[shard] for shard in contents.shards)
-    return Report(exl3=True, rank_bytes=size // TP_SIZE, mtp_experts=mtp.experts, mtp_absence=mtp.absence)
+    report = Report(exl3=True, mtp_experts=mtp.experts, mtp_absence=mtp.absence)
+    # Sliced or not, the whole width decides.
+    report.tensor_sizes = tensor_sizes(config.expert_width or PUBLISHED_WIDTH)
+    report.set_weights(Footprint(size))
+    return report
 
 
 def _foresee_plain(contents: Contents, sizes: Mapping[str, int]) -> Report:
@@ -76,4 +95,6 @@ def _foresee_plain(contents: Contents, sizes: Mapping[str, int]) -> Report:
     sections = (contents.config, text_section(contents.config))
     if any(section.get(key) == "float32" for section in sections for key in ("dtype", "torch_dtype")):
         size //= 2
-    return Report(rank_bytes=size // TP_SIZE)
+    report = Report()
+    report.set_weights(Footprint(size))
+    return report

@@ -2,12 +2,14 @@
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
-from sparkfleet_runtime.artifact.config import HADAMARD, TP_SIZE, USE_SUPPORTED, Config
+from sparkfleet_runtime.artifact.config import USE_SUPPORTED, Config
 from sparkfleet_runtime.artifact.files import AGAIN, ArtifactError, UnsupportedArtifact, show
 from sparkfleet_runtime.artifact.index import Locations, expert_prefix
 from sparkfleet_runtime.artifact.listings import BITMAP, TIERS
 from sparkfleet_runtime.artifact.packed import Cut, Projection, Span
+from sparkfleet_runtime.artifact.ranks import HADAMARD, STORED_SLICES
 from sparkfleet_runtime.artifact.shard import Stored
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -15,6 +17,14 @@ _TILE = 16
 _TAIL = re.compile(r"(?:gate|up|down)_proj\.(?:rank([0-9]{1,3})\.)?(\w+)")
 _FIELDS = ("trellis", "suh", "svh", "mcg")
 _FOREIGN_FIELDS = {"mul1": "the codebook 'mul1'", "weight": "experts that are not EXL3"}
+
+
+class Part(NamedTuple):
+    """The entries `start:stop` of a stored slice's width. An unsliced expert is one slice."""
+
+    slice: int
+    start: int
+    stop: int
 
 
 class LayerTensors:
@@ -30,13 +40,22 @@ class LayerTensors:
         self._paths = {file: root / file for file in headers}
         self._prefixes = {expert: expert_prefix(layer, expert) for expert in locations}
         self._hidden = config.hidden_size
-        slices = self._count_slices()
-        self._sliced = slices > 0
-        self.width = self._rank_width(config.expert_width, slices)
+        named = self._count_slices()
+        self._slices = STORED_SLICES if named else 1
+        self._stored_width = self._slice_width(config.expert_width, named)
+        self.width = self._stored_width * self._slices
 
-    def projection(self, expert: int, name: str, rank: int, bitmap_k: int | None) -> Projection:
-        stem = f"{name}.rank{rank}" if self._sliced else name
-        width = self.width if self._sliced else self.width * TP_SIZE
+    def parts(self, rank: int, size: int) -> list[Part]:
+        """What a rank holds of each expert: some whole slices, or a part of one."""
+        share = self.width // size
+        first, start = divmod(rank * share, self._stored_width)
+        if share < self._stored_width:
+            return [Part(first, start, start + share)]
+        return [Part(first + index, 0, self._stored_width) for index in range(self._slices // size)]
+
+    def projection(self, expert: int, name: str, part: Part, bitmap_k: int | None) -> Projection:
+        stem = f"{name}.rank{part.slice}" if self._slices > 1 else name
+        width = self._stored_width
         down = name == "down_proj"
         inputs, outputs = (width, self._hidden) if down else (self._hidden, width)
 
@@ -45,11 +64,11 @@ class LayerTensors:
         suh = self._span(expert, f"{stem}.suh", "F16", (inputs,))
         svh = self._span(expert, f"{stem}.svh", "F16", (outputs,))
         self._find(expert, f"{stem}.mcg")  # a marker: exllamav3 ignores its value too
-        if self._sliced:
+        _, start, stop = part
+        if stop - start == width:
             return Projection(k, trellis, suh, svh)
 
         # The cut falls between Hadamard runs, so each part is a whole EXL3 matrix.
-        start, stop = rank * self.width, (rank + 1) * self.width
         trellis = trellis._replace(cut=Cut(0 if down else 1, start // _TILE, stop // _TILE))
         if down:
             return Projection(k, trellis, suh._replace(cut=Cut(0, start, stop)), svh)
@@ -105,21 +124,21 @@ class LayerTensors:
             )
         return slices
 
-    def _rank_width(self, declared: int | None, slices: int) -> int:
+    def _slice_width(self, declared: int | None, slices: int) -> int:
         tail = "gate_proj.rank0.svh" if slices else "gate_proj.svh"
         stored = 0
         if (expert := min((e for e, files in self._locations.items() if tail in files), default=-1)) >= 0:
             stored = self._find(expert, tail)[1].length // 2
-        # Fewer slices that fall short of the whole width are missing tensors, not another TP size.
-        if slices > TP_SIZE or (0 < slices < TP_SIZE and stored * slices >= (declared or 0)):
+        # Fewer slices that fall short of the whole width are missing tensors, not another layout.
+        if slices > STORED_SLICES or (0 < slices < STORED_SLICES and stored * slices >= (declared or 0)):
             raise UnsupportedArtifact(
-                f"{self._first()} is sliced for TP{slices}, and slices cannot be cut again. "
-                f"Use an artifact that is sliced for TP{TP_SIZE}, or unsliced."
+                f"{self._first()} is sliced for TP{slices}, a layout that we do not read. Use an artifact "
+                f"that is unsliced or sliced for TP{STORED_SLICES}: both serve other numbers of ranks too."
             )
-        width = (declared or stored * (TP_SIZE if slices else 1)) // TP_SIZE
+        width = declared // self._slices if declared else stored
         if not width or width % HADAMARD:
             raise ArtifactError(
-                f"{self._first()} is {width} wide a rank, expected a multiple of {HADAMARD}. {AGAIN}"
+                f"{self._first()} is stored {width} wide, expected a multiple of {HADAMARD}. {AGAIN}"
             )
         return width
 

@@ -9,8 +9,9 @@ from vllm.logger import init_logger
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 from vllm.platforms import current_platform
 
-from sparkfleet_runtime.artifact import Artifact, open_artifact
+from sparkfleet_runtime.artifact import open_artifact
 from sparkfleet_runtime.artifact.glm import ARCHITECTURES
+from sparkfleet_runtime.artifact.ranks import DEFAULT_TENSOR_SIZE
 from sparkfleet_runtime.errors import InputError
 from sparkfleet_runtime.experts.backends import candidates, choose
 from sparkfleet_runtime.plugin.launch import (
@@ -68,10 +69,10 @@ def _refusals(config: VllmConfig) -> Iterator[str]:
     load_format = config.load_config.load_format
     if model.quantization not in _QUANTIZATIONS or load_format not in _FORMATS:
         yield f"The EXL3 experts need their own method and their own loader. Pass {' '.join(ARGUMENTS)}."
-    if parallel.tensor_parallel_size != Artifact.tp_size:
+    if parallel.tensor_parallel_size != DEFAULT_TENSOR_SIZE:
         yield (
             f"--tensor-parallel-size is {parallel.tensor_parallel_size}, but the EXL3 experts come in "
-            f"{Artifact.tp_size} slices. Set it to {Artifact.tp_size}."
+            f"{DEFAULT_TENSOR_SIZE} slices. Set it to {DEFAULT_TENSOR_SIZE}."
         )
     # vLLM would share the experts out over these ranks too.
     for flag, used in {
@@ -80,7 +81,7 @@ def _refusals(config: VllmConfig) -> Iterator[str]:
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
     }.items():
         if used:
-            yield f"Each of {Artifact.tp_size} ranks holds a slice of every EXL3 expert. Leave out {flag}."
+            yield f"Each of {DEFAULT_TENSOR_SIZE} ranks holds a slice of every EXL3 expert. Leave out {flag}."
     if getattr(model, "quantization_config", None):
         yield (
             "Weights that vLLM quantises cannot be checked for missing parts. "

@@ -6,7 +6,7 @@ from typing import NotRequired, TypedDict
 
 from sparkfleet_runtime.artifact import ArtifactError, check, publisher_hashes
 from sparkfleet_runtime.artifact.contents import FolderContents
-from sparkfleet_runtime.artifact.summary import Summary, summarize
+from sparkfleet_runtime.artifact.summary import Summary, from_stored, summarize
 from sparkfleet_runtime.node import records
 from sparkfleet_runtime.node.artifacts import store
 from sparkfleet_runtime.node.artifacts.manifest import VERSION, Files, identify, read_versioned
@@ -17,13 +17,18 @@ from sparkfleet_runtime.node.layout import Layout
 class Origin(TypedDict):
     version: int
     files: Files
-    rank_bytes: int
     warnings: list[str]
     summary: NotRequired[Summary]  # Notes from before plain models have none.
 
 
 def recall(layout: Layout, name: str) -> Origin | None:
-    origin: Origin | None = read_versioned(_note(layout, name))
+    return read(_note(layout, name))
+
+
+def read(path: Path) -> Origin | None:
+    origin: Origin | None = read_versioned(path)
+    if origin and "summary" in origin:
+        origin["summary"] = from_stored(origin["summary"])
     return origin
 
 
@@ -40,7 +45,6 @@ def examine(layout: Layout, files: Files) -> Origin:
     return Origin(
         version=VERSION,
         files=files,
-        rank_bytes=report.rank_bytes,
         warnings=report.warnings,
         summary=summarize(FolderContents(folder), report),
     )

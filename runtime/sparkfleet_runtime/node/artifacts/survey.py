@@ -30,7 +30,6 @@ class SourceListing(TypedDict):
     include: list[str]
     left_out: list[str]
     summary: Summary | None  # None if the check found problems
-    rank_bytes: int
     problems: list[str]
     warnings: list[str]
 
@@ -83,7 +82,6 @@ def _failed(problems: list[str]) -> SourceListing:
         include=[],
         left_out=[],
         summary=None,
-        rank_bytes=0,
         problems=problems,
         warnings=[],
     )
@@ -113,7 +111,6 @@ def _look(root: Path, earlier: SourceListing | None, include: list[str]) -> Sour
         include=include,
         left_out=own.left_out([*tree.files, *tree.closed], paths),
         summary=summarize(contents, report),
-        rank_bytes=report.rank_bytes,
         problems=[],
         warnings=report.warnings,
     )
@@ -123,6 +120,9 @@ def _look(root: Path, earlier: SourceListing | None, include: list[str]) -> Sour
 def _stands(root: Path, earlier: SourceListing, include: list[str]) -> bool:
     """Whether the listing is still true. One from an older sparkfleet has no `include`, and is not."""
     if earlier["problems"] or earlier.get("include") != include:
+        return False
+    # One from before clusters of any size is checked anew, and keeps its hashes.
+    if "weight_bytes" not in (earlier["summary"] or {}):
         return False
     if _names(root, walk(root, lambda: earlier["files"])) != earlier["names"]:
         return False
