@@ -1,4 +1,4 @@
-# Settings for all four Sparks. The manual's page "Settings" lists the rest.
+# Settings for all the Sparks. The manual's page "Settings" lists the rest.
 
 # The model, in safetensors: a folder on this machine, spark-1:/a/folder/there, or hf://ORG/NAME.
 sparkfleet_model: /path/to/GLM-5.3-Flash-EXL3

@@ -1,34 +1,42 @@
 """`sparkfleet init`."""
 
 import os
+import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
+from sparkfleet.commands.size import check_hosts
+from sparkfleet.site.ansible import read_inventory
 from sparkfleet.site.files import write_whole
 from sparkfleet.site.project import template_dir
-from sparkfleet_runtime.errors import InputError
+from sparkfleet_runtime.errors import InputError, SparkfleetError
 
 _FOLDERS = ("inventories", "deploys")
+_HOSTS = Path("inventories/lab/hosts.yml")
 
 
 @click.command()
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
-def init(folder: Path) -> None:
+@click.option("--hosts", default=4, metavar="N", callback=check_hosts, help="One to eight. The default is 4.")
+def init(folder: Path, hosts: int) -> None:
     """Write inventories/ and deploys/ into DIR.
 
     Files that are there already are kept, so running it again only adds what is missing.
 
     \b
       sparkfleet init my-lab
+      sparkfleet init my-pair --hosts 2
     """
     files = sorted(_template_files())
     _check_way(folder, files)
-    kept = [file for file in files if not _copy(template_dir() / file, folder / file)]
+    kept = [file for file in files if not _write(folder / file, _content(file, hosts))]
     for file in kept:
         click.echo(f"kept {folder / file}")
+    if _HOSTS in kept:
+        _compare_size(folder / _HOSTS, hosts)
     click.echo(
         f"Wrote {len(files) - len(kept)} of {len(files)} files to {folder}.\n"
         "Put your hosts and model in its inventories/lab/, then:\n"
@@ -51,10 +59,31 @@ def _check_way(folder: Path, files: list[Path]) -> None:
             raise InputError(f"{parent} is not a folder. Move it, or name another DIR.")
 
 
-def _copy(source: Path, target: Path) -> bool:
+def _content(file: Path, hosts: int) -> bytes:
+    content = (template_dir() / file).read_bytes()
+    if file != _HOSTS:
+        return content
+    comments = re.findall(r"^#.*", content.decode(), re.MULTILINE)
+    lines = [*comments, "sparks:", "  hosts:"]
+    for number in range(1, hosts + 1):
+        lines.append(f"    spark-{number}: {{ansible_host: 192.0.2.{10 + number}}}")
+    return "\n".join([*lines, ""]).encode()
+
+
+def _compare_size(inventory: Path, hosts: int) -> None:
+    try:
+        listed = len(read_inventory([str(inventory)]).hosts)
+    except SparkfleetError as error:
+        click.echo(f"The kept inventory's hosts cannot be counted: {error}")
+        return
+    if listed != hosts:
+        click.echo(f"The kept inventory's size is {listed}, not {hosts}. To change that, edit {inventory}.")
+
+
+def _write(target: Path, content: bytes) -> bool:
     """A file appears whole or not at all, since the next run keeps whatever it finds."""
     if os.path.lexists(target):
         return False
     target.parent.mkdir(parents=True, exist_ok=True)
-    write_whole({target: source.read_bytes()})
+    write_whole({target: content})
     return True
