@@ -33,8 +33,12 @@ endif
 
 setup: .venv/.development
 
+# make demo HOSTS=3 MODEL=hf://HuggingFaceTB/SmolLM2-135M-Instruct
+# These two lines keep out variables of the same names that the shell has for other uses.
+export HOSTS :=
+export MODEL :=
 demo: .venv/.product
-	@$(BIN)/sparkfleet demo
+	@$(BIN)/sparkfleet demo $${HOSTS:+--hosts="$$HOSTS"} $${MODEL:+--model="$$MODEL"}
 
 test: setup
 	@$(MAKE) --jobs=$(STREAMS) --keep-going --output-sync=target streams

@@ -71,10 +71,10 @@ def _print(text: str, to_stderr: bool) -> None:
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="sparkfleet")
 def main() -> None:
-    """Takes four DGX Sparks to one vLLM endpoint. These commands touch none of your hosts:
+    """Takes one to eight DGX Sparks to one vLLM endpoint. These commands touch none of your hosts:
 
     \b
-      sparkfleet demo                      try it on four practice hosts
+      sparkfleet demo                      try it on practice hosts
       sparkfleet init my-lab               start a project for your own
       sparkfleet artifact check MODEL_DIR  check a model before copying it
 

@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sparkfleet.sandbox import wiring
-from sparkfleet.sandbox.capacity import FOR_SERVING
+from sparkfleet.sandbox.capacity import for_serving
 from tests.sandbox.lab import started
 from tests.sync.support import HOSTS, MIB, Site, tiny_stack, write_model
 
@@ -101,7 +101,7 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        with started(variables={"sparkfleet_stack": tiny_stack(folder)}, memory=FOR_SERVING) as lab:
+        with started(variables={"sparkfleet_stack": tiny_stack(folder)}, memory=for_serving(4)) as lab:
             site = Site(lab, folder / "cache")
             prepare(site, folder, options.files)
             lab.shape(RATE)

@@ -11,12 +11,13 @@ import yaml
 from click.testing import CliRunner
 
 from sparkfleet.__main__ import main
-from sparkfleet.sandbox import cgroups, machine, network
+from sparkfleet.sandbox import access, cgroups, machine, network
 from sparkfleet.sandbox.image import Image
 from sparkfleet.sandbox.instance import Sandbox
 from tests.sandbox.lab import wait_until
 
 COMMAND = [sys.executable, "-m", "sparkfleet", "sandbox"]
+REACH_SPARK_2 = """python3 -c 'import socket; socket.create_connection(("10.78.0.12", 22), 5)'"""
 
 
 @pytest.fixture
@@ -79,6 +80,60 @@ def test_up_run_down(sandbox):
     assert traces(sandbox) == []
     assert not any(map(alive, processes))
     assert call("down").returncode == 0
+
+
+@pytest.mark.sandbox
+def test_a_sandbox_grows_and_shrinks_around_the_hosts_that_stay(sandbox, tmp_path):
+    def listed():
+        return list(yaml.safe_load(sandbox.inventory.read_text())["sparks"]["hosts"])
+
+    def ssh(host, command):
+        done = call("run", "--", "ssh", host, command)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    sandbox.ensure_up(1, model=tmp_path)
+    ssh("spark-1", "touch kept")
+    first = sandbox.hosts[0].init_process()
+
+    refused = call("up", "--bare", "--hosts", "3", SPARKFLEET_SANDBOX_MEMORY="999999")
+    assert (refused.returncode, "needs 999999 GiB" in refused.stderr) == (1, True)
+    assert len(sandbox.hosts) == 1
+
+    assert call("up", "--bare", "--hosts", "3", SPARKFLEET_SANDBOX_MEMORY="3").returncode == 0
+    assert cgroups.cap_of(sandbox.hub).memory == 3 << 30
+    assert call("up", "--bare").returncode == 0
+    assert listed() == ["spark-1", "spark-2", "spark-3"]
+    ssh("spark-2", "touch lost")
+    ssh("spark-1", REACH_SPARK_2)
+
+    assert "Deleting spark-3" in call("up", "--bare", "--hosts", "1").stderr
+    assert listed() == ["spark-1"]
+    assert len(list(network.NAMESPACES.glob(f"{sandbox.hub}.*"))) == 1
+
+    assert call("up", "--bare", "--hosts", "2").returncode == 0
+    ssh("spark-1", REACH_SPARK_2)
+    assert (ssh("spark-1", "ls"), ssh("spark-2", "ls")) == ("kept\n", "")
+    assert sandbox.hosts[0].init_process() == first
+    assert access.model_in(sandbox.inventory) == str(tmp_path)
+
+
+@pytest.mark.sandbox
+def test_growth_that_was_cut_short_is_finished_by_the_next_up(sandbox, monkeypatch):
+    sandbox.ensure_up(1)
+    connect = network.connect
+
+    def connect_and_die(*args):
+        connect(*args)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(network, "connect", connect_and_die)
+    with pytest.raises(KeyboardInterrupt):
+        sandbox.ensure_up(3)
+    assert sandbox.size == 1
+    again = call("up", "--bare", "--hosts", "3")
+    assert again.returncode == 0, again.stderr
+    assert call("run", "--", "ssh", "spark-3", REACH_SPARK_2).returncode == 0
 
 
 @pytest.mark.sandbox

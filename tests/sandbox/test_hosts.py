@@ -62,7 +62,7 @@ def test_a_second_sandbox_that_does_not_fit_is_refused_and_leaves_nothing(lab):
     alone = capacity.fit(capacity.Memory(0, 1 << 60), {}).memory
     second = Lab(memory=capacity.Memory(alone, alone))
     with pytest.raises(SparkfleetError, match=f"SPARKFLEET_SANDBOX={lab.name} sparkfleet sandbox down"):
-        second.check_room()
+        second.check_room(4)
     assert not any(path.exists() for path in (second.folder, *cgroups.folders(second.hub)))
 
 

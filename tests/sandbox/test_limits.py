@@ -81,14 +81,40 @@ def test_a_cap_covers_memory_swap_and_tasks(tree):
 
 
 def test_what_another_sandbox_may_yet_take_is_not_free(tree):
-    assert capacity.fit(capacity.FOR_SERVING, {}) == Cap(14 * GIB, TASKS)
-    assert capacity.fit(capacity.FOR_SERVING, {OTHER: Cap(12 * GIB, TASKS)}).memory == 10 * GIB
+    assert capacity.fit(capacity.for_serving(4), {}) == Cap(14 * GIB, TASKS)
+    assert capacity.fit(capacity.for_serving(4), {OTHER: Cap(12 * GIB, TASKS)}).memory == 10 * GIB
     with pytest.raises(
         SparkfleetError, match=r"can spare 6\.0.*SPARKFLEET_SANDBOX=my-lab sparkfleet sandbox down"
     ):
-        capacity.fit(capacity.FOR_SERVING, {OTHER: Cap(16 * GIB, TASKS)})
+        capacity.fit(capacity.for_serving(4), {OTHER: Cap(16 * GIB, TASKS)})
     with pytest.raises(SparkfleetError, match="room for 8192 tasks"):
-        capacity.fit(capacity.FOR_SERVING, {OTHER: Cap(4 * GIB, 3 * TASKS)})
+        capacity.fit(capacity.for_serving(4), {OTHER: Cap(4 * GIB, 3 * TASKS)})
+
+
+def test_the_room_that_is_needed_follows_the_size(tree):
+    others = {OTHER: Cap(16 * GIB, TASKS)}
+    assert capacity.fit(capacity.for_serving(3), others).memory == 6 * GIB
+    with pytest.raises(SparkfleetError, match="needs 13 GiB"):
+        capacity.fit(capacity.for_serving(8), others)
+
+
+@pytest.mark.parametrize(
+    ("cap", "available", "hosts", "grown"),
+    [(7, 20, 8, 22), (7, 11, 8, 13), (7, 10, 8, None), (14, 4, 5, 14), (16, 20, 4, 16)],
+)
+def test_a_sandbox_that_grows_counts_what_it_holds_and_loses_nothing(
+    tree, monkeypatch, cap, available, hosts, grown
+):
+    monkeypatch.setattr(capacity, "_available_memory", lambda: available * GIB)
+    cgroups.create(OTHER, Cap(cap * GIB, TASKS))
+    if grown:
+        capacity.grow(OTHER, capacity.for_serving(hosts))
+    else:
+        with pytest.raises(
+            SparkfleetError, match=r"needs 13 GiB of memory, and this machine can spare 12\.0"
+        ):
+            capacity.grow(OTHER, capacity.for_serving(hosts))
+    assert cgroups.cap_of(OTHER).memory == (grown or cap) * GIB
 
 
 def test_a_containers_limit_counts_where_it_is_below_the_machines_memory(tree):
@@ -96,7 +122,7 @@ def test_a_containers_limit_counts_where_it_is_below_the_machines_memory(tree):
     if ("0::" if is_v2 else ":memory:") not in Path("/proc/self/cgroup").read_text():
         pytest.skip("this process is in no group of that version")
     (tree / ("memory.max" if is_v2 else "memory/memory.limit_in_bytes")).write_text(f"{10 * GIB}\n")
-    assert capacity.fit(capacity.FOR_SERVING, {}).memory == 9 * GIB
+    assert capacity.fit(capacity.for_serving(4), {}).memory == 9 * GIB
 
 
 def test_a_machine_that_cannot_cap_is_refused(tree):

@@ -8,11 +8,12 @@ import pytest
 from click.testing import CliRunner
 
 from sparkfleet.__main__ import main
+from sparkfleet.site.ansible import read_inventory
 from sparkfleet.site.project import template_dir
 
 
-def init(folder):
-    return CliRunner().invoke(main, ["init", str(folder)])
+def init(folder, *flags):
+    return CliRunner().invoke(main, ["init", str(folder), *flags])
 
 
 def contents(root):
@@ -35,6 +36,37 @@ def test_it_adds_what_is_missing_and_overwrites_nothing(tmp_path):
     assert (result.exit_code, edited.read_text(), lost.exists()) == (0, "mine", True)
     assert not (tmp_path / "elsewhere").exists()
     assert f"kept {edited}" in result.output and "Wrote 1 of" in result.output
+    assert "hosts cannot be counted" in result.output
+
+
+@pytest.mark.parametrize("size", [1, 8])
+def test_the_inventory_lists_as_many_hosts_as_were_asked_for(tmp_path, size):
+    assert init(tmp_path, "--hosts", str(size)).exit_code == 0
+    hosts = read_inventory([str(tmp_path / "inventories/lab")]).hosts
+    assert [host.name for host in hosts] == [f"spark-{number + 1}" for number in range(size)]
+    assert len({host.ssh["host"] for host in hosts}) == size
+
+
+def test_a_kept_inventory_of_another_size_is_pointed_out(tmp_path):
+    init(tmp_path)
+    inventory = tmp_path / "inventories/lab/hosts.yml"
+    mine = "sparks:\n  hosts:\n    gb10-[1:3]:\n"
+    inventory.write_text(mine)
+    assert "size is 3, not 2" in init(tmp_path, "--hosts", "2").output
+    assert "kept inventory" not in init(tmp_path, "--hosts", "3").output
+    assert inventory.read_text() == mine
+
+
+@pytest.mark.parametrize("command", [["init", "lab"], ["sandbox", "up"], ["demo"]])
+@pytest.mark.parametrize(("size", "said"), [("0", "from 1 to 8"), ("9", "from 1 to 8"), ("two", "integer")])
+def test_a_size_that_no_cluster_has_is_refused_before_anything_is_written(
+    monkeypatch, tmp_path, command, size, said
+):
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(main, [*command, "--hosts", size], env={"SPARKFLEET_CACHE": str(tmp_path)})
+    assert result.exit_code == 2
+    assert said in result.output
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_file_in_the_way_stops_it_before_it_writes(tmp_path):

@@ -5,15 +5,24 @@ import shutil
 
 import click
 
+from sparkfleet.commands.size import check_hosts
 from sparkfleet.sandbox import machine
 from sparkfleet.sandbox.image import Image
 from sparkfleet.sandbox.instance import Sandbox
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 
+_hosts = click.option(
+    "--hosts",
+    type=int,
+    metavar="N",
+    callback=check_hosts,
+    help="One to eight; hosts beyond N are deleted. By default as many as are up, or else 4.",
+)
+
 
 @click.group()
 def sandbox() -> None:
-    """Four practice hosts on this machine. Needs Linux, and root or sudo.
+    """Practice hosts on this machine. Needs Linux, and root or sudo.
 
     SPARKFLEET_SANDBOX=NAME selects another, independent sandbox.
     SPARKFLEET_SANDBOX_MEMORY=GIB sets the cap on its memory.
@@ -21,20 +30,22 @@ def sandbox() -> None:
 
 
 @sandbox.command()
+@_hosts
 @click.option(
     "--package", "packages", multiple=True, metavar="NAME", help="Add an apt package to the mirror."
 )
 @click.option("--bare", is_flag=True, help="Hosts only: fetch no wheels and write no model.")
-def up(packages: tuple[str, ...], bare: bool) -> None:
-    """Start spark-1 to spark-4, ready for deploys/serve.py. Hosts that are running are kept."""
+def up(hosts: int | None, packages: tuple[str, ...], bare: bool) -> None:
+    """Start spark-1 to spark-N, ready for deploys/serve.py. Hosts that are running are kept."""
     instance = Sandbox()
+    hosts = hosts or instance.size
     if bare:
-        instance.ensure_up(packages)
+        instance.ensure_up(hosts, packages)
     else:
         # Imported here: `run` and `down` should not wait for these libraries.
         from sparkfleet.sandbox import supplies
 
-        supplies.bring_up(instance, packages)
+        supplies.bring_up(instance, hosts, packages)
     for host in instance.hosts:
         click.echo(f"{host.name}  {host.address}")
     click.echo(f"Inventory: {instance.inventory}\nTry: sparkfleet sandbox run -- ssh spark-1")
@@ -55,7 +66,7 @@ def run(command: tuple[str, ...]) -> None:
 
     \b
       sparkfleet sandbox run -- pyinfra inventories/lab.py deploys/serve.py --dry
-      sparkfleet sandbox run -- ssh spark-3 systemctl status
+      sparkfleet sandbox run -- ssh spark-1 systemctl status
     """
     machine.require()
     instance = Sandbox()
@@ -69,8 +80,18 @@ def run(command: tuple[str, ...]) -> None:
 
 
 @click.command()
-def demo() -> None:
-    """Start the sandbox, deploy a tiny model to its four hosts, and chat with it."""
+@_hosts
+@click.option(
+    "--model", metavar="SOURCE", help="A folder, or hf://ORG/NAME. By default a tiny GLM with random weights."
+)
+def demo(hosts: int | None, model: str | None) -> None:
+    """Start the sandbox, deploy a small model to its hosts, and ask it a question.
+
+    \b
+      sparkfleet demo
+      sparkfleet demo --hosts 3 --model hf://HuggingFaceTB/SmolLM2-135M-Instruct
+    """
     from sparkfleet.sandbox.demo import run_demo
 
-    run_demo(Sandbox())
+    instance = Sandbox()
+    run_demo(instance, hosts or instance.size, model)

@@ -32,7 +32,7 @@ def write_ssh_settings(folder: Path, hosts: Sequence[Host]) -> None:
     config = folder / "ssh_config"
     config.write_text(aliases + "Host *\n" + "".join(f"  {key} {value}\n" for key, value in settings.items()))
     # ssh takes its settings file from no variable, so `sandbox run` puts these first on PATH.
-    (folder / "bin").mkdir()
+    (folder / "bin").mkdir(exist_ok=True)
     for tool in ("ssh", "scp", "sftp"):
         wrapper = folder / "bin" / tool
         command = shlex.join([shutil.which(tool, path="/usr/bin:/bin") or tool, "-F", str(config)])
@@ -61,6 +61,14 @@ def write_inventory(
         },
     }
     path.write_text(yaml.safe_dump({"sparks": group}, sort_keys=False))
+
+
+def model_in(inventory: Path) -> str | None:
+    """None also for an inventory that an edit has broken, since `sandbox up` writes it anew."""
+    try:
+        return str(yaml.safe_load(inventory.read_bytes())["sparks"]["vars"]["sparkfleet_model"])
+    except (OSError, yaml.YAMLError, KeyError, TypeError):
+        return None
 
 
 def _quoted(path: Path) -> str:

@@ -27,14 +27,17 @@ class Memory:
     most: int
 
 
-# Four ranks of vLLM on the CPU. An upgrade checks a second release beside them.
-FOR_SERVING = Memory(least=7 * GIB, most=14 * GIB)
+def for_serving(hosts: int) -> Memory:
+    """A rank of vLLM on each host, and rank 0's server. An upgrade checks a second release beside them."""
+    least = GIB + hosts * 3 * GIB // 2
+    # A model's weights take the same room on fewer hosts.
+    return Memory(least=least, most=max(2 * least, 14 * GIB))
 
 
-def wanted() -> Memory:
+def wanted(hosts: int) -> Memory:
     text = os.environ.get(VARIABLE, "").strip()
     if not text:
-        return FOR_SERVING
+        return for_serving(hosts)
     number = re.fullmatch(r"([1-9][0-9]{0,5}) ?(G|GiB)?", text, re.IGNORECASE)
     if not number:
         raise InputError(f"{VARIABLE} is {text!r:.40}. Give a whole number of GiB, such as 10.")
@@ -54,8 +57,29 @@ def admitted(group: str, memory: Memory) -> Iterator[None]:
         yield
 
 
-def fit(memory: Memory, others: Mapping[str, Cap]) -> Cap:
-    free = _free_memory(others)
+def grow(group: str, memory: Memory) -> None:
+    """Raises a running group's cap for more hosts, or refuses."""
+    with machine.locked(cgroups.ROOT):
+        if cgroups.processes(group):
+            cgroups.raise_memory(group, refit(group, memory).memory)
+
+
+def refit(group: str, memory: Memory) -> Cap:
+    """The cap that the group would get now. One that runs never gets less than it has."""
+    others = cgroups.running()
+    present = others.pop(group, None)
+    if not present:
+        return fit(memory, others)
+    held = cgroups.memory_held(group)
+    if present.memory < memory.least:
+        return fit(memory, others, held)
+    offered = min(_free_memory(others, held), memory.most)
+    return Cap(max(present.memory, offered), present.tasks)
+
+
+def fit(memory: Memory, others: Mapping[str, Cap], held: int = 0) -> Cap:
+    """`held` is what the sandbox uses already."""
+    free = _free_memory(others, held)
     if free < memory.least:
         raise SparkfleetError(
             f"The sandbox needs {memory.least / GIB:g} GiB of memory, and this machine can spare "
@@ -69,10 +93,10 @@ def fit(memory: Memory, others: Mapping[str, Cap]) -> Cap:
     return Cap(min(free, memory.most), TASKS)
 
 
-def _free_memory(others: Mapping[str, Cap]) -> int:
+def _free_memory(others: Mapping[str, Cap], held: int) -> int:
     # What the others hold is missing from the available memory already. The rest of their caps is promised.
     promised = sum(cap.memory - cgroups.memory_held(group) for group, cap in others.items())
-    free = _available_memory() - promised
+    free = _available_memory() + held - promised
     # The hosts leave our cgroup for their own, which must be no way round its limit.
     if limit := cgroups.own_memory_limit():
         free = min(free, limit - sum(cap.memory for cap in others.values()))

@@ -64,6 +64,14 @@ def create(group: str, cap: Cap) -> None:
         sudo("tee", "--", path, stdin=str(value), doing="Capping the sandbox")
 
 
+def raise_memory(group: str, size: int) -> None:
+    folder = _hierarchy("memory") / group
+    # cgroup v1 refuses a limit above that on memory and swap together, so that one goes first.
+    for path in (folder / "memory.memsw.limit_in_bytes", folder / _limit_file()):
+        if path.exists():
+            sudo("tee", "--", path, stdin=str(size), doing="Raising the sandbox's cap")
+
+
 def cap_of(group: str) -> Cap | None:
     memory = _limit(_hierarchy("memory") / group / _limit_file())
     tasks = _limit(_hierarchy("pids") / group / "pids.max")

@@ -1,4 +1,4 @@
-"""From nothing to a chat reply, by the commands that an operator would type."""
+"""From nothing to a model's reply, by the commands that an operator would type."""
 
 import json
 import os
@@ -10,66 +10,126 @@ from pathlib import Path
 
 import click
 
-from sparkfleet.models import glm
-from sparkfleet.sandbox import machine, supplies
+from sparkfleet.sandbox import demo_model, machine, supplies
+from sparkfleet.sandbox.demo_model import DemoModel
 from sparkfleet.sandbox.instance import Sandbox
+from sparkfleet.site.settings import Settings
 from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node import state
+from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.state import Launch
 
-_URL = "http://127.0.0.1:8000/v1/chat/completions"
-_PROMPT = "Hello!"
-_REQUEST = {
-    "model": glm.FAMILY.served_name,
-    "messages": [{"role": "user", "content": _PROMPT}],
-    "max_tokens": 16,
-}
+_QUESTION = "What is the capital of France?"
+_OPENING = "Once upon a time"
+_TOKENS = 24
 
 
-def run_demo(sandbox: Sandbox) -> None:
+def run_demo(sandbox: Sandbox, hosts: int, source: str | None) -> None:
     machine.require()
-    _heading("sparkfleet sandbox up")
-    supplies.bring_up(sandbox)
-    project = supplies.project()
-    # Whatever this shell selects, the demo deploys to the sandbox.
-    env = sandbox.environment() | {"ANSIBLE_INVENTORY": str(sandbox.inventory)}
-    program = _program(sandbox)
+    cap = sandbox.check_room(hosts)
+    model = demo_model.obtain(source, hosts, cap.memory)
+    _heading(f"sparkfleet sandbox up --hosts {hosts}")
+    supplies.bring_up(sandbox, hosts, folder=model.folder)
+    _deploy(sandbox)
+    try_out(sandbox, model)
 
+
+def try_out(sandbox: Sandbox, model: DemoModel) -> None:
+    """Asks the model that the sandbox serves, and says what to try next."""
+    launch = _served_launch(sandbox)
+    _converse(sandbox, launch, model)
+    _say_what_next(sandbox, launch)
+
+
+def _deploy(sandbox: Sandbox) -> None:
+    env = _environment(sandbox)
     deploy = ["pyinfra", supplies.INVENTORY, supplies.DEPLOY, "-y"]
     _heading(shlex.join(deploy))
-    if subprocess.run(sandbox.command(deploy, env), env=env, cwd=project).returncode:
+    if subprocess.run(sandbox.command(deploy, env), env=env, cwd=supplies.project()).returncode:
+        program = _program(sandbox)
         raise SparkfleetError(
             f"The deploy failed; its output above says why. The hosts are still up: look with "
             f"`{program} sandbox run -- ssh spark-1`, or stop them with `{program} sandbox down`."
         )
 
-    _heading(f"curl {_URL}   # on spark-1")
-    click.echo(f"You:   {_PROMPT}")
-    click.echo(f"Model: {chat(sandbox, env)!r}\n(The weights are random, so the reply is noise.)")
 
-    click.secho("\nFour hosts are serving at TP4. Look around:", bold=True)
-    if project != Path.cwd():
+def _served_launch(sandbox: Sandbox) -> Launch:
+    path = Layout(Settings.model_fields["root"].default).state
+    stored = json.loads(_on_head(sandbox, "Reading the launch", ["sudo", "cat", str(path)]))
+    return state.launch_part(stored["current"])
+
+
+def _converse(sandbox: Sandbox, launch: Launch, model: DemoModel) -> None:
+    request: dict[str, object] = {"model": launch["served_name"], "max_tokens": _TOKENS, "temperature": 0}
+    if model.takes_chats:
+        route, prompt = "chat/completions", _QUESTION
+        request["messages"] = [{"role": "user", "content": prompt}]
+    else:
+        route, prompt = "completions", _OPENING
+        request["prompt"] = prompt
+    # The API listens on the head's loopback, so the request is sent from there.
+    url = f"http://127.0.0.1:{launch['api_port']}/v1/{route}"
+    _heading(f"curl {url}   # on spark-1")
+    click.echo(f"You:   {prompt}")
+    curl = ["curl", "--silent", "--show-error", "--fail-with-body", "--max-time", "300", url]
+    curl += ["--json", json.dumps(request), "--header", "@-"]
+    # The deploy has taken a key from this variable, if the shell has one.
+    key = os.environ.get("SPARKFLEET_API_KEY", "").strip()
+    header = f"Authorization: Bearer {key}\n" if key else ""
+    choice = json.loads(_on_head(sandbox, "The request", curl, header))["choices"][0]
+    if model.takes_chats:
+        # With a reasoning parser, so short a reply may end before the answer begins.
+        reply = choice["message"].get("content") or choice["message"].get("reasoning") or ""
+    else:
+        reply = choice["text"]
+    click.echo(f"Model: {reply!r}")
+    if model.is_random:
+        click.echo(
+            f"(The weights are random, so the reply is noise. For words, see `{_program(sandbox)} demo -h`.)"
+        )
+    elif not model.takes_chats:
+        click.echo("(It has no chat template, so it goes on with the text.)")
+
+
+def _say_what_next(sandbox: Sandbox, launch: Launch) -> None:
+    program = _program(sandbox)
+    click.secho(f"\n{who_serves(launch)} Look around:", bold=True)
+    if supplies.project() != Path.cwd():
         click.echo(f"  {program} init my-lab && cd my-lab")
     for command in (
         f"pyinfra {supplies.INVENTORY} deploys/status.py",
         f"pyinfra {supplies.INVENTORY} {supplies.DEPLOY} --dry",
-        "ssh spark-3 sudo journalctl -u sparkfleet-serve -n 20",
+        f"ssh {sandbox.hosts[-1].name} sudo journalctl -u sparkfleet-serve -n 20",
     ):
         click.echo(f"  {program} sandbox run -- {command}")
     click.secho("Stop, and delete the hosts:", bold=True)
     click.echo(f"  {program} sandbox down")
 
 
-def chat(sandbox: Sandbox, env: dict[str, str]) -> str:
-    """The API listens on the head's loopback, so the request is sent from there."""
-    curl = ["curl", "--silent", "--show-error", "--fail-with-body", "--max-time", "120", "--json", "@-", _URL]
-    command = sandbox.command(["ssh", "spark-1", shlex.join(curl)], env)
-    done = subprocess.run(command, env=env, input=json.dumps(_REQUEST), capture_output=True, text=True)
+def who_serves(launch: Launch) -> str:
+    hosts = len(launch["addresses"])
+    name = launch["served_name"]
+    tensor, stages = state.parallelism(launch)
+    if hosts == 1:
+        return f"One host is serving {name}."
+    if stages == 1:
+        return f"{hosts} hosts are serving {name} at TP{tensor}."
+    each = f", each at TP{tensor}" if tensor > 1 else ""
+    return f"{hosts} hosts are serving {name} as a pipeline of {stages} stages{each}."
+
+
+def _on_head(sandbox: Sandbox, doing: str, argv: list[str], stdin: str = "") -> str:
+    env = _environment(sandbox)
+    command = sandbox.command(["ssh", "spark-1", shlex.join(argv)], env)
+    done = subprocess.run(command, env=env, input=stdin, capture_output=True, text=True)
     if done.returncode:
-        raise SparkfleetError(
-            f"The chat request to spark-1 failed: {machine.tail(done.stderr + done.stdout)}"
-        )
-    message = json.loads(done.stdout)["choices"][0]["message"]
-    # With a reasoning parser, so short a reply may end before the answer begins.
-    return str(message.get("content") or message.get("reasoning") or "")
+        raise SparkfleetError(f"{doing} failed on spark-1: {machine.tail(done.stderr + done.stdout)}")
+    return done.stdout
+
+
+def _environment(sandbox: Sandbox) -> dict[str, str]:
+    """Whatever this shell selects, the demo deploys to the sandbox."""
+    return sandbox.environment() | {"ANSIBLE_INVENTORY": str(sandbox.inventory)}
 
 
 def _program(sandbox: Sandbox) -> str:

@@ -15,6 +15,7 @@ from sparkfleet.sandbox.host import Host, generate_key
 from sparkfleet.sandbox.image import Image
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 
+DEFAULT_HOSTS = 4
 MAX_HOSTS = 40
 # What every deploy installs, whatever the stack.
 _ALWAYS_OFFERED = ("nftables", "rsync")
@@ -31,6 +32,8 @@ class Sandbox:
         self.folder = cache_dir("sandbox") / "instances" / self.name
         self.wheelhouse = cache_dir("sandbox/wheels")
         self.inventory = self.folder / "hosts.yml"
+        # Holds a host while it is made or deleted, so that a killed command leaves no half of one in use.
+        self._partial = self.folder / "partial"
         # Namespaces and cgroups are machine-wide, so their names also tell users' caches apart.
         self.hub = f"sparkfleet-{self.name}-{hashlib.sha256(bytes(self.folder)).hexdigest()[:6]}"
 
@@ -44,9 +47,14 @@ class Sandbox:
         """The inventory is written last, and the namespace is gone once this machine has restarted."""
         return self.inventory.exists() and (network.NAMESPACES / self.hub).exists()
 
+    @property
+    def size(self) -> int:
+        """How many hosts there are, or else how many a start would make."""
+        return len(self.hosts) if self.is_up else DEFAULT_HOSTS
+
     def up(
         self,
-        hosts: int = 4,
+        hosts: int = DEFAULT_HOSTS,
         *,
         fabric: wiring.Fabric = wiring.switch,
         packages: Iterable[str] = (),
@@ -57,7 +65,7 @@ class Sandbox:
         if not 1 <= hosts <= MAX_HOSTS:
             raise InputError(f"A sandbox has 1 to {MAX_HOSTS} hosts, not {hosts}.")
         machine.require()
-        self.check_room()
+        self.check_room(hosts)
         machine.install_tools()
         image = Image()
         image.build()
@@ -71,23 +79,31 @@ class Sandbox:
             self.down()
             raise
 
-    def ensure_up(self, packages: Iterable[str] = (), variables: Mapping[str, object] | None = None) -> None:
-        """Like `up`, but keeps hosts that exist, and powers on those that are off."""
+    def ensure_up(self, hosts: int, packages: Iterable[str] = (), model: Path | None = None) -> None:
+        """Like `up`, but keeps the first `hosts` that exist, and powers on those that are off.
+
+        Without a `model`, the inventory keeps the one that it names.
+        """
         machine.require()
         with machine.locked(self.folder.parent):
             if not self.is_up:
-                self.up(packages=packages, variables=variables)
+                self.up(hosts, packages=packages, variables=_naming(model))
                 return
+            variables = _naming(model or access.model_in(self.inventory))
             Image().offer(packages)
+            self._resize(hosts)
+            access.write_ssh_settings(self.folder, self.hosts)
+            self.write_inventory(self.inventory, variables)
             self.start([host for host in self.hosts if not host.powered])
-            if variables:
-                self.write_inventory(self.inventory, variables)
 
-    def check_room(self) -> None:
-        """Refuses before the downloads what `start` would refuse after them."""
+    def check_room(self, hosts: int) -> cgroups.Cap:
+        """Refuses before the downloads what a start would refuse after them. Returns the cap to expect."""
         cgroups.require_controllers()
-        if not cgroups.processes(self.hub):
-            capacity.fit(self._memory or capacity.wanted(), cgroups.running())
+        memory = self._wanted(hosts)
+        present = cgroups.running().get(self.hub)
+        if present and hosts <= len(self.hosts):
+            return present
+        return capacity.refit(self.hub, memory)
 
     def down(self) -> None:
         """Finds everything by name, not from a record, so that it also clears up after a crash."""
@@ -104,7 +120,7 @@ class Sandbox:
             machine.remove(self.folder)
 
     def start(self, hosts: Sequence[Host]) -> None:
-        with capacity.admitted(self.hub, self._memory or capacity.wanted()):
+        with capacity.admitted(self.hub, self._wanted(len(self.hosts))):
             for host in hosts:
                 host.power_on()
         for host in hosts:
@@ -143,6 +159,9 @@ class Sandbox:
         """A command line that runs `argv` as the sandbox's controller. Start it with `env`."""
         return machine.in_namespace(network.NAMESPACES / self.hub, list(argv), env)
 
+    def _wanted(self, hosts: int) -> capacity.Memory:
+        return self._memory or capacity.wanted(hosts)
+
     def _stop(self) -> None:
         self.inventory.unlink(missing_ok=True)
         cgroups.destroy(self.hub)
@@ -163,13 +182,50 @@ class Sandbox:
         (self.folder / _MARK).touch()
         self.wheelhouse.chmod(0o755)
         generate_key(self.folder / "id_ed25519")
+        network.create(self.hub)
         for number in range(1, count + 1):
-            host = Host(self.folder / f"spark-{number}", self.hub)
-            interfaces = [wiring.management(number), *fabric(number, count)]
-            host.create(image.root, interfaces, self.folder / "id_ed25519.pub")
-            host.binds.update({"/mirror/apt": image.mirror, "/mirror/wheels": self.wheelhouse})
-            if prepare:
-                prepare(host)
-            host.save_binds()
+            self._add(image, number, fabric(number, count), prepare)
         access.write_ssh_settings(self.folder, self.hosts)
-        network.create(self.hub, {host.name: host.interfaces for host in self.hosts})
+
+    def _resize(self, count: int) -> None:
+        self._discard_partial()
+        if count > len(self.hosts):
+            capacity.grow(self.hub, self._wanted(count))
+        for host in reversed(self.hosts[count:]):
+            machine.say(f"Deleting {host.name} and its disk")
+            host.power_off()
+            self._partial.mkdir()
+            host.folder.rename(self._partial / host.name)
+            self._discard_partial()
+        for number in range(len(self.hosts) + 1, count + 1):
+            machine.say(f"Adding spark-{number}")
+            image = Image()
+            image.build()
+            self._add(image, number, wiring.switch(number, count))
+
+    def _add(
+        self,
+        image: Image,
+        number: int,
+        fabric: Sequence[wiring.Interface],
+        prepare: Callable[[Host], None] | None = None,
+    ) -> None:
+        host = Host(self._partial / f"spark-{number}", self.hub)
+        host.create(image.root, [wiring.management(number), *fabric], self.folder / "id_ed25519.pub")
+        host.binds.update({"/mirror/apt": image.mirror, "/mirror/wheels": self.wheelhouse})
+        if prepare:
+            prepare(host)
+        host.save_binds()
+        network.connect(self.hub, host.name, host.interfaces)
+        host.folder.rename(self.folder / host.name)
+        self._partial.rmdir()
+
+    def _discard_partial(self) -> None:
+        if self._partial.exists():
+            for folder in self._partial.iterdir():
+                network.disconnect(self.hub, folder.name)
+            machine.remove(self._partial)
+
+
+def _naming(model: Path | str | None) -> dict[str, str]:
+    return {"sparkfleet_model": str(model)} if model else {}

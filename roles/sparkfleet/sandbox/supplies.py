@@ -1,6 +1,7 @@
 """What a deploy to the sandbox needs, fetched beforehand because the sandbox has no route out."""
 
 import hashlib
+import os
 import platform
 import shutil
 import sys
@@ -12,7 +13,7 @@ from pathlib import Path
 import sparkfleet
 from sparkfleet.packages import archives, wheelhouse
 from sparkfleet.packages.cache import cache_dir
-from sparkfleet.sandbox import machine
+from sparkfleet.sandbox import access, machine
 from sparkfleet.sandbox.image import Image
 from sparkfleet.sandbox.instance import Sandbox
 from sparkfleet.site.project import template_dir
@@ -21,6 +22,7 @@ from sparkfleet_runtime.errors import SparkfleetError
 
 INVENTORY = "inventories/lab.py"
 DEPLOY = "deploys/serve.py"
+_MODELS = "sandbox/models"
 _STACK = "inventories/stacks/sandbox.toml"
 
 
@@ -29,17 +31,20 @@ def project() -> Path:
     return Path.cwd() if Path(INVENTORY).is_file() and Path(DEPLOY).is_file() else template_dir()
 
 
-def bring_up(sandbox: Sandbox, packages: Sequence[str] = ()) -> None:
-    """Four hosts that are ready for `serve.py`. Running ones are kept, and their supplies renewed."""
+def bring_up(sandbox: Sandbox, hosts: int, packages: Sequence[str] = (), folder: Path | None = None) -> None:
+    """Hosts that are ready for `serve.py`. Running ones are kept, and their supplies renewed.
+
+    `folder` holds the model to serve. By default it is the one chosen earlier, or else the tiny one.
+    """
     machine.require()
-    sandbox.check_room()
+    sandbox.check_room(hosts)
     machine.install_tools()
     with ThreadPoolExecutor() as pool:
         inputs = pool.submit(fetch_release_inputs, sandbox.wheelhouse, project())
         Image().build()
-        variables = {"sparkfleet_model": str(model())}
+        folder = folder or _chosen_model(sandbox) or model()
         packages = [*inputs.result().packages, *packages]
-    sandbox.ensure_up(packages, variables)
+    sandbox.ensure_up(hosts, packages, folder)
 
 
 def fetch_release_inputs(folder: Path, project: Path) -> Stack:
@@ -62,7 +67,7 @@ def model() -> Path:
     package = Path(sparkfleet.__file__).parent
     code = sorted(package.glob("synth/*.py"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in code)).hexdigest()
-    folder = cache_dir("sandbox/models") / digest[:12]
+    folder = cache_dir(_MODELS) / digest[:12]
     with machine.locked(folder.parent):
         if not folder.exists():
             machine.say("Writing a tiny random GLM-5.3-Flash")
@@ -73,3 +78,11 @@ def model() -> Path:
                 machine.output(sys.executable, "-m", "sparkfleet", "artifact", "synth", draft)
                 draft.rename(folder)
     return folder
+
+
+def _chosen_model(sandbox: Sandbox) -> Path | None:
+    """A tiny model does not count, since this version may write another."""
+    named = access.model_in(sandbox.inventory)
+    if named and os.path.isdir(named) and Path(named).parent != cache_dir(_MODELS):
+        return Path(named)
+    return None
