@@ -95,9 +95,10 @@ def test_text_that_cannot_be_read_is_refused(text, said):
         (f"docker run -e K={SECRET} image --enforce-eager", "neither `vllm serve` nor a flag"),
         ("--distributed-executor-backend ray", "can only be mp"),
         ("--distributed_exec=ray", "can only be mp"),
-        ("-tp 2", "--tensor-parallel-size can only be 4"),
-        ("-n2", "--nnodes can only be 4"),
-        ("-pp=2", "--pipeline-parallel-size can only be 1"),
+        ("-tp two", "--tensor-parallel-size takes a whole number"),
+        ("-n0", "--nnodes takes a whole number"),
+        ("-pp=1.5", "--pipeline-parallel-size takes a whole number"),
+        ("-dp 2", "--data-parallel-size can only be 1"),
         ("-r0", "sparkfleet_rank"),
         ("--master-addr 10.0.0.1", "finds rank 0's address"),
         ("--config serve.yaml", "Write its keys here"),
@@ -143,12 +144,12 @@ def test_an_address_that_every_node_has_is_taken():
 
 
 def test_every_wrong_flag_is_named_at_once():
-    text = "--max-modle-len 9 -tp 2 --enforce-eager true --dtype --uds /s"
+    text = "--max-modle-len 9 -dp 2 --enforce-eager true --dtype --uds /s"
     found = mistakes(with_engine(args=["--headless"]), engine_args=text, engine_env={"VLLM_HOST_IP": "x"})
     expected = [
         "gb10.toml: engine.args: take out --headless",
         "Did you mean --max-model-len?",
-        "--tensor-parallel-size can only be 4",
+        "--data-parallel-size can only be 1",
         "--enforce-eager takes no value",
         "--dtype needs a value",
         "take out --uds",

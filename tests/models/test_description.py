@@ -2,6 +2,7 @@ import pytest
 
 from sparkfleet.models import assumed, describe
 from sparkfleet.models.description import folder_name
+from sparkfleet.models.memory import USUAL_ARGUMENTS
 from sparkfleet.synth import synthesize
 from sparkfleet_runtime.artifact import check
 from sparkfleet_runtime.artifact.contents import FolderContents
@@ -21,7 +22,7 @@ def describe_folder(root, device):
 def test_a_plain_model_gets_nothing_of_glms(tmp_path):
     model = describe_folder(write_plain(tmp_path / "My Llama"), "cuda")
     assert (model.served_name, model.exl3, model.mtp_experts) == ("My Llama", False, None)
-    assert model.defaults == ("--max-model-len", "auto")
+    assert model.defaults == ("--max-model-len", "auto", *USUAL_ARGUMENTS["cuda"])
     assert model.small.config == CONFIG | {"num_hidden_layers": 2}
     assert "sparkfleet" not in " ".join(model.small.loading)
 

@@ -8,28 +8,23 @@ from contextlib import contextmanager
 
 import pytest
 
-from sparkfleet import artifacts, preflight
-from sparkfleet.cluster.launch import launch_of, model_of
-from sparkfleet.cluster.values import KnownDrafter, Network, StagedArtifact, StagedRelease
+from sparkfleet import artifacts
+from sparkfleet.cluster.values import KnownDrafter, StagedArtifact
 from sparkfleet.release.plan import Note
 from sparkfleet.site.stack import load_stack
 from sparkfleet.synth import synthesize
-from sparkfleet_runtime.node import wire
 from sparkfleet_runtime.node.artifacts import origins, survey
 from sparkfleet_runtime.node.artifacts.manifest import identify
-from sparkfleet_runtime.node.layout import MARK, Layout
-from sparkfleet_runtime.node.system import gpu
+from sparkfleet_runtime.node.layout import MARK
 from sparkfleet_runtime.plugin.launch import ARGUMENTS
-from tests.artifact.plain import SHARDS, add_other_formats, write_huge, write_plain
+from tests.artifact.plain import SHARDS, add_other_formats, write_plain
 from tests.artifact.support import INDEX, SMALL, as_cached, editing, rename_tensors
+from tests.models.planning import USUAL_LINES, notes, stack_with
 from tests.sandbox.lab import PROJECT
 from tests.sources.tiny import write_stack, write_wheel
-from tests.spark.planning import Plan
 from tests.sync import mock_hub
 from tests.sync.support import hashes
 
-GIB = 1 << 30
-MEMORY = 120 * GIB
 OWN_CODE = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
 # As the stack `gb10` had them when only GLM could be served.
 OLD_ARGUMENTS = """\
@@ -41,37 +36,6 @@ OLD_ARGUMENTS = """\
     "--tool-call-parser", "glm47",
     "--enable-auto-tool-choice",
 """
-
-
-@pytest.fixture
-def layout(tmp_path):
-    return Layout(tmp_path / "node")
-
-
-@pytest.fixture
-def plan(layout, tmp_path, monkeypatch):
-    monkeypatch.setattr("sparkfleet.artifacts.origin.cache_dir", lambda name: tmp_path)
-    monkeypatch.setattr("sparkfleet.artifacts.upload.ssh_command", lambda node: [])
-
-    def answer(node, function, *args):
-        if function is gpu.usage:
-            return gpu.Usage(total=MEMORY, available=MEMORY, ours=0, others=[])
-        sent = wire.decode(wire.encode({"args": args}))["args"]
-        return wire.decode(wire.encode({"result": function(layout, *sent)}))["result"]
-
-    def make(model, roles=(artifacts.model, artifacts.sync, preflight.capacity), **settings):
-        made = Plan(answer, model=model and str(model), **settings)
-        addresses = {node.name: node.facts["ssh_address"] for node in made.cluster.nodes}
-        made.run.items += [StagedRelease(made.cluster, "release"), Network(made.cluster, addresses, {})]
-        for node in made.cluster.nodes:
-            node.facts |= {"memory_total": MEMORY, "disk_free": 1 << 50, "login_home": str(tmp_path)}
-        for role in roles:
-            made.of(role)
-        made.model = model_of(made.run, made.cluster)
-        made.launch = launch_of(made.run, made.cluster, "artifact")
-        return made
-
-    return make
 
 
 @contextmanager
@@ -89,16 +53,14 @@ def hub(folder):
         yield settings, lambda: {json.loads(line)["file"] for line in log.read_text().splitlines()} - {None}
 
 
-def notes(planned):
-    return "\n".join(note.text for note in planned.items(Note))
+def warnings(planned):
+    """The notes on the model's files."""
+    return "\n".join(line for line in notes(planned).splitlines() if line.startswith("/"))
 
 
 @pytest.fixture
 def old_stack(tmp_path):
-    folder = shutil.copytree(PROJECT / "inventories/stacks", tmp_path / "stacks")
-    text = (folder / "gb10.toml").read_text()
-    (folder / "gb10.toml").write_text(text.replace("args = [\n", f"args = [\n{OLD_ARGUMENTS}"))
-    return load_stack(folder / "gb10.toml")
+    return stack_with(tmp_path, OLD_ARGUMENTS + USUAL_LINES)
 
 
 def test_a_plain_model_is_launched_without_the_plugin_or_glms_flags(plan, tmp_path):
@@ -106,7 +68,8 @@ def test_a_plain_model_is_launched_without_the_plugin_or_glms_flags(plan, tmp_pa
     assert planned.problems == ""
     assert planned.launch["served_name"] == "llama"
     stack = planned.cluster.stack.engine.args
-    assert planned.launch["args"] == ["--max-model-len", "auto", *stack, "--max-model-len", "100"]
+    memory = ["--gpu-memory-utilization", "0.75", "--kv-cache-memory-bytes", "4G"]
+    assert planned.launch["args"] == ["--max-model-len", "auto", *memory, *stack, "--max-model-len", "100"]
     assert not any("glm" in word or "fp8" in word for word in stack)
     assert plan(tmp_path / "llama", served_name="mine").launch["served_name"] == "mine"
 
@@ -152,8 +115,8 @@ def test_the_plan_names_what_is_left_out_and_a_missing_chat_template(plan, tmp_p
     for name in ("token.txt", "model.gguf"):
         (model / name).write_text("x")
     assert "left out model.gguf, token.txt." in notes(plan(model))
-    assert "no chat template" in notes(plan(model))
-    assert notes(plan(model, model_include="*", engine_args="--chat-template /etc/chat.jinja")) == ""
+    assert "no chat template" in warnings(plan(model))
+    assert warnings(plan(model, model_include="*", engine_args="--chat-template /etc/chat.jinja")) == ""
 
 
 def test_a_hub_artifact_goes_without_weights_that_no_index_names(plan, tmp_path):
@@ -181,12 +144,6 @@ def test_looking_at_a_model_hashes_nothing(plan, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        ({"num_attention_heads": 9, "num_key_value_heads": 3}, "9 attention heads do not divide among 4"),
-        ({"num_attention_heads": None, "n_head": 25}, "25 attention heads"),
-        ({"num_attention_heads": 12, "num_key_value_heads": 3}, "3 key-value heads"),
-        ({"num_attention_heads": 12, "num_key_value_heads": 6}, "6 key-value heads"),
-        ({"text_config": {"num_attention_heads": 14}}, "14 attention heads"),
-        ({"linear_num_value_heads": 6}, "6 linear attention heads"),
         ({"model_type": None}, "names no model_type"),
         ({"num_attention_heads": "9"}, "num_attention_heads as '9'"),
         ({"num_hidden_layers": 6.0}, "num_hidden_layers as 6.0"),
@@ -214,33 +171,6 @@ def test_a_byte_order_mark_is_refused_in_an_exl3_artifact_too(plan, tmp_path):
     config = synthesize(tmp_path / "model", **SMALL) / "config.json"
     config.write_text(config.read_text(), encoding="utf-8-sig")
     assert "config.json: starts with a byte order mark" in plan(config.parent).problems
-
-
-@pytest.mark.parametrize("heads", [1, 2, 8])
-def test_key_value_heads_that_ranks_can_share(plan, tmp_path, heads):
-    assert plan(write_plain(tmp_path / "model", num_key_value_heads=heads)).problems == ""
-
-
-def test_a_model_that_cannot_fit_is_refused_before_it_is_hashed(plan, tmp_path):
-    planned = plan(write_huge(tmp_path / "model", 600 * GIB))
-    (line,) = planned.problems.splitlines()
-    assert "150.0 GiB" in line and "120.0 GiB" in line
-    assert planned.checks == {"memory"}
-
-
-def test_the_cache_and_a_drafter_count_towards_memory(plan, tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "sha256", lambda path: f"{path.stat().st_size:064}")
-    model, drafter = write_huge(tmp_path / "model", 390 * GIB), write_huge(tmp_path / "drafter", 20 * GIB)
-    assert plan(model).problems == ""
-    assert "a rank needs 122.5 GiB" in plan(model, drafter=str(drafter)).problems
-
-
-def test_the_mtp_layer_counts_towards_memory(plan, tmp_path):
-    model = synthesize(tmp_path / "model", mtp="bf16", **SMALL)
-    # The cache leaves room for the weights alone, beside 4 GiB of activations.
-    cache = f"--kv-cache-memory-bytes {MEMORY - 4 * GIB - plan(model).model.rank_bytes}"
-    assert plan(model, engine_args=cache, drafter="none").checks == set()
-    assert plan(model, engine_args=cache).checks == {"memory"}
 
 
 @pytest.fixture
@@ -310,7 +240,7 @@ def test_a_drafter_needs_no_tokenizer_and_is_known_before_the_sync(plan, tmp_pat
     assert known.config["block_size"] == 8
     assert known.identify() == identify(survey.survey(str(drafter), None)["files"])
     planned.of(artifacts.sync)
-    assert (planned.problems, planned.items(Note)) == ("", [])
+    assert (planned.problems, warnings(planned)) == ("", "")
     assert f"verify and complete {known.identify()}" in planned.changes()[-1]
 
 
@@ -344,7 +274,7 @@ def test_a_hub_model_is_known_from_its_small_files(plan, layout, tmp_path):
         planned = plan(**settings)
     assert planned.problems == ""
     assert planned.launch["served_name"] == mock_hub.REPOSITORY
-    assert planned.model.rank_bytes == sum((folder / shard).stat().st_size for shard in SHARDS) // 4
+    assert planned.model.weight_bytes == sum((folder / shard).stat().st_size for shard in SHARDS)
     assert planned.changes()[0].startswith(f"copy {needed} files")
     assert sent() == {"config.json", INDEX, "tokenizer_config.json"}
     assert not layout.root.exists()
@@ -365,7 +295,7 @@ def stock_conversion(folder):
 @pytest.mark.parametrize(
     ("write", "reason"),
     [
-        (lambda folder: write_plain(folder, num_attention_heads=9), "9 attention heads"),
+        (lambda folder: write_plain(folder, num_attention_heads=9, num_hidden_layers=3), "9 attention heads"),
         (lambda folder: (write_plain(folder) / SHARDS[0]).unlink(), f"{SHARDS[0]}: the file is missing"),
         (lambda folder: (write_plain(folder) / "config.json").unlink(), "config.json: the file is missing"),
         (lambda folder: (write_plain(folder, sharded=False) / "model.safetensors").unlink(), "no weights"),

@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from sparkfleet.artifacts import refusals
+from sparkfleet.artifacts import fitting, refusals
 from sparkfleet.artifacts.origin import Origin, open_origin
 from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.launch import sizing_for, sizing_of
 from sparkfleet.cluster.values import KnownDrafter, KnownModel, Value
 from sparkfleet.models import Model, assumed, describe
 from sparkfleet.release.plan import Item, Note, Problem, Run, role
 from sparkfleet_runtime.errors import InputError, SparkfleetError
+from sparkfleet_runtime.node.state import Parallelism
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Choice(Value):
 @role("Model")
 def model(run: Run) -> Iterator[Item]:
     for cluster in run.clusters:
-        choice = choose(cluster)
+        choice = choose(run, cluster)
         yield choice
         yield from announce(run, choice)
         if cluster.nodes and not choice.model:
@@ -33,35 +35,44 @@ def model(run: Run) -> Iterator[Item]:
             yield Note(f"sparkfleet_model names no usable model, so the hosts are checked for {name}.")
 
 
-def choose(cluster: Cluster) -> Choice:
+def choose(run: Run, cluster: Cluster) -> Choice:
     origin = drafter = None
     problems: list[Problem] = []
     if not cluster.nodes:
         return Choice(cluster, origin, drafter, problems)
+    described = assumed(cluster.stack.device)
     try:
         origin = _open_model(cluster)
-        problems += refusals.of_model(cluster, origin, _describe(origin, cluster, refused=False))
+        described = _describe(origin, cluster, refused=False)
+        problems += refusals.of_model(cluster, origin, described)
     except SparkfleetError as error:
         problems.append(Problem(None, None, str(error)))
     try:
-        drafter = _open_drafter(cluster)
+        drafter = _open_drafter(cluster, sizing_for(described, None, run, cluster).parallelism)
     except SparkfleetError as error:
         problems.append(
             Problem(None, None, f"sparkfleet_drafter: {str(error).removeprefix('sparkfleet_drafter ')}")
         )
+    # preflight.capacity looks at memory too, but after the hashing, which takes long for so large a model.
+    if origin:
+        sizing = sizing_for(described, drafter.summary["weight_bytes"] if drafter else None, run, cluster)
+        problems += fitting.refusals(cluster, sizing, origin.name)
     return Choice(cluster, origin, drafter, problems)
 
 
-def announce(run: Run, choice: Choice) -> Iterator[Value]:
-    """Yields what later roles need to know of the chosen model."""
+def announce(run: Run, choice: Choice) -> Iterator[Item]:
+    """Yields what later roles need to know of the chosen model, and how it will lie on the hosts."""
+    cluster = choice.cluster
+    mistakes = list(fitting.mistakes(cluster))
+    yield from mistakes
+    refused = not all(map(run.skips, choice.problems))
     if choice.model:
-        refused = not all(map(run.skips, choice.problems))
-        yield KnownModel(choice.cluster, partial(_describe, choice.model, choice.cluster, refused))
+        yield KnownModel(cluster, partial(_describe, choice.model, cluster, refused))
     if choice.drafter:
         summary = choice.drafter.summary
-        yield KnownDrafter(
-            choice.cluster, choice.drafter.identify, summary["config"], summary["weight_bytes"] // 4
-        )
+        yield KnownDrafter(cluster, choice.drafter.identify, summary["config"], summary["weight_bytes"])
+    if choice.model and not (mistakes or refused):
+        yield from fitting.notes(cluster, sizing_of(run, cluster))
 
 
 def _open_model(cluster: Cluster) -> Origin:
@@ -73,18 +84,16 @@ def _open_model(cluster: Cluster) -> Origin:
     return open_origin(cluster, "sparkfleet_model", settings.model, settings.model_revision)
 
 
-def _open_drafter(cluster: Cluster) -> Origin | None:
+def _open_drafter(cluster: Cluster, chosen: Parallelism) -> Origin | None:
     settings = cluster.settings
     if not settings.drafter_source:
         return None
     drafter = open_origin(cluster, "sparkfleet_drafter", settings.drafter_source, settings.drafter_revision)
-    if reasons := refusals.of_drafter(cluster, drafter):
+    if reasons := refusals.of_drafter(cluster, drafter, chosen):
         raise InputError(f"{drafter.name} cannot draft: {' '.join(reasons)}")
     drafter.hash()  # The checks are stamped with its id, and it is small.
     return drafter
 
 
 def _describe(origin: Origin, cluster: Cluster, refused: bool) -> Model:
-    described = describe(origin.summary, origin.short_name, cluster.stack.device)
-    # The small model would fail for the same reason, and blame the release.
-    return replace(described, small=None) if refused else described
+    return replace(describe(origin.summary, origin.short_name, cluster.stack.device), refused=refused)

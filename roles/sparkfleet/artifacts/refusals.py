@@ -1,18 +1,17 @@
 """Why a cluster cannot serve a model whose files are sound."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from sparkfleet.artifacts import remote_code
 from sparkfleet.artifacts.origin import Origin
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.launch import TRUST, own_arguments
-from sparkfleet.models import Model, glm, sizes
+from sparkfleet.models import Model, glm, parallelism, sizes
 from sparkfleet.release.plan import Problem
 from sparkfleet.site import engine_flags
 from sparkfleet_runtime.artifact.config import CONFIG
 from sparkfleet_runtime.artifact.integrity import MARKED
-from sparkfleet_runtime.wording import amount
+from sparkfleet_runtime.node.state import Parallelism
 
 # How transformers ends the names of classifiers and encoders. The check `engine` catches any others.
 _NOT_GENERATING = (
@@ -29,17 +28,18 @@ _NOT_GENERATING = (
 def of_model(cluster: Cluster, origin: Origin, model: Model) -> Iterator[Problem]:
     for reason in _model_reasons(cluster, origin, model):
         yield Problem(None, None, f"{origin.name} cannot be served: {reason}")
-    # preflight.capacity counts more, but comes after the hashing, which takes long for so large a model.
-    for node in cluster.nodes:
-        if model.rank_bytes > (memory := node.facts["memory_total"]):
-            needs = f"a rank needs {amount(model.rank_bytes)} for its weights alone"
-            remedy = "Choose a smaller model, or one in fewer bits."
-            found = f"{origin.name} cannot fit: {needs}, and the host has {amount(memory)}."
-            yield Problem(node, "memory", f"{found} {remedy}")
 
 
-def of_drafter(cluster: Cluster, origin: Origin) -> list[str]:
-    reasons = list(uneven_heads(origin.summary["config"], len(cluster.members)))
+def of_drafter(cluster: Cluster, origin: Origin, chosen: Parallelism) -> list[str]:
+    """`chosen` is the model's parallelism. vLLM cuts the drafter among the same ranks."""
+    reasons = []
+    if chosen.pipeline > 1:
+        reasons.append(
+            f"the model runs as a pipeline of {chosen.pipeline} stages, which do not pass on the hidden "
+            "states that a drafter reads. Take the setting out, or choose hosts that need no pipeline."
+        )
+    if uneven := parallelism.uneven_part(origin.summary["config"], chosen.tensor):
+        reasons.append(f"{uneven}. Choose another drafter.")
     if origin.summary["exl3"]:
         reasons.append("it is an EXL3 artifact. To draft with its MTP layer, set sparkfleet_drafter to mtp.")
     # vLLM has its own classes for drafters, under other names, and uses the model's tokenizer.
@@ -51,25 +51,10 @@ def of_drafter(cluster: Cluster, origin: Origin) -> list[str]:
     return reasons
 
 
-def uneven_heads(config: dict[str, Any], ranks: int) -> Iterator[str]:
-    remedy = f"Choose a model with a multiple of {ranks}."
-    heads = sizes.size(config, sizes.HEADS)
-    shared = sizes.size(config, sizes.KEY_VALUE_HEADS)
-    linear = [sizes.size(config, (name,)) or ranks for name in sizes.LINEAR_HEADS]
-    if heads and heads % ranks:
-        yield f"its {heads} attention heads do not divide among {ranks} ranks. {remedy}"
-    # With fewer of these than ranks, several ranks hold the same one.
-    elif shared and shared % ranks and ranks % shared:
-        yield f"its {shared} key-value heads do not divide among {ranks} ranks. {remedy}"
-    elif uneven := [count for count in linear if count % ranks]:
-        yield f"its {uneven[0]} linear attention heads do not divide among {ranks} ranks. {remedy}"
-
-
 def _model_reasons(cluster: Cluster, origin: Origin, model: Model) -> Iterator[str]:
     if not model.exl3:
         yield from _plain_reasons(cluster, origin)
     yield from (warning for warning in origin.warnings if warning.endswith(MARKED))
-    yield from uneven_heads(model.config, len(cluster.members))
     if model.family is not glm.FAMILY and (flags := glm.FAMILY.parsers_in(cluster.stack.engine.args)):
         yield (
             f"{cluster.stack.path} has flags that are for {glm.FAMILY.served_name}: {', '.join(flags)}. "

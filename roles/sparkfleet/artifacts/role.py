@@ -30,7 +30,7 @@ def sync(run: Run) -> Iterator[Item]:
     for cluster in run.clusters:
         choice = run.find(Choice, cluster)
         if not choice:  # A deploy need not list `artifacts.model`.
-            choice = choose(cluster)
+            choice = choose(run, cluster)
             yield from announce(run, choice)
         yield from choice.problems
         if choice.model and all(map(run.skips, choice.problems)):

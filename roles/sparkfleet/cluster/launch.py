@@ -1,9 +1,15 @@
 """From settings and staged parts to what nodes store: a launch, and the watchdog's policy."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from sparkfleet.cluster.cluster import Cluster
-from sparkfleet.cluster.values import KnownModel, Network, StagedRelease, Values
+from sparkfleet.cluster.sizing import Sizing
+from sparkfleet.cluster.values import KnownDrafter, KnownModel, Network, StagedRelease, Values
 from sparkfleet.models import Model, assumed
 from sparkfleet.site import recipes
+from sparkfleet.site.engine_flags import last_size
+from sparkfleet.site.engine_rules import PIPELINE, TENSOR, is_stock
 from sparkfleet_runtime.errors import InputError
 from sparkfleet_runtime.node.state import Launch, Policy, RankSettings
 from sparkfleet_runtime.plugin.launch import ARGUMENTS
@@ -12,8 +18,36 @@ TRUST = "--trust-remote-code"
 
 
 def model_of(run: Values, cluster: Cluster) -> Model:
-    known = run.find(KnownModel, cluster)
-    return known.describe() if known else assumed(cluster.stack.device)
+    sizing = sizing_of(run, cluster)
+    # The small model would fail for the same reason, and blame the release.
+    if sizing.model.refused or not sizing.works:
+        return replace(sizing.model, small=None)
+    return sizing.model.on(sizing.parallelism)
+
+
+def sizing_of(run: Values, cluster: Cluster) -> Sizing:
+    known, drafter = run.find(KnownModel, cluster), run.find(KnownDrafter, cluster)
+    model = known.describe() if known else assumed(cluster.stack.device)
+    return sizing_for(model, drafter.weight_bytes if drafter else None, run, cluster)
+
+
+def sizing_for(model: Model, drafter_bytes: int | None, run: Values, cluster: Cluster) -> Sizing:
+    """For a model that no role has handed on yet."""
+    network = run.find(Network, cluster)
+    in_stack, in_inventory = own_commands(cluster)
+    memories = [] if model.assumed else [node.facts["memory_total"] for node in cluster.nodes]
+    return Sizing(
+        model=model,
+        hosts=len(cluster.members),
+        stages=_asked_stages(cluster, [*in_stack.args, *in_inventory.args]),
+        ring=bool(network and network.ring),
+        stock=is_stock(cluster.stack),
+        stack_args=in_stack.args,
+        inventory_args=in_inventory.args,
+        host_memory=min(memories, default=None),
+        drafter=cluster.settings.drafter,
+        drafter_bytes=drafter_bytes,
+    )
 
 
 def own_arguments(cluster: Cluster) -> list[str]:
@@ -30,10 +64,10 @@ def launch_of(run: Values, cluster: Cluster, artifact: str) -> Launch:
     release, network = run.find(StagedRelease, cluster), run.find(Network, cluster)
     if not (release and network):
         raise InputError("This deploy needs fabric.links and sources.release among its earlier roles.")
-    settings, model = cluster.settings, model_of(run, cluster)
+    settings, sizing = cluster.settings, sizing_of(run, cluster)
+    model = sizing.model
     arguments = list(ARGUMENTS) if model.exl3 else []
-    if not model.family.parsers_in(cluster.stack.engine.args):
-        arguments += model.defaults
+    arguments += sizing.defaults()
     if settings.trust_remote_code:
         arguments.append(TRUST)
     arguments += own_arguments(cluster)
@@ -58,6 +92,8 @@ def launch_of(run: Values, cluster: Cluster, artifact: str) -> Launch:
     )
     if any(own != by_rank[0] for own in by_rank):
         launch["by_rank"] = by_rank
+    if sizing.parallelism.pipeline > 1:
+        launch["pipeline"] = sizing.parallelism.pipeline
     return launch
 
 
@@ -75,6 +111,15 @@ def policy_of(run: Values, cluster: Cluster) -> Policy:
     if network and unwalled and policy["firewall"]:
         policy["unwalled"] = [network.rendezvous[name] for name in unwalled if name in network.rendezvous]
     return policy
+
+
+def _asked_stages(cluster: Cluster, own: Sequence[str]) -> int | None:
+    """A recipe's flags stand in for the setting. With a tensor-parallel size alone, it means no pipeline."""
+    if cluster.settings.pipeline_stages != "auto":
+        return cluster.settings.pipeline_stages
+    if stages := last_size(own, PIPELINE):
+        return stages
+    return 1 if last_size(own, TENSOR) == len(cluster.members) else None
 
 
 def _rank_settings(cluster: Cluster) -> list[RankSettings]:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sparkfleet.cluster.cluster import Cluster
-from sparkfleet.cluster.launch import model_of
+from sparkfleet.cluster.launch import sizing_of
+from sparkfleet.cluster.sizing import Sizing
 from sparkfleet.cluster.values import KnownDrafter, Value, Values
-from sparkfleet.models import Model
 from sparkfleet.site import engine_flags
 from sparkfleet_runtime.plugin.launch import drafting_arguments, in_eight_bits
 
@@ -45,13 +45,14 @@ class Verdict(Value):
 
 def wanted(run: Values, cluster: Cluster, args: Sequence[str]) -> Wish:
     """`args` are those of the launch without speed-ups."""
-    wish, model = Wish(), model_of(run, cluster)
+    wish, sizing = Wish(), sizing_of(run, cluster)
+    model = sizing.model
     drafter, bits = cluster.settings.drafter, cluster.settings.dense_bits
     by_default = model.exl3 and cluster.stack.device == "cuda"
     if cluster.settings.drafter_source and not run.find(KnownDrafter, cluster):
         wish.remarks.append(f"The launch is without {DRAFTING}: sparkfleet_drafter names no usable model.")
     elif drafter != "none" and (drafter != "auto" or by_default):
-        _add_drafting(wish, drafter, model, args)
+        _add_drafting(wish, drafter, sizing, args)
     if bits == 8 and not model.exl3:
         wish.refusals.append(
             "sparkfleet_dense_bits: 8 is for a model with EXL3 experts, and this one has none. "
@@ -72,7 +73,8 @@ def arguments(args: Sequence[str], names: Collection[str], drafter: Path | None 
     return list(words)
 
 
-def _add_drafting(wish: Wish, drafter: str, model: Model, args: Sequence[str]) -> None:
+def _add_drafting(wish: Wish, drafter: str, sizing: Sizing, args: Sequence[str]) -> None:
+    model = sizing.model
     own = [flag.name for flag in engine_flags.parse(args) if flag.name in DRAFTING_FLAGS]
     if own and drafter == "auto":
         wish.remarks.append(f"Drafting is as your own {own[0]} says.")
@@ -88,5 +90,9 @@ def _add_drafting(wish: Wish, drafter: str, model: Model, args: Sequence[str]) -
         )
     elif drafter in ("auto", "mtp") and not model.mtp_experts:
         wish.remarks.append(f"The model is served without drafting: {model.mtp_absence}.")
+    elif drafter == "auto" and not sizing.has_room_for_mtp:
+        wish.remarks.append(
+            "The model is served without drafting: its MTP layer would leave no room for a cache."
+        )
     else:
         wish.add(DRAFTING, drafter)

@@ -48,7 +48,7 @@ class KnownDrafter(Value):
 
     identify: Callable[[], str | None]  # None until a drafter on the Hub has been downloaded
     config: dict[str, Any]
-    rank_bytes: int
+    weight_bytes: int
 
 
 @dataclass(frozen=True)

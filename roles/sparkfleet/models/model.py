@@ -1,10 +1,10 @@
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sparkfleet.site import engine_flags
 from sparkfleet_runtime.artifact.mtp import MtpExperts
-from sparkfleet_runtime.artifact.summary import Summary
+from sparkfleet_runtime.node.state import Parallelism
 
 # vLLM's own random weights, from a folder that holds only a config.json. Prompts are then token ids.
 PLAIN_DUMMY_ARGUMENTS = ("--load-format", "dummy", "--skip-tokenizer-init", "--language-model-only")
@@ -39,12 +39,23 @@ class SmallModel:
 
 
 @dataclass(frozen=True)
+class LayerCache:
+    """What one layer keeps of a request on one rank."""
+
+    token_bytes: int = 0
+    state_bytes: int = 0  # of linear attention, at any length
+
+
+@dataclass(frozen=True)
 class Family:
     recognizes: Callable[[dict[str, Any]], bool]  # by config.json
     served_name: str | None  # None names a model after its source
     defaults: Mapping[str, tuple[str, ...]]  # arguments of `vllm serve`, by device
-    small_model: Callable[[Summary, str], SmallModel | None]  # for a device
+    small_model: Callable[["Model", Parallelism], SmallModel | None]
+    # By config.json, the tensor-parallel size and --kv-cache-dtype. None if the config does not tell.
+    layer_caches: Callable[[dict[str, Any], int, str], list[LayerCache] | None]
     parsers: tuple[tuple[str, str], ...] = ()  # flags, with their values, that suit no other family
+    pipeline_needs_plugin: bool = False  # vLLM's class claims to have one, and fails in the second stage
 
     def parsers_in(self, arguments: Sequence[str]) -> list[str]:
         """A stack that names one was written for this family, and holds all the flags that it wants."""
@@ -57,6 +68,7 @@ class Model:
     """One model, for one kind of device."""
 
     family: Family
+    device: str
     config: dict[str, Any]
     exl3: bool
     mtp_experts: MtpExperts | None  # None if there is no MTP layer that the plugin can draft with
@@ -65,6 +77,12 @@ class Model:
     chat_template: bool
     defaults: tuple[str, ...]
     small: SmallModel | None
-    rank_bytes: int
-    mtp_rank_bytes: int  # what drafting with the MTP layer adds
+    weight_bytes: int  # of all ranks together
+    mtp_bytes: int  # what drafting with the MTP layer adds
+    tensor_sizes: list[int] | None  # that its EXL3 experts allow
     assumed: bool = False  # in a run that has no model
+    refused: bool = False  # by the plan
+
+    def on(self, parallelism: Parallelism) -> "Model":
+        """The same model, with a small one that suits these ranks."""
+        return replace(self, small=self.family.small_model(self, parallelism))

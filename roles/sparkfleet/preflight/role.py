@@ -1,8 +1,8 @@
 from collections.abc import Iterator
 
 from sparkfleet.cluster.cluster import Cluster
-from sparkfleet.cluster.launch import launch_of, model_of
-from sparkfleet.cluster.values import KnownDrafter, Network, StagedArtifact, StagedRelease
+from sparkfleet.cluster.launch import launch_of, sizing_of
+from sparkfleet.cluster.values import Network, StagedArtifact, StagedRelease
 from sparkfleet.preflight import access
 from sparkfleet.preflight.memory import shortfalls
 from sparkfleet.release.plan import Item, Problem, Run, role
@@ -42,28 +42,19 @@ def _room_for_ranks(run: Run, cluster: Cluster) -> Iterator[Problem]:
     if not (run.find(StagedRelease, cluster) and run.find(Network, cluster)):
         return
     artifact, launch = run.find(StagedArtifact, cluster), launch_of(run, cluster, artifact="")
+    weights = sizing_of(run, cluster).weights
     usages = each(cluster.nodes, lambda node: node.call(gpu.usage, launch["device"]))
     for node, usage in zip(cluster.nodes, usages, strict=True):
         if others := ", ".join(usage["others"]):
             yield Problem(node, "gpu-busy", f"the GPU is in use by {others}. Stop that first.")
         if artifact and not _refused_for_memory(run, node):
-            for message in shortfalls(usage, _weights(run, cluster), launch["args"], launch["device"]):
+            for message in shortfalls(usage, weights, launch["args"], launch["device"]):
                 yield Problem(node, "memory", message)
 
 
 def _refused_for_memory(run: Run, node: Node) -> bool:
     problems = [item for item in run.items if isinstance(item, Problem)]
     return any(problem.node is node and problem.check == "memory" for problem in problems)
-
-
-def _weights(run: Run, cluster: Cluster) -> int:
-    """Counts one rank's bytes as stored. 8 bits would be less, but the check `engine` may rule that out."""
-    model = model_of(run, cluster)
-    if drafter := run.find(KnownDrafter, cluster):
-        return model.rank_bytes + drafter.rank_bytes
-    if cluster.settings.drafter == "none":
-        return model.rank_bytes
-    return model.rank_bytes + model.mtp_rank_bytes
 
 
 def _taken_ports(node: Node) -> list[Problem]:

@@ -5,7 +5,7 @@ keeps the name that it was given.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -80,6 +80,35 @@ def last_value(words: Sequence[str], name: str) -> str | None:
     """Returns a flag's value. If it is given twice, the later one counts, as in vLLM."""
     values = [flag.value for flag in parse(words) if flag.name == name and flag.key is None]
     return values[-1] if values else None
+
+
+def last_size(words: Sequence[str], name: str) -> int | None:
+    """Reads a number as vLLM does: 1k is 1000 and 1K is 1024. What it would refuse is left to it."""
+    digits = (last_value(words, name) or "").strip().replace("_", "")
+    if not (found := re.fullmatch(r"\+?(\d{1,15}(?:\.\d+)?)([kmgt]?)", digits, re.IGNORECASE)):
+        return None
+    power = " kmgt".index(found[2].lower() or " ")
+    return int(float(found[1]) * (1024 if found[2].isupper() else 1000) ** power)
+
+
+def last_fraction(words: Sequence[str], name: str) -> float | None:
+    try:
+        fraction = float(last_value(words, name) or "")
+    except ValueError:
+        return None
+    return fraction if 0 < fraction <= 1 else None
+
+
+def without(words: Sequence[str], names: Collection[str]) -> list[str]:
+    return [word for flag in parse(words) if flag.name not in names for word in flag.words]
+
+
+def with_values(words: Sequence[str], values: Mapping[str, str]) -> list[str]:
+    """Gives those of the flags that are there a new value, in their places."""
+    changed = []
+    for flag in parse(words):
+        changed += [flag.name, values[flag.name]] if flag.name in values else flag.words
+    return changed
 
 
 def is_on(words: Sequence[str], name: str) -> bool:

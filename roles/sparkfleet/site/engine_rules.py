@@ -24,15 +24,16 @@ _SETTINGS = {
     "--master-port": "master_port",
     "--served-model-name": "served_name",
 }
+# The plan holds these to the number of hosts.
+TENSOR, PIPELINE, NODES = "--tensor-parallel-size", "--pipeline-parallel-size", "--nnodes"
+_SIZES = (TENSOR, PIPELINE, NODES)
 # Every launch has these values.
 _FIXED = {
-    "--tensor-parallel-size": "4",
-    "--nnodes": "4",
-    "--pipeline-parallel-size": "1",
     "--data-parallel-size": "1",
     "--prefill-context-parallel-size": "1",
     "--distributed-executor-backend": "mp",
 }
+_ONE_RANK = "sparkfleet itself starts one rank of one server on each host"
 _ONE_SERVER = "a switch waits for the requests of one server"
 _UNGUARDED = "that server would not ask for the API key"
 _PLAIN_HTTP = "the watchdog asks in plain HTTP. For TLS, put a proxy in front"
@@ -56,7 +57,7 @@ _REFUSED = {
     "--ssl-keyfile": _PLAIN_HTTP,
     "--ssl-certfile": _PLAIN_HTTP,
 }
-_GUARDED = {*_SETTINGS, *_FIXED, *_REFUSED}
+_GUARDED = {*_SETTINGS, *_SIZES, *_FIXED, *_REFUSED}
 
 _OWN_GUARD = f"the guard of the API reads it. Use {PREFIX}api_key"
 _REFUSED_VARIABLES = {
@@ -92,7 +93,7 @@ def settle(stack: Stack, settings: Settings) -> tuple[Settings, list[str]]:
             mistakes.append(f"{place}: has over {_MOST_WORDS:,} words. Take out what is not a flag of vLLM.")
             continue
         command = recipes.command(words)
-        mistakes += [f"{place}: {text}." for text in _command_mistakes(command, _is_stock(stack))]
+        mistakes += [f"{place}: {text}." for text in _command_mistakes(command, is_stock(stack))]
         for flag in engine_flags.parse(command.args):
             if flag.name in _SETTINGS and not _flag_mistake(flag, stock=False):
                 stand_ins[flag.name] = (place, flag)
@@ -111,7 +112,7 @@ def settle(stack: Stack, settings: Settings) -> tuple[Settings, list[str]]:
     return settled, list(dict.fromkeys(mistakes))
 
 
-def _is_stock(stack: Stack) -> bool:
+def is_stock(stack: Stack) -> bool:
     """Whether its vLLM has just the flags that we know. A fork, a patch or a plugin may add others."""
     source = stack.sources.get("vllm")
     if not source or source.distribution or source.version != engine_flags.known().version:
@@ -153,10 +154,9 @@ def _flag_mistake(flag: Flag, stock: bool) -> str | None:
     if any(map(_SHELL_OPERATOR.fullmatch, flag.words[1:])):
         return f"after {name} comes more of a shell's command, and no shell reads these flags. Take that out"
     if flag.name in _FIXED and (flag.key or flag.values) and flag.values != [_FIXED[flag.name]]:
-        return (
-            f"{name} can only be {_FIXED[flag.name]}: sparkfleet itself starts one tensor-parallel rank on "
-            "each of four nodes. Take it out"
-        )
+        return f"{name} can only be {_FIXED[flag.name]}: {_ONE_RANK}. Take it out"
+    if flag.name in _SIZES and flag.value is not None and not re.fullmatch("[1-9][0-9]{0,3}", flag.value):
+        return f"{name} takes a whole number from 1 on. Take it out, and it follows from the hosts"
     if stock or flag.name in _GUARDED:
         return _wrong_count(flag)
     return None

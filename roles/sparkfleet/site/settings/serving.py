@@ -25,6 +25,16 @@ def _number_as_text(value: object) -> object:
     return str(value) if type(value) is int else value
 
 
+def _stages(value: object) -> object:
+    """An INI inventory, or quotes, make text of a number."""
+    word = lower(str(value))
+    if word == "auto":
+        return word
+    if not re.fullmatch("[1-8]", str(word)):
+        raise ValueError(f"expected auto or a number from 1 to 8, found {value!r:.60}")
+    return int(str(word))
+
+
 def _argument(text: str) -> str:
     # JSON and chat templates run over several lines.
     if re.search(r"[\x00-\x08\x0b-\x1f\x7f]", text):
@@ -64,6 +74,10 @@ class ServingSettings(Section):
 
     watch_port: Port = 29510
     """The port on which the nodes' watchdogs talk to each other."""
+
+    pipeline_stages: Annotated[Literal["auto"] | int, BeforeValidator(_stages)] = "auto"
+    """Into how many stages the layers are cut, each on an equal number of hosts. `auto` is the fewest that
+    [the model allows](clusters.md#parallelism), and `1` is tensor parallelism alone."""
 
     engine_args: Annotated[tuple[Argument, ...], BeforeValidator(recipes.split)] = ()
     """More arguments for `vllm serve`, after the stack's: a list, or a command
