@@ -19,6 +19,7 @@ from sparkfleet.status import findings
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.system import base
 from tests.sandbox.lab import PROJECT
+from tests.simulation import checks
 from tests.simulation.ssh import Channel
 
 ROLES = {
@@ -38,6 +39,7 @@ class Lab:
     release: str = "r1"
     artifact: str = "m1"
     settings: tuple = ()
+    is_tight: bool = False  # so that the checks have no room beside the serving ranks
 
     def setting(self, **values):
         return replace(self, settings=tuple((dict(self.settings) | values).items()))
@@ -190,6 +192,8 @@ class Deploy:
         yield StagedArtifact(cluster, lambda: self.lab.artifact)
         yield KnownModel(cluster, _model)
         yield Network(cluster, {host.name: host.address for host in self.lab.hosts}, {})
+        if self.lab.is_tight:
+            yield from checks.values(self, cluster)
         if not run.dry:
             for node in cluster.nodes:
                 yield Change([node], "stage", node.action(base.prepare))

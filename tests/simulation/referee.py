@@ -12,8 +12,10 @@ LEFT_ALONE = "a healthy cluster is never restarted"
 RECOVERS = "once the faults end, a proved launch serves, or status.py names the reason"
 TRUTHFUL = "what a deploy printed, and its exit status, are true"
 WALLED = "no rank starts without the firewall"
+LEAVES = "a node that has left stops its rank"
+ROOM = "a check that was put off never begins beside a rank"
 
-_RESTARTS = re.compile(r"serving restarts|may restart|^start |^stop ")
+_RESTARTS = re.compile(r"serving restarts|may restart|(^|, then )start |^stop ")
 _STATUS_SECONDS = 20
 
 
@@ -143,6 +145,12 @@ class Referee:
         if not flaw_of(launch) or (flaw_of(launch) == "wrong" and cannot_tell):
             self.tried.setdefault(name_of(launch), []).append(deploy)
 
+    def checking(self, deploy):
+        """A controller that was paused may be too late, which it learns when it renews its hold."""
+        beside = [host.name for host in deploy.lab.hosts if host.rank and not host.rank.ended]
+        if beside and not deploy.is_disturbed:
+            self.fail(ROOM, f"{deploy.name} checks beside the rank of {beside[0]}")
+
     def ended(self, deploy):
         witnessed = self._witnessed.pop(deploy)
         if deploy.exit_status is None:
@@ -217,7 +225,7 @@ class Referee:
         is_calm = not deploy.is_disturbed and not self._has_rival(deploy)
         if is_calm and self.world.loop.now - deploy.began > _STATUS_SECONDS:
             self.fail(TRUTHFUL, f"{deploy.name} took {self.world.loop.now - deploy.began:.0f} s")
-        is_reached = meeting and deploy.has_reached_all
+        is_reached = meeting and deploy.has_reached_all and meeting.head.host in deploy.lab.hosts
         if not (is_calm and is_reached and meeting.launch["token"] in self._settled_tokens):
             return
         if self.has_lost_records or meeting in self._may_restart or meeting.tokens < 3:

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from tests.simulation import faults
+from tests.simulation import faults, members
 from tests.simulation.deploy import settings_of
 from tests.simulation.rank import FLAWS
-from tests.simulation.referee import NEVER_LOST, RECOVERS, Violation, name_of
+from tests.simulation.referee import LEAVES, NEVER_LOST, RECOVERS, Violation, name_of
 from tests.simulation.world import World
 
-SIZES = (4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 2, 2, 3, 1, 8)
+SIZES = (4, 2, 4, 2, 4, 2, 4, 3, 4, 1, 2, 3, 1, 5, 6, 7, 8)
 # About how many steps of each kind one switch takes.
 _STEPS = {"call": 200, "disk": 70, "run": 80, "program": 25}
 _DEPLOYS = {"upgrade": 8, "serve": 4, "rollback": 3, "stop": 2, "status": 4}
@@ -52,6 +52,8 @@ def failure_of(seed):
 def _live(world):
     random = world.random
     world.lab = world.lab.setting(max_restarts=random.choice((0, 1, 3, 3)))
+    if random.random() < 0.3:
+        world.lab = replace(world.lab, is_tight=True).setting(dense_bits=8)
     if random.random() < 0.9:
         world.run("serve")
     for _ in range(random.randint(1, 5)):
@@ -67,6 +69,9 @@ def _start_deploy(world):
     kind = _choose(world, _DEPLOYS)
     if kind in ("serve", "upgrade"):
         _edit_lab(world)
+    # An owner may also edit the hosts, and then run another deploy than serve.py.
+    if world.random.random() < (0.3 if kind in ("serve", "upgrade") else 0.1):
+        world.random.choice((members.grow, members.shrink, members.swap))(world)
     lab = world.lab
     hosts = " ".join(host.name for host in lab.hosts)
     world.trace("owner", f"{kind} with {lab.release}, {lab.artifact}, {dict(lab.settings)} on {hosts}")
@@ -131,9 +136,12 @@ def _settle(world):
             raise Violation(NEVER_LOST, f"{again.launch['release']} serves after a power cut")
 
 
+def _longest_hang(world):
+    return max(settings_of(deploy.lab.settings).hang_timeout for deploy in (*world.deploys, world))
+
+
 def _await_outcome(world):
-    longest_hang = max(settings_of(deploy.lab.settings).hang_timeout for deploy in (*world.deploys, world))
-    deadline = world.loop.now + _RECOVERY_SECONDS + 2 * longest_hang
+    deadline = world.loop.now + _RECOVERY_SECONDS + 2 * _longest_hang(world)
     said = ""
     while world.loop.now < deadline:
         meeting = world.serving
@@ -158,7 +166,8 @@ def _is_explained(world, said):
         return referee.engine_failures > allowed or referee.has_new_host
     if referee.has_lost_records and ("is damaged" in said or "state is lost" in said):
         return True
-    return referee.has_new_host and ("waiting for rank" in said or "no watchdog at work" in said)
+    lacks_a_rank = any(words in said for words in ("waiting for rank", "no watchdog", "address of rank 0"))
+    return referee.has_new_host and lacks_a_rank
 
 
 def _mend(world):
@@ -181,3 +190,10 @@ def _mend(world):
     status = world.run("status")
     if status.exit_status:
         raise Violation(RECOVERS, f"after serve.py, status.py says: {status.output}")
+    if not world.wait(_longest_hang(world), lambda: not _running_outside(world)):
+        raise Violation(LEAVES, f"{_running_outside(world)[0].name} still runs a rank")
+
+
+def _running_outside(world):
+    outside = [host for host in world.hosts if host not in world.lab.hosts]
+    return [host for host in outside if host.rank and not host.rank.ended]

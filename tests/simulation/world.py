@@ -19,8 +19,10 @@ class World:
         self.hosts = []  # also those that were replaced
         self.by_address = {}
         self.overloaded_until = self.compiled_until = self.last_planned_fault = 0
+        self.verdicts = {}  # of the early checks
         self._traps = []
         self.lab = Lab(tuple(self.add_host() for _ in range(size)))
+        self.anchor = self.random.choice(self.hosts)  # the host that never leaves the inventory
 
     def __enter__(self):
         return self
@@ -67,6 +69,8 @@ class World:
         del self.by_address[old.address]
         new = self.add_host(address)
         self.lab = replace(self.lab, hosts=tuple(new if host is old else host for host in self.lab.hosts))
+        if old is self.anchor:
+            self.anchor = new
         self.referee.has_new_host = True
         self.referee.struck(harms_ranks=True)
         return new

@@ -4,6 +4,7 @@ from functools import partial
 from sparkfleet.checks import own_flags
 from sparkfleet.checks.trial import Trial
 from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.put_off import Hold, PutOff
 from sparkfleet.cluster.speedups import Failures, Verdict
 from sparkfleet.cluster.values import Cell
 from sparkfleet.release.plan import Change, Item, Note, Run, role
@@ -16,7 +17,7 @@ from sparkfleet_runtime.wording import grouped
 _CLAIMS = {
     FLAGS: "this release's vLLM takes every flag of the launch",
     BACKEND: "the expert kernels agree with the reference",
-    ALL_REDUCE: "the four ranks can sum a tensor, and how fast",
+    ALL_REDUCE: "the ranks can sum a tensor, and how fast",
     ENGINE: "vLLM generates from a small model with dummy weights",
 }
 
@@ -28,15 +29,13 @@ def release(run: Run) -> Iterator[Item]:
         yield from own_flags.against_model(trial.cluster, trial.model)
         for check in CHECKS:
             yield from _plan(trial, check)
+        yield _put_off(trial)
         if trial.model.exl3:
             yield from (_cell(trial, node) for node in trial.cluster.nodes)
 
 
 def _plan(trial: Trial, check: str) -> Iterator[Item]:
-    nodes = trial.due(check)
-    # The engine is tried with the backend that the first check chooses.
-    if check == ENGINE and _will_run(trial, BACKEND):
-        nodes = trial.nodes_for(check)
+    nodes = _foreseen(trial, check)
     obstacles = trial.obstacles(check, nodes)
     if obstacles:
         yield from map(Note, _postponements(check, obstacles))
@@ -51,16 +50,42 @@ def _plan(trial: Trial, check: str) -> Iterator[Item]:
         yield Verdict(trial.cluster, trial.failures(), bool(nodes and not obstacles), partial(_settle, trial))
 
 
-def _will_run(trial: Trial, check: str) -> bool:
-    nodes = trial.due(check)
-    return bool(nodes) and not trial.obstacles(check, nodes)
+def _foreseen(trial: Trial, check: str) -> list[Node]:
+    # The engine is tried with the backend that the first check chooses.
+    if check == ENGINE and trial.due(BACKEND):
+        return trial.nodes_for(check)
+    return trial.due(check)
+
+
+def _put_off(trial: Trial) -> PutOff:
+    run, cluster = trial.run, trial.cluster
+    planned = [check for check in CHECKS if trial.obstacles(check, _foreseen(trial, check))]
+    return PutOff(cluster, planned, partial(_still_due, run, cluster), partial(_perform_held, run, cluster))
+
+
+def _still_due(run: Run, cluster: Cluster) -> list[str]:
+    trial = Trial(run, cluster)
+    return [check for check in CHECKS if _foreseen(trial, check)]
+
+
+def _perform_held(run: Run, cluster: Cluster, hold: Hold) -> None:
+    for check in CHECKS:
+        trial = Trial(run, cluster, hold)
+        if nodes := trial.due(check):
+            run.say(f"    Checking that {_claim(trial, check)}")
+            for line in _results(check, trial.perform(check, nodes)):
+                run.say(f"    {line}")
 
 
 def _summary(trial: Trial, check: str) -> str:
+    return f"check that {_claim(trial, check)} [check: {check}]"
+
+
+def _claim(trial: Trial, check: str) -> str:
     claim = _CLAIMS[check]
     if check == ENGINE and trial.wish.names:
         claim += f", with {' and '.join(trial.wish.names)}"
-    return f"check that {claim} [check: {check}]"
+    return claim
 
 
 def _settle(planned: Trial) -> Failures:
@@ -101,7 +126,8 @@ def _result(check: str, outcome: Outcome) -> str:
 
 def _postponements(check: str, obstacles: Mapping[Node, str]) -> Iterator[str]:
     for reason, nodes in grouped(obstacles.items()).items():
-        yield f"The check {check} is put off: on {names(nodes)} {reason}. To run it now, stop serving first."
+        when = "It runs in the next switch, after the drain, and if it fails the switch is undone"
+        yield f"The check {check} is put off: on {names(nodes)} {reason}. {when}."
 
 
 def _cell(trial: Trial, node: Node) -> Cell:

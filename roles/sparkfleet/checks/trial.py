@@ -8,6 +8,7 @@ from sparkfleet.checks.small_launch import small_launch
 from sparkfleet.cluster import speedups
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.launch import launch_of, model_of, policy_of
+from sparkfleet.cluster.put_off import Hold
 from sparkfleet.cluster.values import KnownDrafter
 from sparkfleet.release.plan import Run
 from sparkfleet.release.steps import names
@@ -27,8 +28,10 @@ _GRAPHLESS = {"linear", "reference"}
 
 
 class Trial:
-    def __init__(self, run: Run, cluster: Cluster) -> None:
+    def __init__(self, run: Run, cluster: Cluster, hold: Hold | None = None) -> None:
+        """With a `hold`, the serving ranks have stopped to make room."""
         self.run, self.cluster = run, cluster
+        self._hold = hold
         self.model, self.policy = model_of(run, cluster), policy_of(run, cluster)
         self._serving = launch_of(run, cluster, artifact="")
         self.wish = speedups.wanted(run, cluster, self._serving["args"])
@@ -40,7 +43,9 @@ class Trial:
         self.surveys = dict(zip(cluster.nodes, found, strict=True))
 
     def nodes_for(self, check: str) -> list[Node]:
-        """One node reads the flags, and the backend is each node's own affair. The others need all four."""
+        """One node reads the flags, and the backend is each node's own affair. The others need all."""
+        if check == ALL_REDUCE and len(self.cluster.members) == 1:
+            return []
         if (check == BACKEND and not self.model.exl3) or (check == ENGINE and not self.model.small):
             return []
         willing = [node for node in self.cluster.nodes if check not in node.settings.skip_checks]
@@ -69,6 +74,8 @@ class Trial:
     def perform(self, check: str, nodes: Sequence[Node]) -> dict[Node, Outcome]:
         """Stamps the nodes if it passes on all, and raises if it fails on any."""
         outcomes = self._narrow_down(nodes) if check == ENGINE else self._outcomes(check, nodes)
+        if self._hold:
+            self._hold.renew()  # Nodes that end the trial kill the check, which says nothing of the release.
         postponed = {node: found for node, found in outcomes.items() if found["state"] == "postponed"}
         failed = _reasons(outcomes)
         # A rank that gave way takes its peers with it, through no fault of theirs.
@@ -79,6 +86,8 @@ class Trial:
                 f"The check {FLAGS} ran out of memory beside the serving model on {names(nodes)}, so nothing "
                 "was switched. Free some memory there, or run deploys/stop.py first."
             )
+        if postponed and self._hold:
+            raise SparkfleetError(f"the check {check} was cut short, since the nodes have ended the trial.")
         if postponed:
             return postponed
         if check == BACKEND:
@@ -128,7 +137,7 @@ class Trial:
         def start(node: Node) -> None:
             if check not in _ON_ONE_NODE:
                 node.call(unit.ensure_firewall, launch, self.policy)
-            node.call(unit.start, check, launch, node.rank, subject)
+            node.call(unit.start, check, launch, node.rank, subject, self._hold.token if self._hold else None)
 
         limit = _SECONDS.get(check, self.cluster.settings.start_timeout)
         deadline = time.monotonic() + limit
@@ -136,6 +145,8 @@ class Trial:
         try:
             each(nodes, start)
             while time.monotonic() < deadline:
+                if self._hold:
+                    self._hold.renew()
                 polled = zip(nodes, each(nodes, lambda node: node.call(unit.outcome, 0.5)), strict=True)
                 ended = {node: outcome for node, outcome in polled if outcome}
                 # Ranks that have lost a peer would only wait for it. Of the engine's, only the first passes.
@@ -148,7 +159,8 @@ class Trial:
         return dict.fromkeys(nodes, silence) | ended
 
     def _failure(self, check: str, reasons: Mapping[Node, str]) -> SparkfleetError:
-        lines = [f"Release {self.launch['release']} fails the check {check}, so nothing was switched."]
+        effect = "after the drain" if self._hold else "so nothing was switched"
+        lines = [f"Release {self.launch['release']} fails the check {check}, {effect}."]
         for reason, nodes in grouped(reasons.items()).items():
             lines.append(f"{names(nodes)}: {reason}.")
             if excerpt := nodes[0].call(unit.excerpt, check, self.launch):

@@ -15,10 +15,13 @@ class Observed:
         surveys = each(cluster.nodes, lambda node: node.call(control.survey))
         self.surveys = dict(zip(cluster.nodes, surveys, strict=True))
         self.reports = {node: survey["watch"] for node, survey in self.surveys.items()}
-        # The inventory's order may have changed since the ranks started.
-        self.head = next((node for node, seen in self.reports.items() if seen["rank"] == 0), None)
         # As the last controller left it.
-        self.stored = decide.merged([survey["state"] for survey in surveys])
+        self.stored = decide.merged([survey["state"] for survey in surveys], cluster.name)
+        # They have moved in from another cluster, or have come back to this one.
+        self.strangers = [node for node in cluster.nodes if self._is_stranger(node)]
+        self._own = [node for node in cluster.nodes if node not in self.strangers]
+        # The inventory's order may have changed since the ranks started.
+        self.head = next((node for node in self._own if self.reports[node]["rank"] == 0), None)
         self.verdict = self._verdict()
         # With what the nodes have made of that controller's trial.
         self.state = decide.settled(self.stored, self.verdict) if self.verdict else self.stored
@@ -33,7 +36,8 @@ class Observed:
 
     @property
     def is_serving(self) -> bool:
-        return self.phase == "serving" and all(survey["running"] for survey in self.surveys.values())
+        ranked = [node for node in self._own if self.reports[node]["rank"] is not None]
+        return self.phase == "serving" and all(self.surveys[node]["running"] for node in ranked)
 
     @property
     def is_outdated(self) -> bool:
@@ -44,6 +48,34 @@ class Observed:
         """The trial that a deploy left behind, unless it was proved."""
         is_proved = self.verdict and self.verdict["outcome"] == "proved"
         return None if is_proved else self.stored["trial"]
+
+    def endpoints(self) -> dict[Node, Deployment]:
+        """Each node that takes requests, with its launch. A stranger may do so for another cluster."""
+        found = {self.head: self.active} if self.head and self.active and self.is_serving else {}
+        for node in self.strangers:
+            own = self.reports[node]
+            launch = state.find(self.surveys[node]["state"], own["token"])
+            if launch and own["phase"] == "serving":
+                found[node] = launch
+        return found
+
+    def placement(self, launch: Launch) -> dict[str, Node | None]:
+        """Which node has each address of the launch, in the order of the ranks."""
+        addresses = launch["addresses"]
+        # Hosts that were cloned from one disk have the same address when each is alone.
+        nodes = sorted(self.cluster.nodes, key=lambda node: self.reports[node]["rank"] is None)
+        nodes.sort(key=lambda node: node in self.strangers)
+        owned = each(nodes, lambda node: node.call(control.own_addresses, addresses))
+        owners: dict[str, Node | None] = dict.fromkeys(addresses)
+        for node, own in zip(nodes, owned, strict=True):
+            # A node runs one rank, whatever other addresses it has.
+            if own and not owners[own[0]]:
+                owners[own[0]] = node
+        return owners
+
+    def unplaced(self, launch: Launch) -> list[str]:
+        """The launch's addresses that no node has."""
+        return [address for address, node in self.placement(launch).items() if not node]
 
     def story(self) -> str | None:
         """What has become of a trial that a deploy left behind."""
@@ -58,6 +90,10 @@ class Observed:
             return f"{switch} was proved, and the nodes have kept it."
         back = f"The nodes went back to release {self.active['release']}." if self.active else "No rank runs."
         return f"{switch} failed and was undone: {self.verdict['reason']}. {back}"
+
+    def _is_stranger(self, node: Node) -> bool:
+        own = self.surveys[node]["state"]
+        return bool(own["serial"]) and not decide.shares_launch(own, self.stored)
 
     def _verdict(self) -> Verdict | None:
         """None if there is no trial, or if its judge may be among the nodes that were not reached."""
@@ -76,20 +112,3 @@ def what_is_new(launch: Launch, before: Launch | None) -> str:
     if before["artifact"] != launch["artifact"]:
         return f"artifact {launch['artifact']}"
     return f"a new launch of release {launch['release']}"
-
-
-def placement(cluster: Cluster, launch: Launch) -> dict[str, Node | None]:
-    """Which node has each address of the launch, in the order of the ranks."""
-    addresses = launch["addresses"]
-    owned = each(cluster.nodes, lambda node: node.call(control.own_addresses, addresses))
-    owners: dict[str, Node | None] = dict.fromkeys(addresses)
-    for node, own in zip(cluster.nodes, owned, strict=True):
-        # A node runs one rank, whatever other addresses it has.
-        if own:
-            owners[own[0]] = node
-    return owners
-
-
-def unplaced(cluster: Cluster, launch: Launch) -> list[str]:
-    """The launch's addresses that no node has."""
-    return [address for address, node in placement(cluster, launch).items() if not node]

@@ -3,25 +3,44 @@
 A run may end between any two of these calls, and the nodes still come to rest on a proved launch.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import cast
 
-from sparkfleet.cluster.observed import placement, unplaced, what_is_new
+from sparkfleet.cluster.observed import what_is_new
+from sparkfleet.cluster.put_off import Hold
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet.serving import fast_launch, waiting
+from sparkfleet.serving.members import Leavers
 from sparkfleet.serving.switch import Switch
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node.serving import logprobs, staged
+from sparkfleet_runtime.node.serving import logprobs, staged, trial
 from sparkfleet_runtime.node.state import Deployment, Launch, Policy, Terms, Trait, launch_part, place_of
 
 _ON_THEIR_OWN = "The nodes finish or undo the switch by themselves. deploys/status.py tells how it has ended."
+_MAY_STAY_STOPPED = (
+    "The ranks were to move, so the cluster stays stopped unless the nodes prove the switch. "
+    "deploys/status.py tells how it has ended."
+)
+
+# Runs the checks that were put off, and returns the launch that follows from them.
+Checks = Callable[[Hold], Launch]
+
+
+class _TrialEnded(Exception):
+    """Rank 0's verdict says why."""
 
 
 def can_join(switch: Switch, launch: Launch, policy: Policy) -> bool:
     """Whether an interrupted run's trial is still going, and is the one that this run would begin."""
     running, terms = switch.state["trial"], switch.state["terms"]
     if not (running and terms and switch.seen.active) or switch.seen.is_outdated:
+        return False
+    # Only the run that holds a trial would let it start.
+    if any(each(switch.nodes, lambda node: node.call(trial.is_held, running["token"]))):
         return False
     is_same = launch_part(running) == launch and terms["policy"] == policy
     return is_same and terms["tolerance"] == _tolerance(switch, launch) and not terms["abandon"]
@@ -46,7 +65,7 @@ class Attempt:
         self._launch = launch
         self._is_rollback = abandon is not None
         self._old = switch.state["current"]
-        self._tried = switch.state["trial"] or Deployment(**launch, token=self._run.new_token(), answers=[])
+        self._tried = switch.state["trial"] or self._new_trial()
         joined = switch.state["terms"]
         self._terms = joined or Terms(
             policy=policy,
@@ -56,8 +75,9 @@ class Attempt:
         )
         self._was_running = (joined["otherwise"] if joined else switch.state["wanted"]) == "running"
         self._has_restarted = bool(joined)  # whether the ranks may have been stopped
+        self._old_owners = switch.seen.placement(self._old) if self._old else {}
 
-    def carry_out(self) -> None:
+    def carry_out(self, checks: Checks | None = None) -> None:
         """Raises unless the launch is proved."""
         switch = self._switch
         each(switch.nodes, lambda node: node.call(staged.require_staged, self._launch))
@@ -65,8 +85,12 @@ class Attempt:
         cause = ""
         try:
             if not switch.state["trial"]:
-                self._begin(head)
+                self._begin(head, held=bool(checks))
+            if checks:
+                self._check(head, checks)
             waiting.for_verdict(self._run, head, self._tried["token"])
+        except _TrialEnded:
+            pass
         except SparkfleetError as error:
             cause = str(error)
         self._learn_outcome(cause)
@@ -80,36 +104,69 @@ class Attempt:
         remedy = "" if self._is_rollback else fast_launch.remedy(self._launch, self._old)
         raise SparkfleetError(f"{failure}\n{standing}{remedy}")
 
+    def _new_trial(self) -> Deployment:
+        return Deployment(**self._launch, token=self._run.new_token(), answers=[])
+
     def _head(self) -> Node:
-        owners = placement(self._switch.cluster, self._launch)
+        owners = self._switch.seen.placement(self._launch)
         for address, node in owners.items():
             if not node:
                 raise SparkfleetError(f"No node has {address}, so nothing was switched. Check its cable.")
         return cast(Node, owners[self._launch["addresses"][0]])
 
-    def _begin(self, head: Node) -> None:
+    def _begin(self, head: Node, held: bool) -> None:
         switch = self._switch
+        if self._old and self._was_running and place_of(self._old) != place_of(self._launch):
+            self._stop_to_move(self._old)
+        else:
+            self._drain_in_place()
+        switch.begin_trial(head, self._tried, self._terms, held)
+        self._has_restarted = True
+
+    def _stop_to_move(self, old: Deployment) -> None:
+        """Otherwise two nodes could each take themselves for rank 0."""
+        switch = self._switch
+        switch.drain()
+        self._has_restarted = True
+        switch.record(wanted="stopped")
+        switch.stop_ranks()
+        Leavers(old, self._old_owners).await_stop(self._run)
+
+    def _drain_in_place(self) -> None:
+        switch = self._switch
+        switch.drain()
         # The nodes must agree on what a failure goes back to.
         if switch.state["serial"] and not switch.seen.agreed:
             switch.record()
-        switch.drain()
         if self._old and self._was_running:
-            if place_of(self._old) == place_of(self._launch):
-                self._terms["otherwise"] = "running"
-            else:
-                # Otherwise two nodes could each take themselves for rank 0.
-                self._has_restarted = True
-                switch.record(wanted="stopped")
-                switch.stop_ranks()
-        switch.begin_trial(head, self._tried, self._terms)
-        self._has_restarted = True
+            self._terms["otherwise"] = "running"
+
+    def _check(self, head: Node, checks: Checks) -> None:
+        """Runs them in the held trial, and lets the ranks start."""
+        hold = Hold(self._tried["token"], partial(self._hold, head, True))
+        waiting.for_room(self._run, head, hold)
+        launch = checks(hold)
+        if launch == self._launch:
+            self._hold(head, False)
+            return
+        hold.renew()
+        self._switch.close_trial("a speed-up failed its check")
+        self._launch = launch
+        self._tried = self._new_trial()
+        self._switch.begin_trial(head, self._tried, self._terms, held=False)
+
+    def _hold(self, head: Node, held: bool) -> None:
+        if not head.call(trial.hold, self._tried["token"], self._terms, held):
+            raise _TrialEnded
 
     def _learn_outcome(self, cause: str) -> None:
         try:
             self._switch.look_again()
             self._switch.close_trial(cause)
         except SparkfleetError as error:
-            lines = dict.fromkeys(filter(None, (cause, str(error), _ON_THEIR_OWN)))
+            may_stay_stopped = self._was_running and self._terms["otherwise"] == "stopped"
+            outlook = _MAY_STAY_STOPPED if may_stay_stopped and self._old else _ON_THEIR_OWN
+            lines = dict.fromkeys(filter(None, (cause, str(error), outlook)))
             raise SparkfleetError("\n".join(lines)) from None
 
     def _keep(self, proved: Deployment) -> None:
@@ -144,10 +201,13 @@ class Attempt:
 
     def _go_back_to(self, old: Deployment, policy: Policy) -> str:
         switch = self._switch
-        if switch.state["wanted"] == "stopped":
-            if gone := unplaced(switch.cluster, old):
-                self._stay_stopped()
-                return f"All ranks are stopped, since the launch before needs a node at {gone[0]}."
+        is_stopped = switch.state["wanted"] == "stopped"
+        if is_stopped and (obstacle := Leavers(old, self._old_owners).obstacle_to_return()):
+            self._stay_stopped()
+            return f"All ranks are stopped, since the launch before {obstacle}."
+        if place_of(old) != place_of(self._launch):
+            switch.narrow_to(list(filter(None, self._old_owners.values())))
+        if is_stopped:
             # In two steps, so that a node that misses the second is seen to be stopped.
             switch.record()
             switch.record(wanted="running")
@@ -156,7 +216,7 @@ class Attempt:
             return "That is also what served before. To go further back, run deploys/rollback.py."
         if self._has_restarted:
             self._run.say(f"    That failed. Going back to release {old['release']}")
-        waiting.for_service(self._run, switch.cluster, old, policy)
+        waiting.for_service(self._run, replace(switch.cluster, nodes=switch.nodes), old, policy)
         self._tidy()
         if self._has_restarted:
             return f"All ranks went back to release {old['release']}, which serves again."

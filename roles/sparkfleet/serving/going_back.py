@@ -5,10 +5,10 @@ from functools import partial
 from typing import cast
 
 from sparkfleet.cluster.cluster import Cluster
-from sparkfleet.cluster.observed import Observed, placement, unplaced
+from sparkfleet.cluster.observed import Observed
 from sparkfleet.release.plan import Change, Item, Note, Problem, Run
 from sparkfleet.remote.parallel import each
-from sparkfleet.serving import abandoned, repairs, upkeep, waiting, wording
+from sparkfleet.serving import abandoned, members, repairs, upkeep, waiting, wording
 from sparkfleet.serving.attempt import Attempt
 from sparkfleet.serving.switch import Switch, needs_all
 from sparkfleet_runtime.node.serving import api, decide
@@ -36,9 +36,12 @@ def plan(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
         return
     left = launch_part(_unwanted(seen) or current)
     launch = launch_part(target)
-    if gone := unplaced(cluster, launch):
+    if len(launch["addresses"]) != len(cluster.members):
+        yield Problem(None, None, _other_size(cluster, launch))
+        return
+    if gone := seen.unplaced(launch):
         launch = _on_the_nodes_of(current, launch)
-        if refusal := _cannot_move(cluster, gone[0], launch, launch_part(current)):
+        if refusal := _cannot_move(seen, gone[0], launch, launch_part(current)):
             yield Problem(None, None, refusal)
             return
         yield Note(f"No node has {gone[0]} any more, so the earlier launch runs on the present nodes")
@@ -52,7 +55,7 @@ def plan(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
     yield from upkeep.unit_changes(seen)
     if cluster.settings.api_key:
         yield from upkeep.key_changes(cluster, seen)
-    yield from upkeep.moving_notes(seen, launch)
+    yield from members.notes(seen, launch)
     effect = "serving may restart" if launch == launch_part(current) else "serving restarts"
     summary = f"go back to release {launch['release']}; {effect}"
     go_back = partial(_go_back, run, cluster, left, launch, policy)
@@ -92,15 +95,24 @@ def _no_target(cluster: Cluster, seen: Observed) -> str:
     )
 
 
+def _other_size(cluster: Cluster, launch: Launch) -> str:
+    ran_on = members.hosts(len(launch["addresses"]))
+    return (
+        f"The earlier launch ran on {ran_on}, and the inventory gives {cluster.name} {len(cluster.members)}. "
+        "Put its hosts back as they were, and run deploys/serve.py. To go back to its release or model on "
+        "the present hosts, pin that and run deploys/upgrade.py."
+    )
+
+
 def _on_the_nodes_of(current: Launch, launch: Launch) -> Launch:
     kept = {name: value for name, value in launch.items() if name not in _OF_THE_NODES}
     taken = {name: value for name, value in current.items() if name in _OF_THE_NODES}
     return cast(Launch, kept | taken)
 
 
-def _cannot_move(cluster: Cluster, gone: str, moved: Launch, current: Launch) -> str | None:
+def _cannot_move(seen: Observed, gone: str, moved: Launch, current: Launch) -> str | None:
     cause = f"The earlier launch needs a node at {gone}, and no node has that address"
-    if unplaced(cluster, moved):
+    if len(moved["addresses"]) != len(seen.cluster.members) or seen.unplaced(moved):
         return f"{cause}. Check the cables. If a node was replaced, run deploys/serve.py."
     if moved == current:
         return f"{cause}. It differs in nothing else. Pin the older version and run deploys/upgrade.py."
@@ -118,7 +130,7 @@ def _go_back(run: Run, cluster: Cluster, left: Launch, launch: Launch, policy: P
         waiting.for_service(run, cluster, active, policy)
     else:
         Attempt(switch, launch, policy, abandon=trait).carry_out()
-    head = placement(cluster, launch)[launch["addresses"][0]]
+    head = switch.seen.placement(launch)[launch["addresses"][0]]
     run.conclude(wording.endpoint(cluster, launch, head))
     if trait:
         run.conclude(

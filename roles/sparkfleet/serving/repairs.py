@@ -1,10 +1,12 @@
 """Making a stored launch's release and artifacts what their names say, with no download or build."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from sparkfleet.artifacts import mending
 from sparkfleet.builds import repair
 from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.observed import Observed
 from sparkfleet.release.plan import Item, Note, Problem, Run
 from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.node import state
@@ -19,8 +21,10 @@ def of_launch(run: Run, cluster: Cluster, launch: Launch) -> Iterator[Item]:
     yield from mending.mend(run, cluster, state.artifacts(launch), launch["addresses"])
 
 
-def of_fallback(run: Run, cluster: Cluster, current: Launch, new: Launch) -> Iterator[Item]:
+def of_fallback(run: Run, seen: Observed, current: Launch, new: Launch) -> Iterator[Item]:
     """A failed switch goes back to what serves now. The earlier roles have seen to what both use."""
+    # A node that joins has no part in that.
+    cluster = replace(seen.cluster, nodes=list(filter(None, seen.placement(current).values())))
     items: list[Item] = []
     if current["release"] != new["release"]:
         items += _of_release(cluster, current["release"])

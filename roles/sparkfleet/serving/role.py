@@ -5,15 +5,17 @@ from sparkfleet.cluster import health
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.launch import launch_of, policy_of
 from sparkfleet.cluster.observed import Observed
+from sparkfleet.cluster.put_off import Hold, PutOff
 from sparkfleet.cluster.speedups import Failures, Verdict
-from sparkfleet.cluster.values import Cell, KnownDrafter, StagedArtifact, StagedRelease
+from sparkfleet.cluster.values import Cell, KnownDrafter, StagedArtifact, StagedRelease, Value
 from sparkfleet.release.plan import Change, Conclusion, Item, Note, Problem, Run, role
 from sparkfleet.remote.parallel import each
-from sparkfleet.serving import abandoned, fast_launch, going_back, repairs, upkeep, waiting, wording
+from sparkfleet.serving import abandoned, fast_launch, going_back, members, repairs, upkeep, waiting, wording
 from sparkfleet.serving.attempt import Attempt, can_join
 from sparkfleet.serving.fast_launch import Choice
 from sparkfleet.serving.switch import Switch, needs_all
 from sparkfleet_runtime.errors import InputError, SparkfleetError
+from sparkfleet_runtime.node.builds.stamps import ENGINE
 from sparkfleet_runtime.node.serving import control
 from sparkfleet_runtime.node.state import Launch, Policy, launch_part
 
@@ -37,14 +39,21 @@ def rollback(run: Run) -> Iterator[Item]:
 
 @role("Stop", needs_all=False, needs_settings=False)
 def stop(run: Run) -> Iterator[Item]:
-    yield from _per_cluster(run, _stop)
-    if silent := ", ".join(cluster.name for cluster in run.clusters if not cluster.nodes):
+    items = list(_per_cluster(run, _stop))
+    yield from items
+    if silent := ", ".join(item.cluster.name for item in items if isinstance(item, _OutOfReach)):
         # It comes last and is no Problem, so that the clusters that answer are stopped.
         yield Change(run.nodes, f"then fail, since {silent} cannot be stopped", partial(_not_stopped, silent))
 
 
+class _OutOfReach(Value):
+    """No node answers that the cluster needs in order to serve."""
+
+
 def _not_stopped(clusters: str) -> None:
-    raise SparkfleetError(f"No host of {clusters} answers, so it may still serve. Run again when one does.")
+    raise SparkfleetError(
+        f"No host that {clusters} serves on answers, so it may still serve. Run again when one does."
+    )
 
 
 def _per_cluster(run: Run, planner: Callable[[Run, Cluster, Observed], Iterator[Item]]) -> Iterator[Item]:
@@ -65,8 +74,10 @@ def _serve(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
     verdict = run.find(Verdict, cluster)
     due = bool(verdict and verdict.due)
     failures = verdict.failures if verdict else None
+    put_off = run.find(PutOff, cluster)
+    late = put_off.planned if put_off else []
     # The plan counts on a check that is still to come.
-    choice = _choose(run, cluster, seen, {} if due else failures)
+    choice = _choose(run, cluster, seen, {} if due or ENGINE in late else failures)
     launch = choice.launch
     yield from (Problem(None, None, refusal) for refusal in choice.wish.refusals)
     yield from map(Note, fast_launch.describe(cluster, choice, due))
@@ -87,13 +98,16 @@ def _serve(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
     diff = wording.settings_diff("launch", current and launch_part(current), launch)
     if summary := _switch_needed(seen, launch, repaired=bool(release and release.repaired)):
         if current:
-            yield from repairs.of_fallback(run, cluster, current, launch)
-        yield from upkeep.moving_notes(seen, launch)
+            yield from repairs.of_fallback(run, seen, current, launch)
+        yield from members.notes(seen, launch)
+        if late:
+            summary = f"drain, check {' and '.join(late)}, then {summary}"
         yield Change(cluster.nodes, summary, converge, diff)
     elif due and launch.get("speedups"):
         diff = wording.settings_diff("watchdog", seen.state["policy"], policy)
         yield Change(cluster.nodes, "restart serving only if a speed-up now fails its check", converge, diff)
     elif seen.state["policy"] != policy or not seen.agreed:
+        yield from members.notes(seen, launch)
         diff = wording.settings_diff("watchdog", seen.state["policy"], policy)
         effect = "serving does not restart" if seen.is_serving else "then wait for the ranks to serve"
         yield Change(cluster.nodes, f"update the nodes' record; {effect}", converge, diff)
@@ -149,8 +163,9 @@ def _upgrade(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
 
 
 def _stop(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
-    if not cluster.nodes:
+    if cluster.unreachable and not _reaches_a_member(seen):
         yield from map(Note, cluster.unreachable.values())
+        yield _OutOfReach(cluster)
         return
     for reason in cluster.unreachable.values():
         yield Note(f"{reason} Its rank cannot serve without the others.")
@@ -159,6 +174,14 @@ def _stop(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
         yield Change(cluster.nodes, summary, lambda: Switch(run, cluster).stop())
     else:
         yield Note(f"{cluster.name} is stopped")
+
+
+def _reaches_a_member(seen: Observed) -> bool:
+    """A host that was only added to the inventory can stop nothing."""
+    if any(survey["damage"] for survey in seen.surveys.values()):
+        return True
+    launches = [launch for launch in (seen.stored["current"], seen.stored["trial"]) if launch]
+    return bool(launches) and all(any(seen.placement(launch).values()) for launch in launches)
 
 
 def _may_serve(survey: control.ServingStatus) -> bool:
@@ -190,7 +213,7 @@ def _switch_needed(seen: Observed, launch: Launch, repaired: bool = False) -> st
     """What the switch would do, if there has to be one."""
     release = f"release {launch['release']}"
     if not seen.active:
-        return f"start {release} on {len(seen.cluster.members)} ranks, and wait for a completion"
+        return f"start {release} on {members.hosts(len(seen.cluster.members))}, and wait for a completion"
     if seen.state["trial"]:
         return f"settle an interrupted switch on {release}; serving may restart"
     if launch_part(seen.active) != launch:
@@ -204,23 +227,34 @@ def _switch_needed(seen: Observed, launch: Launch, repaired: bool = False) -> st
 
 def _converge(run: Run, cluster: Cluster, planned: Choice, policy: Policy) -> None:
     """Looks again: staging may have taken hours."""
-    verdict = run.find(Verdict, cluster)
+    verdict, put_off = run.find(Verdict, cluster), run.find(PutOff, cluster)
     failures = verdict.settle() if verdict else None
+    late = put_off.still_due() if put_off else []
     switch = Switch(run, cluster)
-    choice = _choose(run, cluster, switch.seen, failures)
-    launch = choice.launch
-    for line in choice.absences():
-        if line not in planned.absences():
-            run.warn(line)
-    # A model on the Hub has its id only now.
-    if refusal := _returning(cluster, switch.seen, launch):
-        raise SparkfleetError(refusal)
-    if not can_join(switch, launch, policy):
+    launch = _final_launch(run, switch.seen, planned, {} if ENGINE in late else failures)
+
+    def check(hold: Hold) -> Launch:
+        assert put_off and verdict
+        put_off.perform(hold)
+        return _final_launch(run, switch.seen, planned, verdict.settle())
+
+    if late or not can_join(switch, launch, policy):
         switch.close_trial("another deploy ended the trial")
     if _switch_needed(switch.seen, launch):
-        Attempt(switch, launch, policy).carry_out()
+        Attempt(switch, launch, policy).carry_out(check if late else None)
         upkeep.prune(cluster, switch.state, _drafter(run, cluster))
     elif switch.seen.active:
         switch.record(policy=policy)
         waiting.for_service(run, cluster, switch.seen.active, policy)
     run.conclude(wording.endpoint(cluster, launch))
+
+
+def _final_launch(run: Run, seen: Observed, planned: Choice, failures: Failures) -> Launch:
+    choice = _choose(run, seen.cluster, seen, failures)
+    for line in choice.absences():
+        if line not in planned.absences():
+            run.warn(line)
+    # A model on the Hub has its id only now.
+    if refusal := _returning(seen.cluster, seen, choice.launch):
+        raise SparkfleetError(refusal)
+    return choice.launch

@@ -11,7 +11,7 @@ from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.serving import control, decide, drain, trial
-from sparkfleet_runtime.node.state import Deployment, State, Terms
+from sparkfleet_runtime.node.state import Deployment, Identity, State, Terms
 from sparkfleet_runtime.node.system import base
 
 
@@ -48,29 +48,40 @@ class Switch:
         # A node that was never deployed has nowhere to record it, and cannot serve either.
         surveys = self.seen.surveys.items()
         nodes = [node for node, survey in surveys if survey["state"]["serial"] or survey["damage"]]
-        errors = list(filter(None, each(nodes, lambda node: self._try_to_write(node, stopped))))
+        states = dict.fromkeys(nodes, stopped)
+        # An inventory may list two clusters as one by mistake, so a stranger keeps its own launches.
+        for node in self.seen.strangers:
+            states[node] = self.seen.surveys[node]["state"] | {"wanted": "stopped"}
+        errors = list(filter(None, each(nodes, lambda node: self._try_to_write(node, states[node]))))
         if errors and len(errors) == len(nodes):
             raise SparkfleetError("\n".join(["No node could record the stop, so serving goes on.", *errors]))
         for error in errors:
             self.run.warn(f"{error}\nThe other nodes have recorded the stop, which keeps all ranks down.")
         self.stop_ranks()
 
-    def begin_trial(self, head: Node, tried: Deployment, terms: Terms) -> None:
+    def begin_trial(self, head: Node, tried: Deployment, terms: Terms, held: bool) -> None:
         """Rank 0 comes last, so that the workers hold whatever it announces."""
         self._advance(wanted="running", trial=tried, terms=terms)
         self._write([node for node in self.nodes if node is not head], self.state)
         self._install_agent(head)
-        head.call(trial.begin, self.state)
+        head.call(trial.begin, self.state, held)
+
+    def narrow_to(self, members: Sequence[Node]) -> None:
+        """Takes this cluster's state from the other nodes, and writes no more to them."""
+        seen = self.seen
+        others = [node for node in self.nodes if node not in members and node not in seen.strangers]
+        each(others, lambda node: node.call(control.forget))
+        self.nodes = list(members)
 
     def look_again(self) -> None:
         self.seen = Observed(self.cluster)
         self.state = self.seen.state
 
     def drain(self) -> None:
-        if self.seen.is_serving and self.seen.head and self.seen.active:
+        for head, launch in self.seen.endpoints().items():
             limit = self.cluster.settings.drain_timeout
             self.run.say(f"    Letting running requests finish, for up to {limit:g} s")
-            if left := self.seen.head.call(drain.drain, self.seen.active, limit):
+            if left := head.call(drain.drain, launch, limit):
                 self.run.warn(f"{left} requests outlasted sparkfleet_drain_timeout and are cut off.")
 
     def stop_ranks(self) -> None:
@@ -78,6 +89,10 @@ class Switch:
 
     def _advance(self, **changes: object) -> None:
         self.state = cast(State, {**self.state, **changes, "serial": self.state["serial"] + 1})
+        recorded = self.state.get("cluster")
+        # When a cluster is split, the part with the new name must not pass for the other.
+        if not recorded or recorded["name"] != self.cluster.name:
+            self.state["cluster"] = Identity(name=self.cluster.name, id=self.run.new_token())
 
     def _write(self, nodes: Sequence[Node], state: State) -> None:
         def write(node: Node) -> None:

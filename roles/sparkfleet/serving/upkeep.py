@@ -11,7 +11,7 @@ from sparkfleet.serving.wording import text_diff
 from sparkfleet_runtime.node.artifacts import store
 from sparkfleet_runtime.node.builds import releases
 from sparkfleet_runtime.node.serving import control, staged, units
-from sparkfleet_runtime.node.state import Launch, State, place_of
+from sparkfleet_runtime.node.state import State
 
 
 def history(seen: Observed) -> Iterator[Note]:
@@ -41,15 +41,6 @@ def root_change(cluster: Cluster, seen: Observed) -> Iterator[Problem | Note]:
     else:
         remedy = "To move, run deploys/stop.py first. To stay, set sparkfleet_root back"
         yield Problem(None, None, f"{cluster.name} runs from {other['path']}. {afresh}. {remedy}.")
-
-
-def moving_notes(seen: Observed, launch: Launch) -> Iterator[Note]:
-    current = seen.state["current"]
-    if seen.active and current and place_of(current) != place_of(launch):
-        yield Note(
-            "The ranks' addresses, their order or the watchdogs' port change, so the cluster is stopped "
-            "first. If that fails and this run is interrupted, it stays stopped"
-        )
 
 
 def unit_changes(seen: Observed) -> Iterator[Change]:

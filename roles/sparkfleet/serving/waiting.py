@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from sparkfleet.cluster import health
 from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.put_off import Hold
 from sparkfleet.release.plan import Run
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
@@ -11,7 +12,7 @@ from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.process import tail
 from sparkfleet_runtime.node.serving import control, trial
 from sparkfleet_runtime.node.serving.report import Report
-from sparkfleet_runtime.node.serving.trial import GATHER_SECONDS
+from sparkfleet_runtime.node.serving.trial import GATHER_SECONDS, THE_CHECKS
 from sparkfleet_runtime.node.state import Deployment, Policy
 
 _QUICK_SECONDS = 3  # after which looking often would only take CPU time from the starting ranks
@@ -39,14 +40,24 @@ class _Pace:
         self._run.sleep(0.2 if self.seconds < _QUICK_SECONDS else 1)
 
 
+def for_room(run: Run, head: Node, hold: Hold) -> None:
+    """Returns when no rank runs, and each node has the firewall of the held trial."""
+    pace = _Pace(run)
+    while True:
+        hold.renew()
+        seen = head.call(control.watch_report)
+        if seen["token"] == hold.token and seen["waiting_for"] == THE_CHECKS:
+            return
+        _require_reaction(head, seen, hold.token, pace)
+        pace.sleep(head, None)
+
+
 def for_verdict(run: Run, head: Node, token: str) -> None:
     """Returns when the trial has ended, which it does by its deadline at the latest."""
     pace = _Pace(run)
     while (verdict := head.call(trial.look, token)) and verdict["outcome"] == "open":
         seen = head.call(control.watch_report)
-        if seen["token"] != token and pace.seconds > GATHER_SECONDS:
-            cause = seen["obstacle"] or _NO_REACTION
-            raise SparkfleetError(f"the ranks did not start within {GATHER_SECONDS} s. {head}: {cause}")
+        _require_reaction(head, seen, token, pace)
         pace.sleep(head, seen if seen["token"] == token else None)
 
 
@@ -78,6 +89,12 @@ def logs(reports: Mapping[Node, Report], ranks: Sequence[int], token: str) -> st
     nodes = [node for node, seen in reports.items() if seen["rank"] in ranks]
     found = each(nodes, lambda node: "\n".join(node.call(control.log, token)))
     return "".join(f"\n{node}'s log:{tail(log, 30)}" for node, log in zip(nodes, found, strict=True) if log)
+
+
+def _require_reaction(head: Node, seen: Report, token: str, pace: _Pace) -> None:
+    if seen["token"] != token and pace.seconds > GATHER_SECONDS:
+        cause = seen["obstacle"] or _NO_REACTION
+        raise SparkfleetError(f"the ranks did not start within {GATHER_SECONDS} s. {head}: {cause}")
 
 
 def _head_of(reports: Mapping[Node, Report], deployment: Deployment) -> Node | None:

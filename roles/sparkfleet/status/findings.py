@@ -112,6 +112,8 @@ def _troubles(seen: Observed) -> Iterator[str]:
             yield f"{node}: {damage}. deploys/serve.py mends it."
         if seen.stored["serial"] and not (survey["state"]["serial"] or survey["damage"]):
             yield f"{node}: it is new, or its state is lost. deploys/serve.py restores that."
+        if node in seen.strangers:
+            yield f"{node}: its state is not that of {seen.cluster.name}. deploys/serve.py makes it join."
         if warning := survey["watch"]["warning"]:
             yield f"{node}: {warning}"
 
@@ -119,7 +121,9 @@ def _troubles(seen: Observed) -> Iterator[str]:
 def _row(run: Run, seen: Observed, node: Node, frozen: list[int]) -> NodeStatus:
     row, cluster = NodeStatus(node.name), seen.cluster
     row.set("kernel", node.facts["kernel"])
-    taken_up = state.find(seen.stored, seen.reports[node]["token"])
+    taken_up = state.find(
+        seen.surveys[node]["state"] if node in seen.strangers else seen.stored, seen.reports[node]["token"]
+    )
     if deployed := taken_up or seen.state["trial"] or seen.state["current"]:
         _release(row, node, deployed["release"], run.find(StagedRelease, cluster))
         _artifact(row, node, deployed["artifact"], run.find(StagedArtifact, cluster))
@@ -183,6 +187,10 @@ def _endpoint(seen: Observed, found: Health | None) -> Endpoint:
     if not seen.active:
         return Endpoint(False, _why_inactive(seen))
     if not seen.head and seen.cluster.complete:
+        address = seen.active["addresses"][0]
+        if address in seen.unplaced(seen.active):
+            cause = f"no host of the inventory has {address}, the address of rank 0"
+            return Endpoint(False, f"not tried, since {cause}. Run deploys/serve.py.")
         return Endpoint(False, "not tried, since rank 0 has no watchdog at work. Run deploys/serve.py.")
     if not seen.head:
         return Endpoint(False, "not tried, since rank 0 was not reached.")

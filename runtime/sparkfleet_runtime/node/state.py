@@ -83,6 +83,13 @@ class Terms(TypedDict):
     otherwise: Wanted  # if it fails
 
 
+class Identity(TypedDict):
+    """Whose state it is. Two labs may well use one name."""
+
+    name: str
+    id: str
+
+
 class State(TypedDict):
     format: int
     serial: int  # where an interrupted run left nodes apart, the highest counts
@@ -93,6 +100,7 @@ class State(TypedDict):
     terms: Terms | None  # of that trial
     policy: Policy | None
     abandoned: list[Trait]  # for each rollback, what set the launch that it left apart
+    cluster: NotRequired[Identity]  # which format 1 lacks
 
 
 class Stored(NamedTuple):
@@ -129,6 +137,13 @@ def read(layout: Layout, disk: Disk = real_disk) -> State:
 
 def write(layout: Layout, state: State, disk: Disk) -> None:
     copies.write(disk, layout.state, state)
+
+
+def erase(layout: Layout, disk: Disk) -> None:
+    """Unlike a write, it works on a full disk."""
+    for copy in (copies.spare_of(layout.state), layout.state):
+        disk.remove(copy)
+    disk.flush(layout.state.parent)
 
 
 def _from_format_1(record: dict[str, Any]) -> State:

@@ -28,3 +28,4 @@ class Order(TypedDict):
     flags: list[list[str]]
     agent: int  # the worker ends with this process
     reserve: int  # and when fewer bytes than this are free
+    hold: str | None  # and when the watchdog leaves this trial, which was held to make room

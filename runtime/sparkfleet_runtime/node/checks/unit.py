@@ -54,9 +54,9 @@ def ensure_firewall(layout: Layout, launch: Launch, policy: Policy) -> None:
         firewall.unload()
 
 
-def start(layout: Layout, check: str, launch: Launch, rank: int, subject: Subject) -> None:
+def start(layout: Layout, check: str, launch: Launch, rank: int, subject: Subject, hold: str | None) -> None:
     _clear()
-    serving = taken_up(units.layout_in_use(layout), disk)
+    serving = not hold and taken_up(units.layout_in_use(layout), disk)
     order = Order(
         check=check,
         launch=launch,
@@ -65,6 +65,7 @@ def start(layout: Layout, check: str, launch: Launch, rank: int, subject: Subjec
         flags=subject.get("flags", []),
         agent=os.getpid(),
         reserve=reserve(check, launch["device"]) if serving else 0,
+        hold=hold,
     )
     files.write(ORDER, json.dumps(order), 0o640, USER)  # the environment may hold secrets
     files.write(MODEL / "config.json", json.dumps(subject["model"]))

@@ -8,10 +8,12 @@ import time
 from pathlib import Path
 
 from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node import disk
 from sparkfleet_runtime.node.builds.stamps import ALL_REDUCE, BACKEND, ENGINE, FLAGS, Outcome
 from sparkfleet_runtime.node.checks import engine, probes
 from sparkfleet_runtime.node.checks.order import ORDER, OUTCOME, Order
 from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.serving import report
 from sparkfleet_runtime.node.system import facts
 
 _CHECKS = {
@@ -28,12 +30,18 @@ def main(layout: Layout, arguments: list[str]) -> None:
     os.chdir(layout.cache)
     threading.Thread(target=_check, args=(layout, order), daemon=True).start()
     while Path(f"/proc/{order['agent']}").exists():
-        if facts.meminfo()["MemAvailable"] < order["reserve"]:
-            _conclude(
-                Outcome(state="postponed", text="memory ran short beside the serving model", backend=None)
-            )
+        if reason := _reason_to_give_way(order):
+            _conclude(Outcome(state="postponed", text=reason, backend=None))
             os.killpg(0, signal.SIGKILL)
         time.sleep(0.2)
+
+
+def _reason_to_give_way(order: Order) -> str | None:
+    if facts.meminfo()["MemAvailable"] < order["reserve"]:
+        return "memory ran short beside the serving model"
+    if order["hold"] and report.load(disk)["token"] != order["hold"]:
+        return "the launch before is starting again"
+    return None
 
 
 def _check(layout: Layout, order: Order) -> None:

@@ -58,12 +58,24 @@ def watch_report(machine: Machine) -> Report:
     return report.load(machine.disk)
 
 
+def reports_at(machine: Machine, addresses: list[str], port: int) -> list[Report | None]:
+    """Asks the watchdogs of other nodes."""
+    answers = machine.network.ask(addresses, port, "/report")
+    return [report.parse(fields) if fields else None for fields in answers]
+
+
 def own_addresses(machine: Machine, addresses: list[str]) -> list[str]:
     return list(filter(machine.network.is_own, addresses))
 
 
 def record(machine: Machine, wanted: State) -> None:
     state.write(machine.layout, wanted, machine.disk)
+
+
+def forget(machine: Machine) -> None:
+    """The node then belongs to no cluster. Its releases and artifacts stay."""
+    state.erase(machine.layout, machine.disk)
+    machine.rank.stop()
 
 
 def stop_rank(machine: Machine) -> None:

@@ -34,16 +34,47 @@ def forgotten(token: str) -> Verdict:
     return failed(token, "the node of rank 0 restarted, or the deploy ended before the trial began")
 
 
-def merged(states: Sequence[State]) -> State:
-    """What nodes that an interrupted run left apart amount to.
+def merged(states: Sequence[State], cluster: str) -> State:
+    """What the nodes of that cluster amount to, if an interrupted run left them apart or some have moved in.
 
     The latest launches count. One stopped node keeps all ranks from starting, and so stops the cluster.
     """
     written = [found for found in states if found["serial"]]
-    latest = max(written, key=lambda found: found["serial"], default=state.empty()).copy()
-    if any(found["wanted"] == "stopped" for found in written):
+    if not written:
+        return state.empty()
+    latest = max(_own(written, cluster), key=lambda found: found["serial"]).copy()
+    if any(found["wanted"] == "stopped" and shares_launch(found, latest) for found in written):
         latest["wanted"] = "stopped"
     return latest
+
+
+def shares_launch(first: State, second: State) -> bool:
+    """True of any two members, since a trial begins only when all agree on the launch before it."""
+    return bool(_tokens(first) & _tokens(second))
+
+
+def _tokens(stored: State) -> set[str | None]:
+    tokens = {stored["current"]["token"] if stored["current"] else None}
+    if stored["trial"]:
+        tokens.add(stored["trial"]["token"])
+    return tokens
+
+
+def _own(written: Sequence[State], cluster: str) -> list[State]:
+    """Serials of two clusters cannot be compared. So the name decides between them, and then the majority."""
+
+    def kin(stored: State) -> list[State]:
+        return [other for other in written if shares_launch(stored, other) or _same_cluster(stored, other)]
+
+    def claim(stored: State) -> tuple[bool, int]:
+        has_name = "cluster" not in stored or stored["cluster"]["name"] == cluster
+        return has_name, len(kin(stored))
+
+    return kin(max(written, key=claim))
+
+
+def _same_cluster(first: State, second: State) -> bool:
+    return "cluster" in first and first["cluster"] == second.get("cluster")
 
 
 def settled(before: State, verdict: Verdict) -> State:

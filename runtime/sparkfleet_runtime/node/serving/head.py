@@ -7,7 +7,7 @@ from sparkfleet_runtime.node.serving import decide, drain, health, report
 from sparkfleet_runtime.node.serving.decide import Doing
 from sparkfleet_runtime.node.serving.pulse import LOOKS, Pulse
 from sparkfleet_runtime.node.serving.report import Report
-from sparkfleet_runtime.node.serving.trial import GATHER_SECONDS
+from sparkfleet_runtime.node.serving.trial import GATHER_SECONDS, THE_CHECKS
 from sparkfleet_runtime.node.state import Deployment, Policy
 
 # After this many times hang_timeout of good service, earlier failures are forgotten.
@@ -31,13 +31,13 @@ class Head:
         self._first_look: dict[int, Doing] = {}  # at the ranks, since the engine fell silent
         self._pulse: Pulse | None = None
 
-    def decide(self, own: Report, policy: Policy, on_trial: bool) -> Failure | None:
+    def decide(self, own: Report, policy: Policy, on_trial: bool, is_held: bool) -> Failure | None:
         """Updates `own`, whose `tickets` then tell every node whether to run."""
         if own["phase"] == "down":
             return None
         reports = self._reports(own)
         if own["phase"] == "waiting":
-            self._gather(own, reports)
+            self._gather(own, reports, is_held)
             return self._failure_to_gather(own, reports) if on_trial else None
         pulse = self._pulse_for(own, policy)
         failure = self._lost_rank(own, reports, pulse) or self._stall(pulse)
@@ -71,11 +71,15 @@ class Head:
                 self._heard[rank] = now
         return reports
 
-    def _gather(self, own: Report, reports: list[Report | None]) -> None:
+    def _gather(self, own: Report, reports: list[Report | None], is_held: bool) -> None:
         for rank, seen in enumerate(reports):
             own["waiting_for"] = self._why_not_ready(rank, seen)
             if own["waiting_for"]:
                 return
+        if is_held:
+            own["waiting_for"] = THE_CHECKS
+            self._enter(own, "waiting")  # The time to gather counts from the end of the hold.
+            return
         own["tickets"] = [seen["ticket"] for seen in reports if seen]
         self._enter(own, "starting")
 

@@ -5,14 +5,14 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node.state import Answer, Deployment
+from sparkfleet_runtime.node.state import Answer, Deployment, Launch, parallelism
 
 _FAR = 100.0  # for a token that is no longer among the likeliest
 
 
 def compare(old: Deployment, new: Deployment, tolerance: float) -> str:
     """Says how close the two are, and raises if that is not close enough."""
-    if old.get("speedups") == new.get("speedups"):
+    if _rounding(old) == _rounding(new):
         moved = distance(old["answers"], new["answers"])
         measure = ""
     else:
@@ -25,6 +25,11 @@ def compare(old: Deployment, new: Deployment, tolerance: float) -> str:
             "If that is meant, raise it for one run"
         )
     return f"Logprobs are within {moved:.2g} of those before{measure} (allowed: {tolerance:g})"
+
+
+def _rounding(launch: Launch) -> tuple[list[str], int]:
+    """What changes the last bits by design. Ranks round their parts before they sum them."""
+    return launch.get("speedups", []), parallelism(launch).tensor
 
 
 def distance(old: Sequence[Answer], new: Sequence[Answer]) -> float:

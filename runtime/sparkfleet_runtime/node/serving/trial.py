@@ -1,10 +1,12 @@
 """A trial on rank 0, which alone judges it. It ends once, as proved or as failed.
 
 Only a proof goes to the disk. A failure then needs no free space, and a power cut is one.
+
+A controller may hold a trial before its start, to run checks in the memory that the old ranks have freed.
 """
 
 import json
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import copies, files, state
@@ -16,6 +18,8 @@ from sparkfleet_runtime.node.serving.decide import Verdict
 from sparkfleet_runtime.node.state import Answer, Deployment, State, Terms
 
 GATHER_SECONDS = 90  # for the watchdogs to stop their ranks and find each other
+HOLD_SECONDS = 120  # that a hold outlasts its last renewal
+THE_CHECKS = "the early checks"  # what rank 0 waits for once all ranks of a held trial have gathered
 _PROOF_FORMAT = 1
 _OPENED = RUN / "trial.json"
 # The watchdog and a controller may both try to end a trial.
@@ -25,18 +29,33 @@ _LOCK = RUN / "trial.lock"
 class _Opened(TypedDict):
     deadline: float  # by the monotonic clock, which does not jump
     verdict: Verdict
+    held: NotRequired[bool]
 
 
-def begin(machine: Machine, wanted: State) -> None:
+def begin(machine: Machine, wanted: State, held: bool) -> None:
     """The workers must hold this state already, since rank 0 now announces its trial."""
     trial, terms = wanted["trial"], wanted["terms"]
     assert trial and terms
     verdict = Verdict(token=trial["token"], outcome="open", answers=[], reason="", culprits=[])
-    # One timeout is for the start, and one for the fixed prompts.
-    seconds = GATHER_SECONDS + 2 * terms["policy"]["start_timeout"]
     with machine.disk.locked(_LOCK):
         state.write(machine.layout, wanted, machine.disk)
-        _save(machine, _Opened(deadline=machine.clock.monotonic() + seconds, verdict=verdict))
+        _open(machine, verdict, terms, held)
+
+
+def hold(machine: Machine, token: str, terms: Terms, held: bool) -> bool:
+    """Renews the hold, or lets the ranks start. Returns whether the trial is still open."""
+    with machine.disk.locked(_LOCK):
+        verdict = _look(machine, token)
+        if not verdict or verdict["outcome"] != "open":
+            return False
+        _open(machine, verdict, terms, held)
+        return True
+
+
+def is_held(machine: Machine, token: str) -> bool:
+    """It stays true if the trial ends in its hold, so that no rank starts before that is noticed."""
+    opened = _opened(machine, token)
+    return bool(opened and opened.get("held"))
 
 
 def look(machine: Machine, token: str) -> Verdict | None:
@@ -49,7 +68,8 @@ def close(machine: Machine, failure: Verdict) -> None:
     """Fails the trial, unless it has ended already."""
     with machine.disk.locked(_LOCK):
         if _is_open(machine, failure["token"]):
-            _save(machine, _Opened(deadline=0, verdict=failure))
+            held = is_held(machine, failure["token"])
+            _save(machine, _Opened(deadline=0, verdict=failure, held=held))
 
 
 def judge(machine: Machine, trial: Deployment, terms: Terms, current: Deployment | None) -> None:
@@ -97,16 +117,28 @@ def _look(machine: Machine, token: str) -> Verdict | None:
     proof = copies.read(machine.disk, machine.layout.proof, _PROOF_FORMAT).record
     if proof and proof["token"] == token:
         return Verdict(token=token, outcome="proved", answers=proof["answers"], reason="", culprits=[])
+    if not (opened := _opened(machine, token)):
+        return None
+    verdict = opened["verdict"]
+    if verdict["outcome"] != "open" or machine.clock.monotonic() <= opened["deadline"]:
+        return verdict
+    if opened.get("held"):
+        return decide.failed(token, "the deploy went away during the early checks")
+    return decide.failed(token, "it was not proved within twice sparkfleet_start_timeout")
+
+
+def _opened(machine: Machine, token: str) -> _Opened | None:
     try:
         opened: _Opened = json.loads(machine.disk.read(_OPENED))
     except (FileNotFoundError, ValueError):
         return None
-    verdict = opened["verdict"]
-    if verdict["token"] != token:
-        return None
-    if verdict["outcome"] == "open" and machine.clock.monotonic() > opened["deadline"]:
-        return decide.failed(token, "it was not proved within twice sparkfleet_start_timeout")
-    return verdict
+    return opened if opened["verdict"]["token"] == token else None
+
+
+def _open(machine: Machine, verdict: Verdict, terms: Terms, held: bool) -> None:
+    # One timeout is for the start, and one for the fixed prompts.
+    seconds = HOLD_SECONDS if held else GATHER_SECONDS + 2 * terms["policy"]["start_timeout"]
+    _save(machine, _Opened(deadline=machine.clock.monotonic() + seconds, verdict=verdict, held=held))
 
 
 def _save(machine: Machine, opened: _Opened) -> None:

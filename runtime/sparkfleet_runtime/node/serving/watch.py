@@ -25,6 +25,7 @@ _TICK_SECONDS = 1
 _QUICK_TICK_SECONDS = 0.1
 _QUICK_SECONDS = 2
 _RESTART_SECONDS = 5  # that a watchdog may be away when systemd starts it anew
+_FAREWELL_SECONDS = 30  # for which a stopped node still answers
 
 
 class Watchdog:
@@ -88,14 +89,20 @@ class Watchdog:
         # A trial meets at the same place as the launch to which it would go back.
         latest = state.active(stored)
         if not latest:
-            self._withdraw()
-            self._take_up(None)
+            self._stand_down()
             return
         self._publish(latest)
         if self._keeper.own["rank"] == 0:
             self._lead(stored)
         else:
             self._follow(stored, latest)
+
+    def _stand_down(self) -> None:
+        """Nodes that have left the inventory learn of a stop only from the report."""
+        self._keeper.own["rank"] = None
+        self._take_up(None)
+        if self._machine.clock.monotonic() - self._read_at > _FAREWELL_SECONDS:
+            self._withdraw()
 
     def _lead(self, stored: State) -> None:
         settled = self._settled(stored)
@@ -107,7 +114,8 @@ class Watchdog:
         self._prepare(deployment, policy)
         own, terms = self._keeper.own, settled["terms"]
         self._head = self._head or Head(self._machine, deployment)
-        failure = self._head.decide(own, policy, on_trial=bool(terms))
+        is_held = bool(terms) and trial.is_held(self._machine, deployment["token"])
+        failure = self._head.decide(own, policy, on_trial=bool(terms), is_held=is_held)
         if terms and failure:
             # A trial gets one chance.
             trial.close(self._machine, decide.failed(deployment["token"], failure.reason, failure.ranks))
@@ -172,7 +180,7 @@ class Watchdog:
 
     def _publish(self, latest: Deployment) -> None:
         place = state.place_of(latest)
-        if place == self._place:
+        if place == self._place and self._keeper.own["rank"] is not None:
             return
         self._withdraw()
         rank = own_rank(self._machine.network, latest)
