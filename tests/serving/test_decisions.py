@@ -88,6 +88,6 @@ def test_a_rank_is_called_frozen_only_if_it_stands_out(before, after, frozen):
 )
 def test_what_nodes_that_differ_amount_to(states, expected):
     merged = decide.merged(
-        [state.empty() | {"serial": serial, "wanted": wanted} for serial, wanted in states], "lab"
+        [state.empty() | {"serial": serial, "wanted": wanted} for serial, wanted in states], "lab", 4
     )
     assert (merged["serial"], merged["wanted"]) == expected

@@ -14,13 +14,15 @@ def values(deploy, cluster):
 
     def perform(hold):
         world.referee.checking(deploy)
+        deploy.say("The check begins")
         for _ in range(world.random.choice((2, 5, 40))):
             hold.renew()
             deploy.sleep(4)
         hold.renew()
         if deploy.lab.release.endswith("-nan"):
             raise SparkfleetError("it fails the check engine, after the drain.")
-        world.verdicts[key] = {EIGHT_BITS: "spark-1"} if world.random.random() < 0.3 else {}
+        fails = world.random.random() < world.fails_in_eight_bits
+        world.verdicts[key] = {EIGHT_BITS: "spark-1"} if fails else {}
 
     yield Verdict(cluster, world.verdicts.get(key), False, lambda: world.verdicts.get(key))
     yield PutOff(cluster, due(), due, perform)

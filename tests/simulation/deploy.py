@@ -36,6 +36,7 @@ class Lab:
     """What the inventory and the stack say."""
 
     hosts: tuple
+    name: str = "lab"
     release: str = "r1"
     artifact: str = "m1"
     settings: tuple = ()
@@ -167,7 +168,7 @@ class Deploy:
     def _reach(self):
         settings = settings_of(self.lab.settings)
         members = {host.name: settings for host in self.lab.hosts}
-        cluster = Cluster("lab", _stack(), members, [])
+        cluster = Cluster(self.lab.name, _stack(), members, [])
         for rank, host in enumerate(self.lab.hosts):
             node = Node(host.name, rank, settings, Session(lambda *_, host=host: self._connect(host)))
             try:

@@ -12,7 +12,7 @@ from tests.simulation import referee
 from tests.simulation.disk import Disk
 from tests.simulation.schedule import simulate
 
-chosen, doing = launch.chosen, health.doing
+chosen, doing, follow = launch.chosen, health.doing, Keeper.follow
 
 
 def nothing(*_):
@@ -26,6 +26,11 @@ def workers_keep_the_old_launch(machine):
     return state.read(machine.layout, machine.disk)["current"] or deployment
 
 
+def never_stops(keeper, deployment, tickets, may_start):
+    if keeper.own["pid"] is None or keeper.own["rank"]:
+        follow(keeper, deployment, tickets, may_start)
+
+
 PLANTS = {
     "workers keep the old launch": (launch, "chosen", workers_keep_the_old_launch, referee.APART),
     "a stop is not recorded": (Switch, "_try_to_write", nothing, referee.STAYS_STOPPED),
@@ -37,6 +42,8 @@ PLANTS = {
     "going back is not awaited": (waiting, "for_service", nothing, referee.TRUTHFUL),
     "answers are not compared": (logprobs, "compare", nothing, referee.TRUTHFUL),
     "there is no firewall": (Keeper, "wall", nothing, referee.WALLED),
+    "rank 0 goes on without its peers": (Keeper, "follow", never_stops, referee.LEAVES),
+    "checks do not wait for room": (waiting, "for_room", nothing, referee.ROOM),
 }
 
 

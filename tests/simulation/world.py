@@ -20,6 +20,7 @@ class World:
         self.by_address = {}
         self.overloaded_until = self.compiled_until = self.last_planned_fault = 0
         self.verdicts = {}  # of the early checks
+        self.fails_in_eight_bits = 0.3  # how likely such a verdict is
         self._traps = []
         self.lab = Lab(tuple(self.add_host() for _ in range(size)))
         self.anchor = self.random.choice(self.hosts)  # the host that never leaves the inventory

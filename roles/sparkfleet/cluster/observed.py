@@ -16,7 +16,8 @@ class Observed:
         self.surveys = dict(zip(cluster.nodes, surveys, strict=True))
         self.reports = {node: survey["watch"] for node, survey in self.surveys.items()}
         # As the last controller left it.
-        self.stored = decide.merged([survey["state"] for survey in surveys], cluster.name)
+        states = [survey["state"] for survey in surveys]
+        self.stored = decide.merged(states, cluster.name, len(cluster.members))
         # They have moved in from another cluster, or have come back to this one.
         self.strangers = [node for node in cluster.nodes if self._is_stranger(node)]
         self._own = [node for node in cluster.nodes if node not in self.strangers]

@@ -7,16 +7,25 @@ from sparkfleet.cluster.launch import launch_of, policy_of
 from sparkfleet.cluster.observed import Observed
 from sparkfleet.cluster.put_off import Hold, PutOff
 from sparkfleet.cluster.speedups import Failures, Verdict
-from sparkfleet.cluster.values import Cell, KnownDrafter, StagedArtifact, StagedRelease, Value
+from sparkfleet.cluster.values import Cell, KnownDrafter, StagedArtifact, StagedRelease
 from sparkfleet.release.plan import Change, Conclusion, Item, Note, Problem, Run, role
 from sparkfleet.remote.parallel import each
-from sparkfleet.serving import abandoned, fast_launch, going_back, members, repairs, upkeep, waiting, wording
+from sparkfleet.serving import (
+    abandoned,
+    fast_launch,
+    going_back,
+    members,
+    repairs,
+    stopping,
+    upkeep,
+    waiting,
+    wording,
+)
 from sparkfleet.serving.attempt import Attempt, can_join
 from sparkfleet.serving.fast_launch import Choice
 from sparkfleet.serving.switch import Switch, needs_all
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 from sparkfleet_runtime.node.builds.stamps import ENGINE
-from sparkfleet_runtime.node.serving import control
 from sparkfleet_runtime.node.state import Launch, Policy, launch_part
 
 _UNKNOWN = "(known once its files are hashed)"
@@ -39,15 +48,12 @@ def rollback(run: Run) -> Iterator[Item]:
 
 @role("Stop", needs_all=False, needs_settings=False)
 def stop(run: Run) -> Iterator[Item]:
-    items = list(_per_cluster(run, _stop))
+    items = list(_per_cluster(run, stopping.plan))
     yield from items
-    if silent := ", ".join(item.cluster.name for item in items if isinstance(item, _OutOfReach)):
+    out_of_reach = [item.cluster.name for item in items if isinstance(item, stopping.OutOfReach)]
+    if silent := ", ".join(out_of_reach):
         # It comes last and is no Problem, so that the clusters that answer are stopped.
         yield Change(run.nodes, f"then fail, since {silent} cannot be stopped", partial(_not_stopped, silent))
-
-
-class _OutOfReach(Value):
-    """No node answers that the cluster needs in order to serve."""
 
 
 def _not_stopped(clusters: str) -> None:
@@ -160,32 +166,6 @@ def _upgrade(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
         yield Note(f"{cluster.name} was stopped and stays so. deploys/serve.py starts what is staged.")
     else:
         yield from _serve(run, cluster, seen)
-
-
-def _stop(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
-    if cluster.unreachable and not _reaches_a_member(seen):
-        yield from map(Note, cluster.unreachable.values())
-        yield _OutOfReach(cluster)
-        return
-    for reason in cluster.unreachable.values():
-        yield Note(f"{reason} Its rank cannot serve without the others.")
-    if any(map(_may_serve, seen.surveys.values())):
-        summary = "stop serving, until deploys/serve.py is run"
-        yield Change(cluster.nodes, summary, lambda: Switch(run, cluster).stop())
-    else:
-        yield Note(f"{cluster.name} is stopped")
-
-
-def _reaches_a_member(seen: Observed) -> bool:
-    """A host that was only added to the inventory can stop nothing."""
-    if any(survey["damage"] for survey in seen.surveys.values()):
-        return True
-    launches = [launch for launch in (seen.stored["current"], seen.stored["trial"]) if launch]
-    return bool(launches) and all(any(seen.placement(launch).values()) for launch in launches)
-
-
-def _may_serve(survey: control.ServingStatus) -> bool:
-    return survey["running"] or survey["state"]["wanted"] == "running" or bool(survey["damage"])
 
 
 def _part_of_a_cluster(cluster: Cluster, seen: Observed, launch: Launch) -> Iterator[Item]:

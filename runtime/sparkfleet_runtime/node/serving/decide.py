@@ -34,16 +34,15 @@ def forgotten(token: str) -> Verdict:
     return failed(token, "the node of rank 0 restarted, or the deploy ended before the trial began")
 
 
-def merged(states: Sequence[State], cluster: str) -> State:
-    """What the nodes of that cluster amount to, if an interrupted run left them apart or some have moved in.
+def merged(states: Sequence[State], name: str, size: int) -> State:
+    """What a cluster's nodes amount to, if an interrupted run left them apart or some have moved in.
 
     The latest launches count. One stopped node keeps all ranks from starting, and so stops the cluster.
     """
     written = [found for found in states if found["serial"]]
-    if not written:
-        return state.empty()
-    latest = max(_own(written, cluster), key=lambda found: found["serial"]).copy()
-    if any(found["wanted"] == "stopped" and shares_launch(found, latest) for found in written):
+    own = _own(written, name, size)
+    latest = max(own, key=lambda found: found["serial"], default=state.empty()).copy()
+    if any(found["wanted"] == "stopped" and shares_launch(found, latest) for found in own):
         latest["wanted"] = "stopped"
     return latest
 
@@ -60,17 +59,22 @@ def _tokens(stored: State) -> set[str | None]:
     return tokens
 
 
-def _own(written: Sequence[State], cluster: str) -> list[State]:
-    """Serials of two clusters cannot be compared. So the name decides between them, and then the majority."""
+def is_named(stored: State, name: str) -> bool:
+    """Format 1 has no name, and passes for any."""
+    return "cluster" not in stored or stored["cluster"]["name"] == name
+
+
+def _own(written: Sequence[State], name: str, size: int) -> list[State]:
+    """Serials of two clusters cannot be compared. So the name decides between them, and then the number."""
 
     def kin(stored: State) -> list[State]:
         return [other for other in written if shares_launch(stored, other) or _same_cluster(stored, other)]
 
-    def claim(stored: State) -> tuple[bool, int]:
-        has_name = "cluster" not in stored or stored["cluster"]["name"] == cluster
-        return has_name, len(kin(stored))
-
-    return kin(max(written, key=claim))
+    if named := [found for found in written if is_named(found, name)]:
+        return max(map(kin, named), key=len)
+    # If most nodes hold the state of another name, that cluster was renamed or split.
+    largest = max(map(kin, written), key=len, default=[])
+    return largest if 2 * len(largest) > size else []
 
 
 def _same_cluster(first: State, second: State) -> bool:
