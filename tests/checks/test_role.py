@@ -2,6 +2,7 @@
 
 import copy
 import signal
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -175,3 +176,51 @@ def test_beside_a_serving_model_they_run_only_while_memory_allows(fleet, leave_f
     fleet.fault("spark-1")
     fleet.deploy("stop")
     assert "engine passed" in fleet.deploy("provision").stdout
+
+
+def test_with_no_room_beside_the_model_the_check_runs_after_the_drain(fleet, leave_free):
+    fleet.use(engine_env={"NEW": "1"}, skip_checks=["memory"])
+    leave_free(3)
+    planned = fleet.deploy("upgrade", "--dry").stdout
+    assert "It runs in the next switch, after the drain" in planned
+    assert "drain, check engine, then switch to release" in planned
+
+    before = fleet.state()["current"]
+    fleet.fault("spark-3", "no-ninja")
+    failed = fleet.deploy("upgrade", check=False)
+    assert failed.returncode == 1
+    assert "fails the check engine, after the drain" in failed.stdout and "no ninja" in failed.stdout
+    assert "which serves again" in failed.stdout
+    assert (fleet.state()["current"], fleet.version()) == (before, "1.0")
+
+    # What fails only with a speed-up is left out, as it is beside the model.
+    fleet.fault("spark-3", "no-drafting")
+    fleet.fault("spark-1", "hold-engine")
+    variables = {"sparkfleet_drafter": "mtp", "sparkfleet_dense_bits": 8}
+    with fleet.lab.start_deploy("deploys/upgrade.py", "-y", variables=variables) as deploy:
+        wait_until(lambda: fleet.reaches("spark-1", 40404))
+        assert (fleet.pids(), fleet.reaches("controller", 40404)) == ([0] * 4, False)
+        fleet.fault("spark-1")
+        said = deploy.communicate()[0]
+    assert deploy.returncode == 0, said
+    assert (fleet.state()["current"]["speedups"], fleet.version()) == (["8 bits"], "1.0")
+
+
+def test_a_check_gives_way_when_the_nodes_undo_its_trial(fleet, leave_free):
+    fleet.use(engine_env={"NEW": "1"}, skip_checks=["memory"])
+    leave_free(3)
+    fleet.fault("spark-1", "hold-engine")
+    with fleet.lab.start_deploy("deploys/upgrade.py", "-y") as deploy:
+        wait_until(lambda: fleet.reaches("spark-1", 40404))
+        fleet.lab.signal(deploy, signal.SIGSTOP)
+        try:
+            # The hold would lapse by itself, in two minutes.
+            time.sleep(0.5)  # A renewal may be on its way.
+            lapse = 's/"deadline": [0-9.]+/"deadline": 0/'
+            fleet.lab.on("spark-1", "sed", "-i", "-E", lapse, "/run/sparkfleet/trial.json")
+            wait_until(lambda: fleet.version() == "1.0" and not fleet.checking())
+        finally:
+            fleet.lab.signal(deploy, signal.SIGCONT)
+        said = deploy.communicate()[0]
+    assert deploy.returncode == 1
+    assert "the deploy went away during the early checks" in said

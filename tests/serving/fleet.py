@@ -108,9 +108,9 @@ class Fleet:
         reply = self.request()
         return reply and reply["choices"][0]["text"]
 
-    def await_restart(self, before, timeout=90):
+    def await_restart(self, before, timeout=90, hosts=HOSTS):
         def restarted():
-            fresh = all(new not in (0, old) for new, old in zip(self.pids(), before, strict=True))
+            fresh = all(new not in (0, old) for new, old in zip(self.pids(hosts), before, strict=True))
             return fresh and self.watch().get("phase") == "serving"
 
         wait_until(restarted, timeout, interval=0.5)

@@ -33,7 +33,10 @@ def without_its_experts(folder):
     ("write", "reason"),
     [
         (lambda folder: None, "no such folder"),
-        (lambda folder: write_plain(folder, num_attention_heads=9, num_hidden_layers=3), "too few for 4 stages"),
+        (
+            lambda folder: write_plain(folder, num_attention_heads=9, num_hidden_layers=3),
+            "too few for 4 stages",
+        ),
         (lambda folder: write_huge(folder, 8 << 40), "cannot fit"),
         (lambda folder: write_plain(folder, auto_map={"AutoConfig": "own.Own"}), "trust_remote_code"),
         (without_its_experts, "It should hold layer 3 expert"),

@@ -23,6 +23,7 @@ def values(deploy, cluster):
             raise SparkfleetError("it fails the check engine, after the drain.")
         fails = world.random.random() < world.fails_in_eight_bits
         world.verdicts[key] = {EIGHT_BITS: "spark-1"} if fails else {}
+        return world.verdicts[key]
 
     yield Verdict(cluster, world.verdicts.get(key), False, lambda: world.verdicts.get(key))
     yield PutOff(cluster, due(), due, perform)

@@ -61,6 +61,12 @@ class Trial:
         lacking = [node for node in self.nodes_for(check) if check not in self.surveys[node]["passed"]]
         return self.nodes_for(check) if lacking and check != BACKEND else lacking
 
+    def foreseen(self, check: str) -> list[Node]:
+        """Those on which it will be due, since the engine is tried with the backend that is then chosen."""
+        if check == ENGINE and self.due(BACKEND):
+            return self.nodes_for(check)
+        return self.due(check)
+
     def failures(self) -> speedups.Failures:
         """A verdict counts only if all nodes hold it: a deploy may have been killed as it stamped them."""
         held = [found["passed"].get(ENGINE) for found in self.surveys.values()]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from sparkfleet.cluster.speedups import Failures
 from sparkfleet.cluster.values import Value
 
 
@@ -21,4 +22,4 @@ class PutOff(Value):
     planned: list[str]  # by name
     # These two are for use once the earlier roles' changes are made.
     still_due: Callable[[], list[str]]
-    perform: Callable[[Hold], None]  # raises if a check fails
+    perform: Callable[[Hold], Failures]  # raises if a check fails

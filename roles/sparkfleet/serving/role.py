@@ -214,9 +214,8 @@ def _converge(run: Run, cluster: Cluster, planned: Choice, policy: Policy) -> No
     launch = _final_launch(run, switch.seen, planned, {} if ENGINE in late else failures)
 
     def check(hold: Hold) -> Launch:
-        assert put_off and verdict
-        put_off.perform(hold)
-        return _final_launch(run, switch.seen, planned, verdict.settle())
+        assert put_off
+        return _final_launch(run, switch.seen, planned, put_off.perform(hold))
 
     if late or not can_join(switch, launch, policy):
         switch.close_trial("another deploy ended the trial")
