@@ -68,7 +68,7 @@ def test_a_plain_model_is_launched_without_the_plugin_or_glms_flags(plan, tmp_pa
     assert planned.problems == ""
     assert planned.launch["served_name"] == "llama"
     stack = planned.cluster.stack.engine.args
-    memory = ["--gpu-memory-utilization", "0.75", "--kv-cache-memory-bytes", "4G"]
+    memory = ["--gpu-memory-utilization", "0.75", "--kv-cache-memory-bytes", "16G"]
     assert planned.launch["args"] == ["--max-model-len", "auto", *memory, *stack, "--max-model-len", "100"]
     assert not any("glm" in word or "fp8" in word for word in stack)
     assert plan(tmp_path / "llama", served_name="mine").launch["served_name"] == "mine"

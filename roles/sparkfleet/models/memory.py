@@ -29,7 +29,7 @@ _PROCESSES = 8 * GIB
 
 _CACHES = [size * GIB for size in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96)]
 _SMALL_CACHE = 2 * GIB
-_LEAST_WANTED = 4 * GIB  # Short contexts still gain from the prefix cache.
+_LEAST_WANTED = 4 * GIB
 _SHORTEST_CONTEXT = 4096
 
 
@@ -111,11 +111,7 @@ def _chosen_cache(demand: Demand, total: int) -> int:
         if most < _CACHES[0]:
             raise _beyond_the_share(demand.weights + _CACHES[0] + ACTIVATIONS, demand.share, total)
 
-    beside_checks = int(total * _PART_BESIDE_CHECKS) - demand.weights
-    usual = int(total * _USUAL_PART) - demand.weights
-    room = max(min(usual, USUAL_CACHE), beside_checks, _SMALL_CACHE)
-    largest = max(step for step in _CACHES if step <= min(room, most))
-    cache = min(_wanted(demand), largest)
+    cache = min(_preferred_cache(demand, total), _rounded_down(most))
     if not (demand.context_is_given and demand.context and demand.request):
         return cache
 
@@ -126,11 +122,24 @@ def _chosen_cache(demand: Demand, total: int) -> int:
     return max(cache, math.ceil(needed / GIB) * GIB)
 
 
+def _preferred_cache(demand: Demand, total: int) -> int:
+    beside_checks = int(total * _PART_BESIDE_CHECKS) - demand.weights
+    usual = int(total * _USUAL_PART) - demand.weights
+    room = max(min(usual, USUAL_CACHE), beside_checks, _SMALL_CACHE)
+    # Short contexts gain from the prefix cache too, so they keep the usual size where it costs nothing.
+    least = max(min(beside_checks, USUAL_CACHE), _LEAST_WANTED)
+    return _rounded_down(min(max(_wanted(demand), least), room))
+
+
+def _rounded_down(size: int) -> int:
+    return max(step for step in _CACHES if step <= size)
+
+
 def _wanted(demand: Demand) -> int:
     """The cache in which every sequence has a full context."""
     if not (demand.request and demand.context):
         return USUAL_CACHE
-    wanted = max(demand.sequences * demand.request.least(demand.context), _LEAST_WANTED)
+    wanted = demand.sequences * demand.request.least(demand.context)
     return next((cache for cache in _CACHES if cache >= wanted), _CACHES[-1])
 
 
