@@ -73,10 +73,10 @@ class Site:
     def start(self, model, *args, hosts=None, env=None, **settings):
         return self.lab.start_deploy(*self._command(args), **self._options(model, hosts, env, settings))
 
-    def sync(self, model, *args, check=True, hosts=None, env=None, **settings):
-        return self.lab.deploy(
-            *self._command(args), check=check, **self._options(model, hosts, env, settings)
-        )
+    def sync(self, model, *args, check=True, hosts=None, env=None, members=None, **settings):
+        """`hosts` holds variables by host, and `members` the hosts that the inventory lists."""
+        options = self._options(model, hosts, env, settings)
+        return self.lab.deploy(*self._command(args), check=check, hosts=members, **options)
 
     def _command(self, args):
         return ("deploys/sync.py", *(args if "--dry" in args else ("-y", *args)))

@@ -152,6 +152,28 @@ def test_a_hub_revision_is_downloaded_once_by_one_node(site, lab, hub, model):
     assert requests == []
 
 
+def test_hosts_that_join_take_the_weights_from_their_peers(site, lab, hub, model):
+    hub(hub_token=mock_hub.TOKEN, members=["spark-3"])
+    site.assert_holds(model, ["spark-3"])
+
+    # Each new host is rank 0, which is where files enter that no peer has.
+    with traffic(lab) as moved:
+        _, requests = hub(hub_token=mock_hub.TOKEN, members=["spark-2", "spark-3"])
+        site.sync(model, members=["spark-1", "spark-2", "spark-3"])
+    assert requests == []
+    assert max(copies(moved["management"], model)) < 0.2, "only the agents' own code"
+    assert copies(moved["fabric"], model) == [1, 1, 0, 0]
+
+    # spark-4 replaces the host whose folder was the source.
+    members = ["spark-4", "spark-2"]
+    refused = site.sync("spark-3:/data/model", members=members, check=False)
+    (kept,) = site.complete("spark-2")
+    assert f"HOST:{site.root}/artifacts/ID" in refused.stdout
+    site.sync(f"spark-2:{kept}", members=members)
+    site.assert_holds(model)
+    assert site.complete("spark-4") == [kept]
+
+
 def test_a_hub_model_that_we_cannot_run_is_refused_before_its_weights_move(site, hub, model):
     (model / "config.json").write_text('{"model_type": "llama"}')
     result, requests = hub(hub_token=mock_hub.TOKEN, check=False)

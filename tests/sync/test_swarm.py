@@ -52,20 +52,20 @@ def test_small_files_share_a_move():
 
 
 @settings(deadline=None)
-@given(
-    order=st.permutations(NODES),
-    extra=st.lists(st.sampled_from(SWITCH)),
-    copies=st.lists(st.tuples(st.sampled_from(NODES), st.sampled_from("xyz"), st.booleans())),
-)
-def test_any_joined_nodes_get_each_missing_file_exactly_once(order, extra, copies):
-    cables = [*pairwise(order), *extra]
-    swarm = Swarm(NODES, dict.fromkeys("xyz", 1 << 30), routes(cables), "a")
+@given(size=st.integers(1, 8), data=st.data())
+def test_any_joined_nodes_get_each_missing_file_exactly_once(size, data):
+    nodes = list("abcdefgh"[:size])
+    node = st.sampled_from(nodes)
+    extra = data.draw(st.lists(st.tuples(node, node)))
+    copies = data.draw(st.lists(st.tuples(node, st.sampled_from("xyz"), st.booleans())))
+    cables = [*pairwise(data.draw(st.permutations(nodes))), *extra]
+    swarm = Swarm(nodes, dict.fromkeys("xyz", 1 << 30), routes(cables), "a")
     for node, file, verified in copies:
         (swarm.held if verified else swarm.unverified)[node].add(file)
     moves = [move for moves in play(swarm) for move in moves if move.kind is not Kind.ADOPT]
 
     present = {(node, file) for node, file, _ in copies}
-    missing = [(node, file) for node in NODES for file in "xyz" if (node, file) not in present]
+    missing = [(node, file) for node in nodes for file in "xyz" if (node, file) not in present]
     assert sorted((move.node, file) for move in moves for file in move.sizes) == missing
     entered = {file for move in moves if move.kind is Kind.ENTER for file in move.sizes}
     assert entered == set("xyz") - {file for _, file in present}

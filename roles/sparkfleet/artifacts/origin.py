@@ -242,7 +242,8 @@ def open_origin(cluster: Cluster, setting: str, source: str, revision: str | Non
     if "/" not in host and folder.startswith(("/", "~")):
         raise InputError(
             f"{setting} is on {host}, which is not in cluster {cluster.name}. "
-            f"Name one of {', '.join(cluster.members)}."
+            f"Name one of {', '.join(cluster.members)}. If {host} has left the cluster, name the copy on a "
+            f"host that stays, as HOST:{settings.root}/artifacts/ID."
         )
     path = os.path.abspath(os.path.expanduser(source))
     if not os.path.isdir(path):
