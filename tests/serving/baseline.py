@@ -14,6 +14,8 @@ RUNNING = "systemctl show --property=Id,MainPID sparkfleet-watch sparkfleet-serv
 # A file that was put back has a new ctime, which the next deploy would take for an edit.
 RESTAMP = """
 import pathlib, sys
+if not pathlib.Path(sys.argv[1], "agent.pyz").exists():
+    sys.exit()  # The host is bare.
 sys.path.insert(0, sys.argv[1] + "/agent.pyz")
 from sparkfleet_runtime.node.artifacts import upkeep
 from sparkfleet_runtime.node.builds import contents
