@@ -73,6 +73,13 @@ def test_a_model_that_is_too_large_in_float32_is_refused_before_its_weights_come
     assert demo_model.obtain("hf://org/name", 1, ROOM).folder == hub.snapshot
 
 
+def test_a_size_that_the_model_cannot_have_is_refused_with_those_that_it_can(hub, folder):
+    for source in ("hf://org/name", str(folder)):
+        with pytest.raises(InputError, match=r"9 attention heads.*3 layers.* Give --hosts 1, 2, 3 or 6\."):
+            demo_model.obtain(source, 4, ROOM)
+    assert not (hub.snapshot / "model.safetensors").exists()
+
+
 def test_a_repository_without_safetensors_is_refused(hub):
     del hub.sizes["model.safetensors"]
     with pytest.raises(InputError, match="hf://org/name cannot be served: there are no weights"):

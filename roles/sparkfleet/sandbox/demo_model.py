@@ -6,8 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from sparkfleet.models import Model, describe, parallelism
 from sparkfleet.sandbox import machine, supplies
 from sparkfleet.sandbox.capacity import GIB, VARIABLE
+from sparkfleet.site.fleet import MOST_HOSTS
 from sparkfleet.site.settings import model as settings
 from sparkfleet_runtime.artifact import ArtifactError
 from sparkfleet_runtime.artifact.config import text_section
@@ -16,7 +18,7 @@ from sparkfleet_runtime.artifact.downloads import snapshot_in
 from sparkfleet_runtime.artifact.summary import Summary, foresee
 from sparkfleet_runtime.errors import InputError
 from sparkfleet_runtime.node.artifacts import survey
-from sparkfleet_runtime.wording import amount
+from sparkfleet_runtime.wording import amount, either
 
 _FORMS = f"Give a folder on this machine, or {settings.HUB}ORG/NAME."
 _MOST_PROBLEMS = 5
@@ -34,6 +36,7 @@ def obtain(source: str | None, hosts: int, memory: int) -> DemoModel:
     if source is None:
         tiny = supplies.model()
         summary = _checked(str(tiny), tiny)
+        _require_parallelism("The tiny GLM", summary, hosts)
         return DemoModel(tiny, summary["chat_template"], is_random=True)
     with _blaming(source):
         if source.lower().startswith(settings.HUB):
@@ -52,6 +55,7 @@ def _from_hub(source: str, hosts: int, memory: int) -> DemoModel:
     repository = Repository(name)
     summary = foresee(repository, repository.sizes)
     stored = sum(repository.sizes[shard] for shard in repository.shards)
+    _require_parallelism(source, summary, hosts)
     _require_room(source, summary, stored, hosts, memory)
     machine.say(f"Downloading {name} ({amount(stored)}), unless the Hugging Face cache has it")
     return DemoModel(repository.download(), summary["chat_template"])
@@ -64,6 +68,7 @@ def _from_folder(source: str, hosts: int, memory: int) -> DemoModel:
     folder = snapshot_in(Path(os.path.abspath(path)))
     summary = _checked(source, folder)
     stored = sum((folder / shard).stat().st_size for shard in FolderContents(folder).shards)
+    _require_parallelism(source, summary, hosts)
     _require_room(source, summary, stored, hosts, memory)
     return DemoModel(folder, summary["chat_template"])
 
@@ -74,6 +79,26 @@ def _checked(source: str, folder: Path) -> Summary:
         lines = [f"{source} cannot be served:", *found["problems"][:_MOST_PROBLEMS]]
         raise InputError("\n    ".join(lines))
     return found["summary"]
+
+
+def _require_parallelism(source: str, summary: Summary, hosts: int) -> None:
+    model = describe(summary, source, "cpu")
+    obstacles = _obstacles(model, hosts)
+    if None in obstacles:
+        return
+    reasons = ", and ".join(str(obstacle) for obstacle in obstacles)
+    sizes = [size for size in range(1, MOST_HOSTS + 1) if None in _obstacles(model, size)]
+    remedy = f"Give --hosts {either(sizes)}." if sizes else "Choose another model."
+    raise InputError(f"{source} cannot be served on {hosts} hosts: {reasons}. {remedy}")
+
+
+def _obstacles(model: Model, hosts: int) -> list[str | None]:
+    """For each parallelism of that many hosts, says why it cannot work."""
+    obstacles = []
+    for tensor, stages in parallelism.candidates(hosts):
+        obstacle = parallelism.tensor_obstacle(model, tensor)
+        obstacles.append(obstacle or parallelism.pipeline_obstacle(model, stages, stock=True))
+    return obstacles
 
 
 def _require_room(source: str, summary: Summary, stored: int, hosts: int, memory: int) -> None:
