@@ -83,7 +83,7 @@ def test_a_shadow_copy_is_never_located(sound, layout):
     kept = read(root / part(2, "json"))["experts"][0]
     with safe_open(root / part(kept % 2), "pt") as tail:
         assert tail.get_slice(tensor_name(kept, "up_proj.rank0.trellis")).get_shape()[2] == 2 * 16
-    expert = open_artifact(root).experts(3, 0)[kept]
+    expert = open_artifact(root).experts(3, 0)[0][kept]
     assert {(projection.k, projection.trellis.file) for projection in expert} == {(4, root / part(2))}
 
 
@@ -115,7 +115,7 @@ def test_a_layer_needs_no_other_layers_files(hybrid):
         path.unlink()
     with editing(hybrid / BITMAP) as bitmap:
         del bitmap["layers"]["3"]
-    assert len(open_artifact(hybrid).experts(4, 0)) == 9
+    assert len(open_artifact(hybrid).experts(4, 0)[0]) == 9
 
 
 def test_code_in_an_artifact_is_not_run(hybrid, tmp_path):

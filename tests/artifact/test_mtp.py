@@ -42,7 +42,7 @@ def test_either_form_is_found(tmp_path, sound, layout, form):
     # The published layer has 25 tensors besides its experts.
     if form == "exl3":
         assert len(retained(artifact)) == 25
-        experts = artifact.experts(LAYER, 3)
+        (experts,) = artifact.experts(LAYER, 3)
         assert len(experts) == 9 and report.mtp_rank_bytes > experts.rank_bytes
     else:
         assert len(retained(artifact)) == 25 + 3 * 9

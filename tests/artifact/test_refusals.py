@@ -162,7 +162,7 @@ def test_a_folder_of_only_bitmap_and_layers_is_the_real_model_with_64_k4_experts
     root.mkdir()
     for name in (BITMAP, "layers"):
         shutil.move(whole / name, root)
-    experts = open_artifact(root).experts(3, 1)
+    (experts,) = open_artifact(root).experts(3, 1)
     assert (len(experts), experts.hidden_size, experts.width) == (288, 4096, 512)
     assert open_artifact(root).moe_layers == tuple(range(3, 45))
 

@@ -12,19 +12,22 @@ import shutil
 import statistics
 import subprocess
 import sys
+from functools import partial
 from itertools import groupby, product
 from pathlib import Path
 
 import torch
 
+from sparkfleet_runtime.artifact.ranks import DEFAULT_TENSOR_SIZE, STORED_SLICES, TENSOR_SIZES
 from sparkfleet_runtime.experts.backends import BACKENDS
 from sparkfleet_runtime.experts.backends.reference import Reference
+from sparkfleet_runtime.experts.layer import sum_of_slices
 from sparkfleet_runtime.experts.samples import random_experts, random_inputs, relative_error
 from sparkfleet_runtime.experts.timing import least_bytes
 from tests.experts.folders import REAL_K
 
-HIDDEN, WIDTH, TOP_K, LIMIT = 4096, 512, 8, 10.0
-LAYERS = 4  # 2.6 GB, so that no call finds its weights in the cache
+HIDDEN, WIDTH, TOP_K, LIMIT = 4096, 2048, 8, 10.0
+LAYERS = 4  # 2.6 GB on one of four ranks, so that no call finds its weights in the cache
 TOKENS = (1, 4, 16, 64, 512, 2048, 4096)
 SKEW = {"uniform": 0.0, "skewed": 1.0}
 
@@ -70,18 +73,37 @@ def time_eager(layers, calls):
     return statistics.median(times), results[0]
 
 
-def routings(packed, routing, tokens, count):
-    return [random_inputs(packed, tokens, TOP_K, SKEW[routing], seed) for seed in range(count)]
+def random_layers(options):
+    """Each is a list of the slices that the rank holds."""
+    slices = max(1, STORED_SLICES // options.tp_size) if options.sliced else 1
+    width = WIDTH // options.tp_size // slices
+    seeds = [range(layer * slices, (layer + 1) * slices) for layer in range(LAYERS)]
+    return [[random_experts(HIDDEN, width, REAL_K, "cuda", seed) for seed in layer] for layer in seeds]
+
+
+def on_backend(name, slices):
+    return partial(sum_of_slices, [BACKENDS[name](packed, LIMIT) for packed in slices])
+
+
+def needed_bytes(slices, ids):
+    """The input and the output count once."""
+    states = 4 * len(ids) * HIDDEN
+    return states + sum(least_bytes(packed, ids) - states for packed in slices)
+
+
+def routings(slices, routing, tokens, count):
+    return [random_inputs(slices[0], tokens, TOP_K, SKEW[routing], seed) for seed in range(count)]
 
 
 def run_counted(layers, options):
     """Under the profiler: one call a layer for each row of the table, and a marker after each row."""
-    fused = [BACKENDS["fused"](packed, LIMIT) for packed in layers]
+    fused = [on_backend("fused", slices) for slices in layers]
     for routing, tokens in product(options.routing, options.tokens):
         calls = routings(layers[0], routing, tokens, LAYERS)
-        print("needed", sum(least_bytes(layers[0], ids) for _, ids, _ in calls), file=sys.stderr)
+        print("needed", sum(needed_bytes(layers[0], ids) for _, ids, _ in calls), file=sys.stderr)
         fused[-1](*calls[-1], torch.float16)  # loads the kernels
-        layers[-1].trellis.max()  # flushes what setting up has written, and is not what the first call reads
+        # This flushes what setting up has written, and is not what the first call reads.
+        layers[-1][0].trellis.max()
         torch.cuda.synchronize()
         torch.cuda.profiler.start()
         for layer, inputs in zip(fused, calls, strict=True):
@@ -109,17 +131,19 @@ def dram_ratios():
     return [found / least for found, least in zip(moved, needed, strict=True)]
 
 
-def measure(packed, backends, routing, tokens, rates):
-    calls = routings(packed, routing, tokens, max(LAYERS, int(64 / tokens**0.5)))
-    size = statistics.mean(least_bytes(packed, ids) for _, ids, _ in calls)
+def measure(slices, backends, routing, tokens, rates):
+    calls = routings(slices, routing, tokens, max(LAYERS, int(64 / tokens**0.5)))
+    size = statistics.mean(needed_bytes(slices, ids) for _, ids, _ in calls)
+    width = sum(packed.width for packed in slices)
     row = {
         "routing": routing,
         "tokens": tokens,
         "hit": statistics.mean(len(ids.unique()) for _, ids, _ in calls),
         "MB": size / 1e6,
-        "floor": max(size / rates[0], tokens * TOP_K * 6 * HIDDEN * WIDTH / rates[1]),
+        "floor": max(size / rates[0], tokens * TOP_K * 6 * HIDDEN * width / rates[1]),
     }
-    expected, errors = Reference(packed, LIMIT, torch.float64)(*calls[0], torch.float64), {}
+    expected = sum(Reference(packed, LIMIT, torch.float64)(*calls[0], torch.float64) for packed in slices)
+    errors = {}
     for name, layers in backends.items():
         row[name], result = (time_graph if BACKENDS[name].capturable else time_eager)(layers, calls)
         errors[name] = relative_error(result, expected)
@@ -135,6 +159,8 @@ def parse():
     parser.add_argument(
         "--backends", nargs="+", choices=list(BACKENDS), default=["fused", "exllamav3", "linear"]
     )
+    parser.add_argument("--tp-size", type=int, choices=TENSOR_SIZES, default=DEFAULT_TENSOR_SIZE)
+    parser.add_argument("--sliced", action="store_true", help="as from a rank-sliced artifact")
     parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
     parser.add_argument("--routing", nargs="+", choices=list(SKEW), default=list(SKEW))
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
@@ -150,7 +176,7 @@ def parse():
 
 def main():
     options = parse()
-    layers = [random_experts(HIDDEN, WIDTH, REAL_K, "cuda", seed) for seed in range(LAYERS)]
+    layers = random_layers(options)
     if options.counted:
         run_counted(layers, options)
         return
@@ -158,10 +184,10 @@ def main():
     print(f"{torch.cuda.get_device_name()}: {rates[0] / 1e3:,.0f} GB/s, {rates[1] / 1e6:,.0f} TFLOP/s")
     backends = {}
     for name in options.backends:
-        if obstacle := BACKENDS[name].obstacle(layers[0].device):
+        if obstacle := BACKENDS[name].obstacle(layers[0][0].device):
             print(f"{name} is left out: {obstacle}")
         else:
-            backends[name] = [BACKENDS[name](packed, LIMIT) for packed in layers]
+            backends[name] = [on_backend(name, slices) for slices in layers]
     print(line(["routing", "tokens", "experts hit", "MB", "floor", *backends, *["DRAM / MB"] * options.dram]))
     rows = []
     for index, (routing, tokens) in enumerate(product(options.routing, options.tokens)):

@@ -56,7 +56,7 @@ def get_tensor_loop(root, device):
 
 
 def loader(root, device):
-    size = load_experts(open_artifact(root).experts(LAYER, RANK), device).nbytes
+    size = load_experts(open_artifact(root).experts(LAYER, RANK)[0], device).nbytes
     return size, size
 
 

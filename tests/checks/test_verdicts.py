@@ -50,6 +50,16 @@ def test_auto_never_settles_for_the_reference_on_a_gpu(layout):
     assert probe(probes.backend, layout, "", backend="reference")["backend"] == "reference"
 
 
+@pytest.mark.parametrize(
+    ("hosts", "stages", "flags"), [(4, 1, []), (2, 1, ["--tp-size=2"]), (3, 3, ["--tp-size=1"])]
+)
+def test_the_backend_is_checked_at_the_launchs_tensor_size(layout, hosts, stages, flags):
+    launch = gb10_launch() | {"addresses": ["127.0.0.1"] * hosts, "pipeline": stages}
+    probes.backend(layout, {"launch": launch, "rank": 0, "reserve": 0})
+    words = json.loads((layout.cache / "runs").read_text())["argv"]
+    assert [word for word in words if word.startswith("--tp-size")] == flags
+
+
 def test_a_named_backend_has_no_fallback(layout):
     with pytest.raises(SparkfleetError, match="fused is wrong"):
         probe(probes.backend, layout, "fused", backend="fused")
@@ -87,6 +97,9 @@ def test_fused_is_taken_only_where_it_passed_under_this_driver(layout, monkeypat
         ({"args": ["--enforce-eager"]}, ["engine"]),
         ({"ring": True}, ["all-reduce", "engine"]),
         ({"nccl": "/opt/libnccl.so"}, ["all-reduce", "engine"]),
+        ({"addresses": ["a", "b", "c", "d"]}, ["all-reduce", "engine"]),
+        ({"addresses": ["a", "b"]}, ["backend", "all-reduce", "engine"]),
+        ({"pipeline": 2}, ["backend", "all-reduce", "engine"]),
         ({"backend": "linear"}, ["backend", "engine"]),
         ({"env": {"TOKEN": "hunter2"}}, ["flags", "backend", "all-reduce", "engine"]),
     ],

@@ -71,9 +71,24 @@ def test_a_faulty_backend_fails_and_auto_passes_it_over(monkeypatch, faulty, rea
     assert auto.reason.startswith(f"{named.reason}; reference is")
 
 
+@pytest.mark.parametrize(("size", "widths"), [(1, {512, 128}), (2, {256, 128}), (4, {128})])
+def test_it_tries_the_widths_of_both_layouts(monkeypatch, size, widths):
+    """On a CPU, at a quarter of their size."""
+    seen = set()
+
+    class Watched(Reference):
+        def __init__(self, packed, limit):
+            super().__init__(packed, limit)
+            seen.add(packed.width)
+
+    monkeypatch.setattr(backends, "BACKENDS", {"reference": Watched})
+    assert main(["check", "--device=cpu", f"--tp-size={size}"]) == 0
+    assert seen == widths
+
+
 @pytest.mark.slow
 def test_survives_a_backend_that_ends_its_process(capfd):
-    assert judge_apart(Exiting, CPU) == ("exiting", False, None, "crashed its process", None)
+    assert judge_apart(Exiting, CPU, [512]) == ("exiting", False, None, "crashed its process", None)
     assert capfd.readouterr().out == ""
 
 
@@ -86,7 +101,13 @@ class Hanging(Reference):
 
 @pytest.mark.slow
 def test_gives_up_on_a_backend_that_hangs():
-    assert judge_apart(Hanging, CPU, seconds=1) == ("hanging", False, None, "gave no result in 1 s", None)
+    assert judge_apart(Hanging, CPU, [512], seconds=1) == (
+        "hanging",
+        False,
+        None,
+        "gave no result in 1 s",
+        None,
+    )
 
 
 @pytest.mark.parametrize(
@@ -100,7 +121,7 @@ def test_what_cannot_run_exits_with_1(capsys, options, reason):
     assert reason in verdict["reason"]
 
 
-@pytest.mark.parametrize("arguments", ["", "check --backend fast", "check --device gpu"])
+@pytest.mark.parametrize("arguments", ["", "check --backend fast", "check --device gpu", "check --tp-size 3"])
 def test_a_wrong_call_exits_with_2(arguments):
     with pytest.raises(SystemExit, match="2"):
         main(arguments.split())

@@ -160,14 +160,15 @@ def test_graphs_may_be_replayed_on_two_streams_at_once(real, tokens):
 
 
 @pytest.mark.slow
-def test_the_check_finds_a_tuning_that_a_layer_takes_up(monkeypatch):
-    verdict = judge(Fused, torch.device("cuda"))
+@pytest.mark.parametrize("widths", [[2048, 512], [1024, 512], [512], [256]], ids=str)
+def test_the_check_finds_a_tuning_that_a_layer_takes_up(monkeypatch, widths):
+    verdict = judge(Fused, torch.device("cuda"), widths)
     assert verdict.ok, verdict.reason
     assert "GB/s that this GPU's memory gives" in verdict.reason
     monkeypatch.setenv(VARIABLE, verdict.tuning)
-    assert as_text(from_environment()) == verdict.tuning
+    assert as_text({width: from_environment(width) for width in widths}) == verdict.tuning
     # Splits change the order of the sums, and so the last bits.
-    monkeypatch.setenv(VARIABLE, as_text(EVERY[1]))
+    monkeypatch.setenv(VARIABLE, as_text({128: EVERY[1]}))
     packed = random_experts(4096, 128, (2, 3, 4) * 4, "cuda")
     inputs = random_inputs(packed, 1)
     found, default, named = (Fused(packed, 10.0, t)(*inputs, torch.float32) for t in (None, *EVERY[:2]))

@@ -62,11 +62,12 @@ def test_no_routing_has_more_batches_than_blocks(gear, rows):
 
 
 @pytest.mark.parametrize("tuning", EVERY)
-def test_no_call_takes_more_than_150_mib_of_scratch(tuning):
-    for tokens in range(1, most_slots(512) // 8 + 1):
-        sizes = Sizes(tokens, 8, 288, 4096, 512)
+@pytest.mark.parametrize(("width", "mib"), [(256, 150), (512, 150), (1024, 170), (2048, 220)])
+def test_a_call_takes_no_more_scratch_than_the_manual_says(tuning, width, mib):
+    for tokens in range(1, most_slots(width) // 8 + 1):
+        sizes = Sizes(tokens, 8, 288, 4096, width)
         chosen = plan(tuning[band_of(sizes.slots, 288)], sizes)
-        assert sum(scratch_bytes(chosen, sizes).values()) <= 150 << 20
+        assert sum(scratch_bytes(chosen, sizes).values()) <= mib << 20
 
 
 @pytest.mark.parametrize("gear", GEARS)
@@ -86,6 +87,7 @@ def test_the_nodes_check_reaches_every_inner_loop():
 
 
 def test_the_nodes_check_times_every_band():
+    assert 8 * max(timing.TOKENS) <= most_slots(2048)
     assert [band_of(8 * tokens, timing.EXPERTS) for tokens in timing.TOKENS] == list(range(len(BANDS)))
 
 
@@ -103,17 +105,22 @@ def test_a_rate_counts_each_hit_expert_once_and_no_padding():
 @given(st.tuples(*(st.sampled_from(band.gears) for band in BANDS)))
 def test_a_tuning_travels_as_text(tuning):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(VARIABLE, as_text(tuning))
-        assert from_environment() == tuning
+        patch.setenv(VARIABLE, as_text({512: tuning}))
+        assert from_environment(512) == from_environment(1024) == tuning
+        patch.setenv(VARIABLE, as_text({1024: tuning, 512: EVERY[1]}))
+        assert [from_environment(width) for width in (1024, 512, 256)] == [tuning, EVERY[1], DEFAULT]
 
 
 def test_an_empty_tuning_is_the_default(monkeypatch):
     monkeypatch.setenv(VARIABLE, " ")
-    assert from_environment() == DEFAULT
+    assert from_environment(512) == DEFAULT
 
 
-@pytest.mark.parametrize("text", ["wide", "0,0", "0,0,0,0,0,0,0,9", "0,0,0,0,0,0,0,-1", "0,0,0,0,0,0,0,0,0"])
+@pytest.mark.parametrize(
+    "text",
+    ["wide", "0,0", "0,0,0,0,0,0,0,9", "0,0,0,0,0,0,0,-1", "0,0,0,0,0,0,0,0,0", "512:0", "a:0,0,0,0,0,0,0,0"],
+)
 def test_a_foreign_tuning_is_refused_with_the_remedy(monkeypatch, text):
     monkeypatch.setenv(VARIABLE, text)
     with pytest.raises(InputError, match=f"{VARIABLE} is '{text}'.*Unset it"):
-        from_environment()
+        from_environment(512)

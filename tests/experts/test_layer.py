@@ -97,7 +97,7 @@ def test_refuses_a_k_that_the_bitmap_denies(tmp_path):
 def test_unload_frees_the_weights(folder):
     experts = TPRankEXL3Experts(folder, LAYER, 0, "cpu")
     experts(*INPUTS)
-    weights = weakref.ref(experts._compute.packed.trellis)
+    weights = weakref.ref(experts._slices[0].packed.trellis)
     experts.unload()
     experts.unload()
     assert weights() is None
@@ -110,7 +110,7 @@ def test_decoded_experts_stay_within_one_budget_for_all_layers(folder, monkeypat
     monkeypatch.setattr(reference, "CACHE_BYTES", 1 << 20)
     layers = [TPRankEXL3Experts(folder, LAYER, rank, "cpu") for rank in range(2)]
     first = [layer(*INPUTS) for layer in layers]
-    held = sum(m.nbytes for layer in layers for dense in layer._compute._decoded.values() for m in dense)
+    held = sum(m.nbytes for layer in layers for dense in layer._slices[0]._decoded.values() for m in dense)
     assert 0 < held <= 1 << 20
     assert all(torch.equal(layer(*INPUTS), out) for layer, out in zip(layers, first, strict=True))
 

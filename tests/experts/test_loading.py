@@ -18,7 +18,7 @@ RANKS = random_ranks(BY_PROJECTION, hidden=512)
 
 @pytest.fixture
 def source(tmp_path):
-    return open_artifact(write_layer(tmp_path, RANKS)).experts(LAYER, 1)
+    return open_artifact(write_layer(tmp_path, RANKS)).experts(LAYER, 1)[0]
 
 
 @pytest.fixture(params=["direct", "cached"])
@@ -57,7 +57,9 @@ def test_an_unsliced_layer_is_cut_into_ranks_that_sum_to_it(tmp_path):
 
 
 def test_cuts_under_inference_mode_too(tmp_path):
-    source = open_artifact(write_layer(tmp_path, [random_experts(256, 512, BY_PROJECTION)])).experts(LAYER, 1)
+    source = open_artifact(write_layer(tmp_path, [random_experts(256, 512, BY_PROJECTION)])).experts(
+        LAYER, 1
+    )[0]
     with torch.inference_mode():
         found = load_experts(source)
     assert_same(found, load_experts(source))
@@ -101,8 +103,8 @@ def test_refuses_scales_that_are_not_finite(tmp_path, device, value, projection,
     artifact = open_artifact(write_layer(tmp_path, ranks))
     message = f"part-1.safetensors: {NAMES[projection]}.{field} of layer 3, expert 5 holds NaN or infinity"
     with pytest.raises(ArtifactError, match=message):
-        load_experts(artifact.experts(LAYER, 1), device)
-    assert_same(load_experts(artifact.experts(LAYER, 0), device), ranks[0])
+        load_experts(artifact.experts(LAYER, 1)[0], device)
+    assert_same(load_experts(artifact.experts(LAYER, 0)[0], device), ranks[0])
 
 
 @pytest.mark.parametrize("layout", ["hybrid", "unsliced"])
@@ -112,7 +114,7 @@ def test_loads_an_mtp_layer_of_exl3_experts(tmp_path, layout):
     from tests.artifact.support import SMALL
 
     root, layer = synthesize(tmp_path, layout, mtp="exl3", **SMALL), SMALL["layers"]
-    drafting, last = (load_experts(open_artifact(root).experts(n, 2)) for n in (layer, layer - 1))
+    drafting, last = (load_experts(open_artifact(root).experts(n, 2)[0]) for n in (layer, layer - 1))
     assert not torch.equal(drafting.scales, last.scales)
     inputs = random_inputs(drafting, 5, top_k=3)
     found = TPRankEXL3Experts(root, layer, 2, "cpu", out_dtype=torch.float32)(*inputs)

@@ -1,10 +1,11 @@
-"""The CUDA backends at GLM-5.3-Flash's shape: 288 experts, hidden 4096, 512 wide on a rank."""
+"""The CUDA backends at GLM-5.3-Flash's shape: 288 experts, hidden 4096, 2,048 wide over all ranks."""
 
 import gc
 
 import pytest
 import torch
 
+from sparkfleet_runtime.artifact.ranks import TENSOR_SIZES
 from sparkfleet_runtime.experts import TPRankEXL3Experts
 from sparkfleet_runtime.experts.backends import BACKENDS
 from sparkfleet_runtime.experts.backends.reference import Reference
@@ -78,12 +79,23 @@ def test_a_graph_replays_with_new_routing(ranks, name, tokens, assert_close):
     assert_close(replayed(BACKENDS[name](ranks[0], 10.0), *inputs), exact(ranks[0], *inputs))
 
 
+@pytest.fixture(scope="module", params=["sliced", "unsliced"])
+def stored(request, ranks, folder, tmp_path_factory):
+    """A folder, and calls with the whole layer's output. Each number of tokens takes other kernels."""
+    if request.param == "unsliced":
+        ranks = [random_experts(4096, 2048, REAL_K, "cuda")]
+        folder = write_layer(tmp_path_factory.mktemp("unsliced"), ranks)
+    calls = [random_inputs(ranks[0], tokens, skew=2) for tokens in (2, 100, 1000, 4096)]
+    return folder, [(inputs, whole_layer(ranks, *inputs)) for inputs in calls]
+
+
 @each_kernel
-def test_four_ranks_from_a_folder_sum_to_the_whole_layer(ranks, folder, name, assert_close):
-    layers = [TPRankEXL3Experts(folder, LAYER, rank, "cuda", backend=name) for rank in range(4)]
-    for tokens in (2, 100):
-        inputs = random_inputs(ranks[0], tokens, skew=2)
-        assert_close(sum(layer(*inputs).float() for layer in layers), whole_layer(ranks, *inputs))
+@pytest.mark.parametrize("size", TENSOR_SIZES)
+def test_the_ranks_of_a_folder_sum_to_the_whole_layer(stored, size, name, assert_close):
+    folder, cases = stored
+    layers = [TPRankEXL3Experts(folder, LAYER, r, "cuda", backend=name, tp_size=size) for r in range(size)]
+    for inputs, expected in cases:
+        assert_close(sum(layer(*inputs).float() for layer in layers), expected)
 
 
 @each_capturable

@@ -10,7 +10,7 @@ from sparkfleet_runtime.artifact import open_artifact
 from sparkfleet_runtime.experts import dense_weight, load_experts
 from tests.threads import one_thread
 
-# With the axis along which the ranks' slices of a matrix [in, out] join.
+# With the axis along which the slices of a matrix [in, out] join.
 _PROJECTIONS = {"gate_proj": 1, "up_proj": 1, "down_proj": 0}
 
 
@@ -46,10 +46,10 @@ def dense_model(root):
 
 
 def _decoded(artifact, layer):
-    ranks = [load_experts(artifact.experts(layer, rank)) for rank in range(4)]
+    slices = [load_experts(stored) for stored in artifact.experts(layer, rank=0, size=1)]
     return {
         f"model.language_model.layers.{layer}.mlp.experts.{expert}.{name}.weight": torch.cat(
-            [dense_weight(*packed.projection(expert, projection)) for packed in ranks], axis
+            [dense_weight(*packed.projection(expert, projection)) for packed in slices], axis
         ).T
         for expert in range(artifact.num_experts)
         for projection, (name, axis) in enumerate(_PROJECTIONS.items())

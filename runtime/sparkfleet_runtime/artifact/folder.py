@@ -56,8 +56,11 @@ class Artifact:
         """With "exl3", `experts` finds them. With "bf16" they are among `retained_tensors`."""
         return self.mtp.experts
 
-    def experts(self, layer: int, rank: int, size: int = DEFAULT_TENSOR_SIZE) -> RankExperts:
-        """Where one of `size` ranks finds its part of a layer's experts. Opens no other layer's files."""
+    def experts(self, layer: int, rank: int, size: int = DEFAULT_TENSOR_SIZE) -> list[RankExperts]:
+        """Where one of `size` ranks finds its slices of a layer's experts. Opens no other layer's files.
+
+        Stored slices have rotations of their own, so those that one rank holds cannot be joined.
+        """
         drafts = _whole(layer) == self.config.num_layers and self.mtp_experts == "exl3"
         if _whole(layer) not in self.moe_layers and not drafts:
             raise ArtifactError(
@@ -78,8 +81,7 @@ class Artifact:
         make_reader = mtp_reader if drafts else LayerReader
         reader = make_reader(self.root, self.config, self.index, self.bitmap, int(layer))
         found = reader.read(int(rank), int(size))
-        if found is None:
-            raise ArtifactError(reader.problems[0])
+        _raise_first(reader.problems)
         return found
 
     def retained_tensors(self) -> dict[Path, frozenset[str]]:

@@ -1,5 +1,7 @@
 """The bytes of weights that a rank holds, at each tensor-parallel size."""
 
+from collections.abc import Sequence
+
 from sparkfleet_runtime.artifact.packed import RankExperts
 from sparkfleet_runtime.artifact.ranks import TENSOR_SIZES
 
@@ -9,21 +11,19 @@ class Footprint:
         self.dense_bytes = dense_bytes  # counted as if all of them were shared out evenly
         self._experts = {size: [0] * size for size in TENSOR_SIZES}
 
-    def add_layer(self, whole: RankExperts) -> None:
-        """`whole` is the layer as a lone rank holds it. Its stored slices may differ in K."""
-        slices = [0] * whole.slices
-        for index, expert in enumerate(whole):
-            for _, trellis, suh, svh in expert:
-                slices[index % whole.slices] += trellis.length + suh.length + svh.length
-        # Each part of a cut matrix needs all the fp16 scales of the hidden side.
-        repeated = len(whole) // whole.slices * 3 * whole.hidden_size * 2
+    def add_layer(self, slices: Sequence[RankExperts]) -> None:
+        """`slices` are all that the layer stores. They may differ in K."""
+        stored = [experts.rank_bytes for experts in slices]
+        count = len(slices)
+        # Each part of a cut expert needs all fp16 scales on the hidden side of its three matrices.
+        repeated = len(slices[0]) * 3 * slices[0].hidden_size * 2
         for size, ranks in self._experts.items():
             for rank in range(size):
-                first = rank * whole.slices // size
-                if size <= whole.slices:
-                    ranks[rank] += sum(slices[first : first + whole.slices // size])
+                first = rank * count // size
+                if size <= count:
+                    ranks[rank] += sum(stored[first : first + count // size])
                 else:
-                    ranks[rank] += (slices[first] - repeated) * whole.slices // size + repeated
+                    ranks[rank] += (stored[first] - repeated) * count // size + repeated
 
     def rank_bytes(self, size: int) -> int:
         """Of the fullest rank."""

@@ -5,6 +5,7 @@ from typing import Any
 MODEL_TYPES = ("glm5_next", "glm5_next_text")
 ARCHITECTURES = ("Glm5NextForConditionalGeneration", "Glm5NextForCausalLM")
 LAYERS = "model.language_model.layers."
+EMBEDDING = "model.language_model.embed_tokens.weight"
 VISION = "model.visual."
 
 

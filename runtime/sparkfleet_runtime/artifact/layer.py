@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,8 @@ from sparkfleet_runtime.artifact.files import AGAIN, ArtifactError, collecting, 
 from sparkfleet_runtime.artifact.index import INDEX, Index, Locations, expert_prefix
 from sparkfleet_runtime.artifact.listings import BITMAP, bitmap_tiers, name_experts, sidecar_files
 from sparkfleet_runtime.artifact.packed import Expert, RankExperts
-from sparkfleet_runtime.artifact.ranks import size_problem
 from sparkfleet_runtime.artifact.shard import Stored, read_header
-from sparkfleet_runtime.artifact.tensors import PROJECTIONS, LayerTensors
+from sparkfleet_runtime.artifact.tensors import PROJECTIONS, LayerTensors, Part
 
 
 @dataclass
@@ -30,8 +28,8 @@ class LayerReader:
         self.problems: list[str] = []
         self._headers: dict[str, dict[str, Stored]] = {}
 
-    def read(self, rank: int = 0, size: int = 1) -> RankExperts | None:
-        """The experts of one of `size` ranks, or None if there are problems. A lone rank holds all."""
+    def read(self, rank: int = 0, size: int = 1) -> list[RankExperts]:
+        """The slices of one of `size` ranks, or nothing if there are problems. A lone rank holds all."""
         count, tiers, listed = self.config.num_experts, {}, {}
         with collecting(self.problems):
             if self.bitmap is not None:
@@ -40,14 +38,15 @@ class LayerReader:
             listed = sidecar_files(self.root, self.layer, count, exists(self.root, INDEX), self.problems)
         locations = self._through_index(self.index, listed) if self.index else self._through_sidecars(listed)
 
-        found = None
+        found: list[RankExperts] = []
         with collecting(self.problems):
             if locations:
                 tensors = LayerTensors(self.root, self.config, self.layer, locations, self._headers)
-                found = self._rank(tensors, sorted(locations), rank, size, tiers)
+                for part in tensors.parts(rank, size):
+                    found.append(self._slice(tensors, sorted(locations), rank, part, tiers))
         if found and not self.problems:
-            self._count_k4(found)
-        return None if self.problems else found
+            self._count_k4(found[0])
+        return [] if self.problems else found
 
     def _through_index(self, index: Index, listed: dict[int, str]) -> Locations:
         """Only what the index names is ever read, which keeps shadow copies out."""
@@ -98,24 +97,20 @@ class LayerReader:
             except ArtifactError as error:
                 self.problems.append(f"{error} It should hold {name_experts(self.layer, experts)}.")
 
-    def _rank(
-        self, tensors: LayerTensors, ids: list[int], rank: int, size: int, tiers: dict[int, int]
+    def _slice(
+        self, tensors: LayerTensors, ids: list[int], rank: int, part: Part, tiers: dict[int, int]
     ) -> RankExperts:
-        if problem := size_problem(tensors.width, size):
-            raise ArtifactError(f"layer {self.layer}: {problem}")
-        parts = tensors.parts(rank, size)
         experts = []
-        for expert, part in product(ids, parts):
+        for expert in ids:
             try:
                 gate, up, down = (tensors.projection(expert, p, part, tiers.get(expert)) for p in PROJECTIONS)
                 experts.append(Expert(gate, up, down))
             except ArtifactError as error:
                 self.problems.append(str(error))
-        width = parts[0].stop - parts[0].start
-        return RankExperts(self.layer, rank, self.config.hidden_size, width, tuple(experts), len(parts))
+        return RankExperts(self.layer, rank, self.config.hidden_size, part.stop - part.start, tuple(experts))
 
     def _count_k4(self, experts: RankExperts) -> None:
-        found = sum(all(projection.k == 4 for projection in expert) for expert in experts.first_slices())
+        found = sum(all(projection.k == 4 for projection in expert) for expert in experts)
         if self.config.k4_count not in (None, found):
             source = BITMAP if self.bitmap is not None else "config.json"
             self.problems.append(

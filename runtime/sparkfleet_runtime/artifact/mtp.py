@@ -100,12 +100,12 @@ def read_mtp(root: Path, config: Config, index: Index | None, bitmap: dict[str, 
             _check_unpacked(config, tensors)
             return Mtp("bf16", footprint)
         reader = mtp_reader(root, config, index, bitmap, layer)
-        whole = reader.read()
-        if whole is None:
+        slices = reader.read()
+        if reader.problems:
             raise ArtifactError(reader.problems[0])
     except ArtifactError as error:
         return _fault(error)
-    footprint.add_layer(whole)
+    footprint.add_layer(slices)
     return Mtp("exl3", footprint)
 
 

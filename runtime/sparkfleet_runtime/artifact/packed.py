@@ -58,14 +58,13 @@ class Expert(NamedTuple):
 
 @dataclass(frozen=True)
 class RankExperts:
-    """Stored slices have rotations of their own, so each that the rank holds counts as an expert."""
+    """One slice of every expert of a layer: a stored one, or a cut."""
 
     layer: int
     rank: int
     hidden_size: int
-    width: int  # of each entry of `experts`
-    experts: tuple[Expert, ...]  # by expert id, then by slice
-    slices: int = 1  # of each routed expert
+    width: int  # of the slice
+    experts: tuple[Expert, ...]  # by expert id
 
     def __len__(self) -> int:
         return len(self.experts)
@@ -75,10 +74,6 @@ class RankExperts:
 
     def __getitem__(self, expert: int) -> Expert:
         return self.experts[expert]
-
-    def first_slices(self) -> tuple[Expert, ...]:
-        """By expert id."""
-        return self.experts[:: self.slices]
 
     def spans(self) -> Iterator[Span]:
         for expert in self.experts:

@@ -13,6 +13,13 @@ def tensor_sizes(width: int) -> list[int]:
     return [size for size in TENSOR_SIZES if width % (size * HADAMARD) == 0]
 
 
+def slice_widths(width: int, size: int) -> list[int]:
+    """The widths that a rank may run: the cut of an unsliced artifact, then any other of a sliced one."""
+    cut = width // size
+    stored = width // STORED_SLICES
+    return [cut, stored] if stored < cut else [cut]
+
+
 def size_problem(width: int, size: int) -> str | None:
     """Why experts of this whole width cannot be served by `size` ranks, if they cannot."""
     allowed = tensor_sizes(width)

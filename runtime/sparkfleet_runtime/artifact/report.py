@@ -138,10 +138,10 @@ def _check_model(artifact: Artifact, report: Report) -> Index | None:
     widths = []
     for layer in artifact.moe_layers:
         reader = LayerReader(artifact.root, artifact.config, index, bitmap, layer)
-        if whole := reader.read():
-            footprint.add_layer(whole)
-            widths.append(whole.width * whole.slices)
-            report.layers[str(layer)] = _tiers(whole)
+        if slices := reader.read():
+            footprint.add_layer(slices)
+            widths.append(slices[0].width * len(slices))
+            report.layers[str(layer)] = _tiers(slices[0])
         report.problems += reader.problems[:_PROBLEMS_PER_LAYER]
         if more := reader.problems[_PROBLEMS_PER_LAYER:]:
             report.problems.append(f"layer {layer}: {len(more):,} more problems are not listed.")
@@ -178,7 +178,7 @@ def _check_retained(artifact: Artifact, index: Index | None, report: Report) -> 
 
 
 def _tiers(experts: RankExperts) -> dict[str, int]:
-    counts = Counter((gate.k, up.k, down.k) for gate, up, down in experts.first_slices())
+    counts = Counter((gate.k, up.k, down.k) for gate, up, down in experts)
     return {
         str(ks[0]) if len(set(ks)) == 1 else "/".join(map(str, ks)): count
         for ks, count in sorted(counts.items())

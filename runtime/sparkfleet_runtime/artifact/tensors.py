@@ -9,7 +9,7 @@ from sparkfleet_runtime.artifact.files import AGAIN, ArtifactError, UnsupportedA
 from sparkfleet_runtime.artifact.index import Locations, expert_prefix
 from sparkfleet_runtime.artifact.listings import BITMAP, TIERS
 from sparkfleet_runtime.artifact.packed import Cut, Projection, Span
-from sparkfleet_runtime.artifact.ranks import HADAMARD, STORED_SLICES
+from sparkfleet_runtime.artifact.ranks import HADAMARD, STORED_SLICES, size_problem
 from sparkfleet_runtime.artifact.shard import Stored
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -43,11 +43,13 @@ class LayerTensors:
         named = self._count_slices()
         self._slices = STORED_SLICES if named else 1
         self._stored_width = self._slice_width(config.expert_width, named)
-        self.width = self._stored_width * self._slices
 
     def parts(self, rank: int, size: int) -> list[Part]:
         """What a rank holds of each expert: some whole slices, or a part of one."""
-        share = self.width // size
+        width = self._stored_width * self._slices
+        if problem := size_problem(width, size):
+            raise ArtifactError(f"layer {self._layer}: {problem}")
+        share = width // size
         first, start = divmod(rank * share, self._stored_width)
         if share < self._stored_width:
             return [Part(first, start, start + share)]

@@ -1,4 +1,4 @@
-"""python -m sparkfleet_runtime.experts check [--backend NAME] [--device DEVICE] [--json]"""
+"""python -m sparkfleet_runtime.experts check [--backend NAME] [--device DEVICE] [--tp-size N] [--json]"""
 
 import argparse
 import json
@@ -6,6 +6,7 @@ import sys
 
 import torch
 
+from ..artifact.ranks import DEFAULT_TENSOR_SIZE, TENSOR_SIZES
 from ..errors import InputError, SparkfleetError
 from .backends import BACKENDS
 from .check import Verdict, check
@@ -20,11 +21,18 @@ def main(arguments: list[str] | None = None) -> int:
     )
     command.add_argument("--backend", default="auto", choices=["auto", *BACKENDS])
     command.add_argument("--device", help="default: cuda if there is a GPU, else cpu")
+    command.add_argument(
+        "--tp-size",
+        type=int,
+        choices=TENSOR_SIZES,
+        default=DEFAULT_TENSOR_SIZE,
+        help="the number of tensor-parallel ranks, which sets the shapes (default: %(default)s)",
+    )
     command.add_argument("--json", action="store_true", help="print one JSON object")
     options = parser.parse_args(arguments)
     try:
         device = usable_device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        verdict = check(options.backend, device)
+        verdict = check(options.backend, device, options.tp_size)
     except InputError as error:
         command.error(str(error))
     except SparkfleetError as error:

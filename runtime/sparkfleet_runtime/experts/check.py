@@ -4,7 +4,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing import get_context
@@ -13,6 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..artifact.config import PUBLISHED_WIDTH
+from ..artifact.ranks import DEFAULT_TENSOR_SIZE, HADAMARD, slice_widths
 from .backends import Backend, candidates
 from .backends.fused import Fused
 from .backends.reference import Reference
@@ -44,33 +46,39 @@ class Verdict(NamedTuple):
     tuning: str | None = None  # for SPARKFLEET_TUNING, if the backend has block shapes to choose from
 
 
-def check(name: str, device: torch.device) -> Verdict:
+def check(name: str, device: torch.device, tp_size: int = DEFAULT_TENSOR_SIZE) -> Verdict:
     """The verdict on the first candidate to pass, else on the last; its reason covers all that were tried."""
+    # Kernels are picked by shape. The layout of the artifact is not known here, so both are tried.
+    widths = slice_widths(PUBLISHED_WIDTH, tp_size)
     reasons = []
     for backend in candidates(name):
         if name == "auto" and device.type != "cuda" and backend.obstacle(device):
             continue  # it is no news that GPU kernels need a GPU
         # Native kernels can end their process or spoil its CUDA context, so each gets its own.
-        verdict = judge_apart(backend, device) if device.type == "cuda" else judge(backend, device)
+        verdict = (judge_apart if device.type == "cuda" else judge)(backend, device, widths)
         reasons.append(f"{verdict.backend} {verdict.reason}")
         if verdict.ok:
             break
     return verdict._replace(reason="; ".join(reasons))
 
 
-def judge(backend: type[Backend], device: torch.device) -> Verdict:
+def judge(backend: type[Backend], device: torch.device, widths: Sequence[int]) -> Verdict:
     if obstacle := backend.obstacle(device):
         return Verdict(backend.name, False, None, f"cannot run: {obstacle}")
     try:
-        verdict = _compared(backend, device)
-        return _tuned(verdict, device) if verdict.ok and backend is Fused else verdict
+        verdict = _compared(backend, device, widths)
+        return _tuned(verdict, device, widths) if verdict.ok and backend is Fused else verdict
     except Exception as failure:  # whatever stops a backend is its verdict
         summary = str(failure).partition("\n")[0]
         return Verdict(backend.name, False, None, f"failed with {type(failure).__name__}: {summary}")
 
 
-def _compared(backend: type[Backend], device: torch.device) -> Verdict:
-    errors = list(_errors(backend, device))
+def _compared(backend: type[Backend], device: torch.device, widths: Sequence[int]) -> Verdict:
+    errors: list[float] = []
+    for width in widths:
+        errors += _errors_at(width, backend, device)
+    if device.type == "cuda":
+        errors += _errors_of_each_loop(backend, device)
     if not all(map(math.isfinite, errors)):
         return Verdict(backend.name, False, None, "gave NaN or infinity")
     error = max(errors)
@@ -79,20 +87,23 @@ def _compared(backend: type[Backend], device: torch.device) -> Verdict:
     return Verdict(backend.name, error <= TOLERANCE, error, reason)
 
 
-def _tuned(verdict: Verdict, device: torch.device) -> Verdict:
+def _tuned(verdict: Verdict, device: torch.device, widths: Sequence[int]) -> Verdict:
     try:
-        timing = time_gears(device)
+        timings = {width: time_gears(device, width) for width in widths}
     except torch.OutOfMemoryError:  # the kernels are right, and their default shapes will do
         return verdict._replace(reason=f"{verdict.reason}, and was not timed for lack of memory")
-    reason = f"{verdict.reason}, and {timing.summary()}"
-    return verdict._replace(reason=reason, tuning=as_text(timing.tuning))
+    reason = f"{verdict.reason}, and at a width of {widths[0]:,} {timings[widths[0]].summary()}"
+    tuning = as_text({width: timing.tuning for width, timing in timings.items()})
+    return verdict._replace(reason=reason, tuning=tuning)
 
 
-def judge_apart(backend: type[Backend], device: torch.device, seconds: int = _SECONDS) -> Verdict:
+def judge_apart(
+    backend: type[Backend], device: torch.device, widths: Sequence[int], seconds: int = _SECONDS
+) -> Verdict:
     start = time.monotonic()
     with ProcessPoolExecutor(1, get_context("spawn"), initializer=_prepare, initargs=(seconds,)) as pool:
         try:
-            return pool.submit(judge, backend, device).result()
+            return pool.submit(judge, backend, device, widths).result()
         except BrokenProcessPool:
             late = time.monotonic() - start >= seconds
             reason = f"gave no result in {seconds} s" if late else "crashed its process"
@@ -104,10 +115,10 @@ def _prepare(seconds: int) -> None:
     signal.alarm(seconds)  # ends the process, also while it waits for a kernel
 
 
-def _errors(backend: type[Backend], device: torch.device) -> Iterator[float]:
-    # Kernels are picked by shape, so a GPU gets that of GLM-5.3-Flash.
-    hidden, width = (4096, 512) if device.type == "cuda" else (256, 128)
-    packed = random_experts(hidden, width, _K, device)
+def _errors_at(width: int, backend: type[Backend], device: torch.device) -> Iterator[float]:
+    # A GPU gets the shape of GLM-5.3-Flash, which would take a CPU too long.
+    shape = (4096, width) if device.type == "cuda" else (256, max(HADAMARD, width // 4))
+    packed = random_experts(*shape, _K, device)
     forms, exact = _forms(backend, packed), Reference(packed, _LIMIT, torch.float64)
     for tokens, skew, dtype in _CALLS:
         states, ids, weights = random_inputs(packed, tokens, skew=skew, seed=tokens)
@@ -117,17 +128,20 @@ def _errors(backend: type[Backend], device: torch.device) -> Iterator[float]:
             yield relative_error(compute(*inputs, torch.float32), expected)
             if backend.capturable:
                 yield relative_error(replayed(compute, *inputs), expected)
-    if device.type == "cuda":  # this node's compiler built the kernels, so try each of their loops
-        packed = random_experts(256, 128, (2, 3, 4) * 96, device)
-        forms, exact = _forms(backend, packed), Reference(packed, _LIMIT, torch.float64)
-        for tokens in STAIRCASES:
-            states, ids, weights = staircase_inputs(packed, tokens)
-            # Rows that are too small for fp16 take the same loops of `fused` as those that are too large.
-            for size in (1, 2**-14) if backend is Fused else (1,):
-                inputs = (states * size, ids, weights)
-                expected = exact(*inputs, torch.float64)
-                for compute in forms:
-                    yield relative_error(compute(*inputs, torch.float32), expected)
+
+
+def _errors_of_each_loop(backend: type[Backend], device: torch.device) -> Iterator[float]:
+    """This node's compiler built the kernels, so each of their inner loops is tried."""
+    packed = random_experts(256, 128, (2, 3, 4) * 96, device)
+    forms, exact = _forms(backend, packed), Reference(packed, _LIMIT, torch.float64)
+    for tokens in STAIRCASES:
+        states, ids, weights = staircase_inputs(packed, tokens)
+        # Rows that are too small for fp16 take the same loops of `fused` as those that are too large.
+        for size in (1, 2**-14) if backend is Fused else (1,):
+            inputs = (states * size, ids, weights)
+            expected = exact(*inputs, torch.float64)
+            for compute in forms:
+                yield relative_error(compute(*inputs, torch.float32), expected)
 
 
 def _forms(backend: type[Backend], packed: PackedExperts) -> list[Backend]:

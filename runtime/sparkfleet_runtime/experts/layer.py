@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..artifact import open_artifact
+from ..artifact.ranks import DEFAULT_TENSOR_SIZE
 from ..errors import InputError, SparkfleetError
 from .backends import Backend, choose
 from .loading import load_experts
@@ -19,10 +21,11 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class TPRankEXL3Experts(torch.nn.Module):
-    """One tensor-parallel rank of one layer's routed experts.
+    """One of `tp_size` tensor-parallel ranks of one layer's routed experts.
 
     `backend` is the name of the backend in use, and `capturable` whether CUDA graphs can hold it.
-    `expert_integer_k[e]` is the K of expert e's gate; `projection_k[e]` has gate, up and down.
+    `expert_integer_k[e]` is the K of expert e's gate; `projection_k[e]` has gate, up and down. Where a rank
+    holds several stored slices, both speak of the first.
     """
 
     def __init__(
@@ -35,6 +38,7 @@ class TPRankEXL3Experts(torch.nn.Module):
         out_dtype: torch.dtype = torch.float16,
         swiglu_limit: float | None = 10.0,
         backend: str = "auto",
+        tp_size: int = DEFAULT_TENSOR_SIZE,
     ) -> None:
         super().__init__()
         limit = math.inf if swiglu_limit is None else float(swiglu_limit)
@@ -44,15 +48,17 @@ class TPRankEXL3Experts(torch.nn.Module):
             raise InputError(f"out_dtype is {out_dtype}. Use float16, bfloat16 or float32.")
         device = usable_device(device)
         chosen = choose(backend, device)
-        packed = load_experts(open_artifact(Path(artifact_root)).experts(layer, tp_rank), device)
+        sources = open_artifact(Path(artifact_root)).experts(layer, tp_rank, tp_size)
+        slices = [load_experts(source, device) for source in sources]
+        packed = slices[0]
 
-        self.layer, self.tp_rank, self.device = layer, tp_rank, packed.device
+        self.layer, self.tp_rank, self.tp_size, self.device = layer, tp_rank, tp_size, packed.device
         self.process_group, self.out_dtype, self.swiglu_limit = process_group, out_dtype, swiglu_limit
         self.backend, self.capturable = chosen.name, chosen.capturable
         self.num_experts, self.hidden_size = packed.num_experts, packed.hidden
         self.projection_k = packed.k
         self.expert_integer_k = tuple(k[GATE] for k in packed.k)
-        self._compute: Backend | None = chosen(packed, limit)
+        self._slices: list[Backend] = [chosen(held, limit) for held in slices]
 
     @torch.no_grad()
     def forward(
@@ -62,24 +68,25 @@ class TPRankEXL3Experts(torch.nn.Module):
 
         An id that names no expert, such as -1 for padding, adds nothing. `params` is ignored.
         """
-        if self._compute is None:
+        if not self._slices:
             raise SparkfleetError(f"layer {self.layer}: the experts were unloaded. Construct them again.")
         if misfit := self._misfit(hidden_states, top_k_index, top_k_weights):
             raise InputError(f"layer {self.layer}: {misfit}.")
         if not top_k_index.numel():
             # Ranks see the same tokens, so all of them skip the all-reduce together.
             return hidden_states.new_zeros(hidden_states.shape, dtype=self.out_dtype)
-        out = self._compute(hidden_states, top_k_index, top_k_weights, self.out_dtype)
+        out = sum_of_slices(self._slices, hidden_states, top_k_index, top_k_weights, self.out_dtype)
         if self.process_group is not None:
             dist.all_reduce(out, group=self.process_group)
         return out
 
     def unload(self) -> None:
         """Free the weights. Scratch goes with the last layer that uses it."""
-        self._compute = None
+        self._slices = []
 
     def extra_repr(self) -> str:
-        return f"layer={self.layer}, rank={self.tp_rank}, experts={self.num_experts}, backend={self.backend}"
+        rank = f"{self.tp_rank} of {self.tp_size}"
+        return f"layer={self.layer}, rank={rank}, experts={self.num_experts}, backend={self.backend}"
 
     def _misfit(self, states: Tensor, ids: Tensor, weights: Tensor) -> str | None:
         if states.dim() != 2 or states.shape[1] != self.hidden_size:
@@ -98,6 +105,17 @@ class TPRankEXL3Experts(torch.nn.Module):
             if tensor.device != self.device:
                 return f"{name} is on {tensor.device}, the experts on {self.device}"
         return None
+
+
+def sum_of_slices(
+    slices: Sequence[Backend], states: Tensor, ids: Tensor, weights: Tensor, out_dtype: torch.dtype
+) -> Tensor:
+    """They are added as an all-reduce would add them, if each had a rank of its own."""
+    first, *others = slices
+    out = first(states, ids, weights, out_dtype)
+    for other in others:
+        out += other(states, ids, weights, out_dtype)
+    return out
 
 
 def usable_device(name: torch.device | str | int) -> torch.device:

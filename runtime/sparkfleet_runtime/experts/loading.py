@@ -17,7 +17,7 @@ THREADS = 16  # an SSD needs several requests in flight
 
 
 def load_experts(source: RankExperts, device: torch.device | str = "cpu") -> PackedExperts:
-    """Load what `open_artifact(root).experts(layer, rank)` found."""
+    """Load one of the slices that `open_artifact(root).experts(layer, rank, size)` found."""
     k = [(expert.gate.k, expert.up.k, expert.down.k) for expert in source]
     packed = PackedExperts.empty(source.hidden_size, source.width, k, device)
     on_cpu = packed.device.type == "cpu"

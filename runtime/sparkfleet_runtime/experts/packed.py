@@ -26,14 +26,14 @@ class Projection(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class PackedExperts:
-    """One rank's share of a layer, in two buffers.
+    """One slice of a layer's experts, in two buffers.
 
     Trellises lie in order of expert, then projection, as stored. `hidden` and `width` are multiples
     of 128, so each starts a multiple of 2 KiB into the buffer.
     """
 
     hidden: int
-    width: int  # of an expert, on this rank
+    width: int  # of the slice
     k: tuple[Triple, ...]  # bits per weight, by expert
     offsets: tuple[int, ...]  # [3 * experts + 1], into `trellis`, in elements
     trellis: Tensor  # int16, flat

@@ -33,9 +33,9 @@ class Timing(NamedTuple):
         )
 
 
-def time_gears(device: torch.device) -> Timing:
-    """On a layer of GLM-5.3-Flash's shape, which is many times the size of any L2 cache."""
-    packed = random_experts(4096, 512, (2, 3, 4) * (EXPERTS // 3), device)
+def time_gears(device: torch.device, width: int) -> Timing:
+    """On a slice of a layer of GLM-5.3-Flash, which is many times the size of any L2 cache."""
+    packed = random_experts(4096, width, (2, 3, 4) * (EXPERTS // 3), device)
     layers = [Fused(packed, 10.0, tuning) for tuning in EVERY]
     gears, rates = [], []
     with torch.cuda.device(device):

@@ -33,7 +33,7 @@ class Fused(Backend):
                 f"Experts are {packed.width} wide on a rank. The fused backend takes {MAX_WIDTH} at most, "
                 "so use another."
             )
-        self._tuning = tuning or from_environment()
+        self._tuning = tuning or from_environment(packed.width)
         self._matrices = _matrices(packed)
         self._layer = library.Call(
             trellis=packed.trellis.data_ptr(),

@@ -7,6 +7,7 @@ BLOCK = 128  # entries that one Hadamard transform mixes
 MAX_SLOTS = 4096 * 8  # (token, expert) pairs in one run of the kernels
 MAX_WIDTH = 32 * BLOCK  # a block of cuda/activate.cu has a warp for each Hadamard block
 PRODUCT_ENTRIES = 64 << 20  # of fp16 scratch, for what a multiplication writes
+_UNSPLIT_ENTRIES = 2 * PRODUCT_ENTRIES  # so that a lone rank's whole experts take a prefill chunk in one run
 WARP_SLOTS = 32  # so few need no routing kernel
 _FEW_SLOTS = 16
 # For some 24 MiB of L2 cache: that of a GB10, and half of an H100's, which holds most lines twice.
@@ -116,7 +117,7 @@ class Plan(NamedTuple):
 
 def most_slots(width: int) -> int:
     """In one run, which bounds the scratch."""
-    return min(MAX_SLOTS, PRODUCT_ENTRIES // (2 * width))
+    return min(MAX_SLOTS, _UNSPLIT_ENTRIES // (2 * width))
 
 
 def band_of(slots: int, experts: int) -> int:
@@ -129,7 +130,8 @@ def plan(gear: Gear, sizes: Sizes) -> Plan:
     routed = slots > WARP_SLOTS or gear.down.direct
     hit = min(slots, sizes.experts)
     rows = min(math.ceil(slots / hit), most_rows)  # of a typical batch
-    split_stages = math.ceil(stages / min(gear.splits, PRODUCT_ENTRIES // (2 * slots * sizes.width)))
+    fitting_splits = max(1, PRODUCT_ENTRIES // (2 * slots * sizes.width))
+    split_stages = math.ceil(stages / min(gear.splits, fitting_splits))
     return Plan(
         gear,
         routed,

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
 
+from sparkfleet_runtime.artifact.ranks import DEFAULT_TENSOR_SIZE
 from sparkfleet_runtime.node import files, records
 from sparkfleet_runtime.node.layout import Layout
-from sparkfleet_runtime.node.state import Launch
+from sparkfleet_runtime.node.state import Launch, parallelism
 
 FORMAT = 1
 FLAGS, BACKEND, ALL_REDUCE, ENGINE = CHECKS = ("flags", "backend", "all-reduce", "engine")
@@ -62,6 +63,10 @@ def _key(layout: Layout, launch: Launch, check: str, subject: Subject | None) ->
         inputs = {"device": launch["device"], "env": launch["env"], "flags": flags}
     elif check == BACKEND:
         inputs = {name: inputs[name] for name in ("device", "backend", "env")}
+        tensor = parallelism(launch).tensor
+        # Stamps from before clusters of any size are for four ranks, and keep their keys.
+        if tensor != DEFAULT_TENSOR_SIZE:
+            inputs["tensor"] = tensor
     elif check == ALL_REDUCE:
         inputs |= {"args": None, "backend": None, "kernel": os.uname().release}
     else:

@@ -5,6 +5,7 @@ import re
 import subprocess
 from typing import Any
 
+from sparkfleet_runtime.artifact.ranks import DEFAULT_TENSOR_SIZE
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import state
 from sparkfleet_runtime.node.builds.stamps import Outcome
@@ -32,6 +33,10 @@ def flags(layout: Layout, order: Order) -> Outcome:
 def backend(layout: Layout, order: Order) -> Outcome:
     launch = state.for_rank(order["launch"], order["rank"])
     words = ["experts", "check", "--json", f"--backend={launch['backend']}", f"--device={launch['device']}"]
+    tensor = state.parallelism(launch).tensor
+    # A release from before clusters of any size does not know the flag.
+    if tensor != DEFAULT_TENSOR_SIZE:
+        words.append(f"--tp-size={tensor}")
     verdict, _ = _ask(layout, order, words, local_environment(layout, launch))
     if not verdict["ok"]:
         raise SparkfleetError(verdict["reason"])
