@@ -1,6 +1,7 @@
-"""Four ranks of `vllm serve` on one GPU, each with the command that a node's unit would run."""
+"""The ranks of `vllm serve` on one GPU, each with the command that a node's unit would run."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -15,7 +16,7 @@ from sparkfleet_runtime.node.serving.client import NoAnswer
 from sparkfleet_runtime.node.serving.launch import command, local_environment
 from tests.gpu import launches
 
-RANKS = 4
+SHARING_THE_GPU = ["--gpu-memory-utilization", "0.05", "--kv-cache-memory-bytes", "1G"]
 _START_SECONDS = 900
 # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
 _AS_SEPARATE_HOSTS = {
@@ -38,15 +39,17 @@ _OWN_SHARED_MEMORY = [
 class Cluster(ExitStack):
     """Starts when made, so that several can start side by side, and stops at the end of its `with`."""
 
-    def __init__(self, folder, model, arguments):
+    def __init__(self, folder, model, arguments, tensor=4, pipeline=1):
         super().__init__()
+        size = tensor * pipeline
         self.layout = Layout(folder)
         self.layout.cache.mkdir(parents=True)
         self.launch = {
             "release": "here",
             "device": "cuda",
             "cuda_home": os.environ.get("CUDA_HOME", "/usr/local/cuda"),
-            "addresses": ["127.0.0.1"] * RANKS,
+            "addresses": ["127.0.0.1"] * size,
+            "pipeline": pipeline,
             "served_name": "glm",
             "api_host": "127.0.0.1",
             "api_port": _free_port(),
@@ -56,8 +59,8 @@ class Cluster(ExitStack):
             "env": launches.variables(),
         }
         self.server = api.server(self.layout, self.launch)
-        self._logs = [folder / f"rank-{rank}.log" for rank in range(RANKS)]
-        self._ranks = [self._start(model, rank) for rank in range(RANKS)]
+        self._logs = [folder / f"rank-{rank}.log" for rank in range(size)]
+        self._ranks = [self._start(model, rank) for rank in range(size)]
 
     def wait_until_serving(self):
         deadline = time.monotonic() + _START_SECONDS
@@ -65,7 +68,7 @@ class Cluster(ExitStack):
             with suppress(NoAnswer), self.server.request("/health", 10):
                 return
             time.sleep(0.5)
-        raise AssertionError(f"The ranks did not start. Rank 0 logged:\n{self.log()[-8000:]}")
+        raise AssertionError(f"The ranks did not start. {self._all_logs(each=4000)}")
 
     def log(self):
         return self._logs[0].read_text(errors="replace")
@@ -75,7 +78,13 @@ class Cluster(ExitStack):
         return [float(line.split()[-1]) for line in sorted(self.server.metrics(10, (f"vllm:{name}_total",)))]
 
     def _has_failed(self):
-        return any(rank.poll() is not None for rank in self._ranks) or "WorkerProc failed" in self.log()
+        ended = any(rank.poll() is not None for rank in self._ranks)
+        return ended or re.search("WorkerProc (failed|hit an exception)", self._all_logs())
+
+    def _all_logs(self, each=None):
+        """The last `each` characters of every rank's log. In a pipeline, ranks fail in different ways."""
+        texts = [log.read_text(errors="replace") for log in self._logs]
+        return "\n".join(f"Rank {rank} logged:\n{text[-(each or 0) :]}" for rank, text in enumerate(texts))
 
     def _start(self, model, rank):
         _, *words = command(self.layout, self.launch, rank, model)

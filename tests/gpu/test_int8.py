@@ -1,4 +1,4 @@
-"""The int8 kernels against float64, at one rank's real shapes."""
+"""The int8 kernels against float64, at the ranks' real shapes."""
 
 from importlib import import_module
 
@@ -12,6 +12,8 @@ pytestmark = pytest.mark.gpu
 
 # (outputs, inputs): KDA's two, whose first needs padding; a gate's; a shared expert's; the head.
 SHAPES = [(6416, 4096), (4096, 2048), (2048, 128), (4096, 512), (38720, 4096)]
+# KDA's two on a pair and on one rank.
+SHAPES += [(12576, 4096), (4096, 4096), (24896, 4096), (4096, 8192)]
 TOLERANCE = 3e-3  # Rounding the output to bf16 costs 1.7e-3.
 
 
@@ -52,11 +54,12 @@ def test_marlin_is_passed_over_if_it_gives_nothing(monkeypatch):
     assert not marlin.runs.__wrapped__(torch.device("cuda", 0), torch.bfloat16)
 
 
+@pytest.mark.parametrize("width", [256, 512, 1024, 2048])
 @pytest.mark.parametrize("tokens", [1, 3, 8, 300])
-def test_the_drafters_experts_give_the_routed_sum(tokens):
+def test_the_drafters_experts_give_the_routed_sum(tokens, width):
     experts, count, limit = int8("experts"), 24, 2.0
-    gate_up = experts.pack_each(normal(count, 1024, 4096, size=1 / 32))
-    down = experts.pack_each(normal(count, 4096, 512))
+    gate_up = experts.pack_each(normal(count, 2 * width, 4096, size=1 / 32))
+    down = experts.pack_each(normal(count, 4096, width))
     states = normal(tokens, 4096)
     weights, ids = torch.rand(tokens, count, device="cuda").topk(8)
     ids[1::3] = -1

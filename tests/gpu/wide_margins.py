@@ -1,4 +1,4 @@
-"""A five-layer GLM at the real widths, whose greedy tokens no rounding can change.
+"""A GLM of few layers at the real widths, whose greedy tokens no rounding can change.
 
 In a random model the likeliest tokens are nearly tied, and bf16 alone makes two runs part. Here the head
 favours each token's successor by several nats, while the other logits still depend on the whole context.
@@ -16,9 +16,8 @@ from sparkfleet_runtime.artifact import open_artifact
 from sparkfleet_runtime.artifact.shard import read_header
 
 TOKENS = 256  # The successors go round these.
-_LAYERS, _EXPERTS = 5, 32
+_EXPERTS = 32
 _MODEL = "model.language_model"
-_MTP = f"{_MODEL}.layers.{_LAYERS}"
 _EMBEDDING_SIZE = 4.0  # against about 1 for what each layer adds
 _SUCCESSORS_LOGIT = 20.0
 _OTHER_LOGITS = 1.5
@@ -32,14 +31,18 @@ def drafter_knows(token):
     return token % 7 not in (0, 3)
 
 
-def write(folder, hidden=4096, width=2048, **options):
-    root = synthesize(folder, "q4", experts=_EXPERTS, hidden=hidden, width=width, mtp="bf16", **options)
+def write(folder, hidden=4096, width=2048, layout="q4", mtp="bf16", layers=5, **options):
+    root = synthesize(
+        folder, layout, experts=_EXPERTS, hidden=hidden, width=width, layers=layers, mtp=mtp, **options
+    )
     places = {}
     for shard in open_artifact(root).retained_shards():
         for name, stored in read_header(root, str(shard.relative_to(root))).items():
             places[name] = shard, stored
     vocabulary = places["lm_head.weight"][1].shape[0]
-    for name, tensor in _tensors(vocabulary, hidden, width).items():
+    for name, tensor in _tensors(vocabulary, hidden, width, f"{_MODEL}.layers.{layers}").items():
+        if mtp == "exl3" and ".mlp.experts." in name:
+            continue
         shard, stored = places[name]
         assert tensor.shape == stored.shape
         with shard.open("r+b") as file:
@@ -48,7 +51,7 @@ def write(folder, hidden=4096, width=2048, **options):
     return root
 
 
-def _tensors(vocabulary, hidden, width):
+def _tensors(vocabulary, hidden, width, mtp_layer):
     generator = torch.Generator().manual_seed(0)
     embeddings = torch.randn(vocabulary, hidden, generator=generator)
     head = torch.randn(vocabulary, hidden, generator=generator) * _OTHER_LOGITS / math.sqrt(hidden)
@@ -66,9 +69,9 @@ def _tensors(vocabulary, hidden, width):
     tensors = {
         f"{_MODEL}.embed_tokens.weight": embeddings * _EMBEDDING_SIZE,
         "lm_head.weight": head,
-        f"{_MTP}.eh_proj.weight": torch.cat([reverse, torch.zeros_like(reverse)], dim=1),
+        f"{mtp_layer}.eh_proj.weight": torch.cat([reverse, torch.zeros_like(reverse)], dim=1),
     }
     for expert in range(_EXPERTS):
         for name, weight in (("gate", gate), ("up", gate), ("down", down)):
-            tensors[f"{_MTP}.mlp.experts.{expert}.{name}_proj.weight"] = weight
+            tensors[f"{mtp_layer}.mlp.experts.{expert}.{name}_proj.weight"] = weight
     return tensors

@@ -1,4 +1,4 @@
-"""vLLM's own GLM-5.3-Flash, loaded on four ranks. Only official.py's environment can import this.
+"""vLLM's own GLM-5.3-Flash, loaded by four processes. Only official.py's environment can import this.
 
 Everything is vLLM's but the attention kernels, which a CPU lacks, so attention loads and cannot run.
 """
@@ -13,7 +13,13 @@ from unittest.mock import MagicMock, patch
 
 import torch
 from vllm.config import set_current_vllm_config
-from vllm.distributed import init_distributed_environment, initialize_model_parallel
+from vllm.distributed import (
+    destroy_model_parallel,
+    get_pp_group,
+    init_distributed_environment,
+    initialize_model_parallel,
+)
+from vllm.distributed.parallel_state import single_pp_stage
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.attention import attention, mla_attention
@@ -44,8 +50,16 @@ def _rank(rank, rendezvous, configs, states):
     os.environ["VLLM_DIST_IDENT"] = rendezvous
     with set_current_vllm_config(next(iter(configs.values()))):
         init_distributed_environment(RANKS, rank, rendezvous, rank, "gloo")
-        initialize_model_parallel(RANKS, 1)
-    return {name: _report(config, torch.tensor(states)) for name, config in configs.items()}
+    reports, groups = {}, None
+    for name, config in configs.items():
+        sizes = (config.parallel_config.tensor_parallel_size, config.parallel_config.pipeline_parallel_size)
+        if sizes != groups:
+            with set_current_vllm_config(config):
+                destroy_model_parallel()
+                initialize_model_parallel(*sizes)
+            groups = sizes
+        reports[name] = _report(config, torch.tensor(states))
+    return reports
 
 
 @torch.no_grad()
@@ -74,15 +88,17 @@ def _report(config, states):
         "shards": [str(call.args[0]) for call in opened.call_args_list],
         "parameters": {name: _digest(parameter) for name, parameter in model.named_parameters()},
         "int8": _int8_layers(model),
-        "head": _head(model, states.to(config.model_config.dtype)),
+        "head": get_pp_group().is_last_rank and _head(model, states.to(config.model_config.dtype)),
         "drafter": drafter and _drafters_report(drafter, states),
     }
 
 
 def _load_drafter(config):
-    if speculative := config.speculative_config:
+    speculative = config.speculative_config
+    if not speculative or not get_pp_group().is_last_rank:
+        return None
+    with single_pp_stage():
         return get_model(vllm_config=config, model_config=speculative.draft_model_config)
-    return None
 
 
 def _int8_layers(model):
@@ -96,6 +112,7 @@ def _head(model, states):
 
 def _drafters_report(drafter, states):
     report = {"int8": _int8_layers(drafter)}
+    report["embeddings"] = [_digest(p) for name, p in drafter.named_parameters() if "embed_tokens" in name]
     for layer in drafter.modules():
         if not isinstance(layer, Glm5NextMoE):
             continue

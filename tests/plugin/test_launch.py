@@ -17,9 +17,10 @@ from sparkfleet_runtime.node.checks import workload
 from sparkfleet_runtime.node.checks.probes import NCCL_LOG
 from sparkfleet_runtime.node.fabric import addresses, connectx
 from sparkfleet_runtime.node.serving.launch import command, environment
-from sparkfleet_runtime.plugin.launch import PREFILL_CHUNK
+from sparkfleet_runtime.plugin.launch import PREFILL_CHUNK, drafting_arguments
 from tests.gpu import launches
 from tests.plugin import official
+from tests.plugin.drafters import write_dflash2
 from tests.plugin.launches import ADDRESSES, LAYOUT, gb10_launch
 
 pytestmark = pytest.mark.slow
@@ -30,7 +31,8 @@ OVERRIDES = (
 )
 REFUSED = {
     "--enable-expert-parallel": "Leave out --enable-expert-parallel",
-    "--tensor-parallel-size=8": "Set it to 4",
+    "--tensor-parallel-size=8": "Use a tensor-parallel size of 1, 2 or 4",
+    "--pipeline-parallel-size=7": "Set --pipeline-parallel-size to 5 at most",
     "--load-format=auto": "their own loader",
     '--quantization-config={"linear":"fp8_per_channel"}': "set sparkfleet_dense_bits to 8",
 }
@@ -65,6 +67,7 @@ result = {
     "completion": complete(given["configs"]["check"], given["request"]),
     "refusals": {flag: refusal([*given["plain"], flag]) for flag in given["refused"]},
     "without_mtp": refusal(given["without_mtp"]),
+    "drafter_in_a_pipeline": refusal([*given["plain"], *given["drafter"], "--pipeline-parallel-size=2"]),
 }
 """
 
@@ -103,6 +106,8 @@ def artifact(folder, **options):
 @pytest.fixture(scope="module")
 def given(tmp_path_factory, variables):
     model = artifact(tmp_path_factory.mktemp("model"), mtp="bf16")
+    drafter = tmp_path_factory.mktemp("drafters") / "dflash2"
+    write_dflash2(drafter, 256, 320, positions=4096)
     launch = default_launch()
     bare = tmp_path_factory.mktemp("small")
     small = small_launch(assumed("cuda"), gb10_launch()["args"], FAST)
@@ -116,6 +121,7 @@ def given(tmp_path_factory, variables):
         "configs": {"head": ranks[0], "last": ranks[3], "check": check},
         "request": workload.request(launch["served_name"], small.subject["workload"]["batches"][-1]),
         "without_mtp": command(LAYOUT, launch, 0, artifact(tmp_path_factory.mktemp("no-mtp")))[2:],
+        "drafter": drafting_arguments(str(drafter)),
         "refused": list(REFUSED),
         # Without the two that would send this machine's vLLM elsewhere.
         "variables": {
@@ -198,6 +204,10 @@ def test_what_the_experts_cannot_do_is_refused_before_any_worker_starts(found, f
 
 def test_drafting_without_an_mtp_layer_is_refused_before_any_worker_starts(found):
     assert "has no MTP layer" in found["without_mtp"]
+
+
+def test_a_drafter_of_its_own_is_refused_in_a_pipeline(found):
+    assert "no stage of a pipeline passes on" in found["drafter_in_a_pipeline"]
 
 
 def test_vllm_declares_its_variables_and_reads_their_values(given, found, variables):

@@ -1,4 +1,4 @@
-"""The plugin in the official release's own GLM-5.3-Flash, loaded on four ranks."""
+"""The plugin in the official release's own GLM-5.3-Flash, loaded on four ranks, or as two stages of two."""
 
 import json
 import math
@@ -25,6 +25,7 @@ pytestmark = pytest.mark.slow
 
 SIZES = {"experts": 12, "tiers": {2: 5, 3: 4, 4: 3}}
 COMMON = ["--tensor-parallel-size=4", "--dtype=float32", "--enforce-eager"]
+TWO_PAIRS = ["--tensor-parallel-size=2", "--pipeline-parallel-size=2"]
 STATES = torch.randn(9, 256, generator=torch.Generator().manual_seed(0))
 LAYER = "model.language_model.layers.3"
 # Each is named as the artifact has it, and as vLLM does. The first is one half of a fused parameter.
@@ -109,6 +110,9 @@ def loaded(roots, with_mtp, tmp_path_factory):
         (bare / "config.json").write_text(json.dumps(small.subject["model"]))
         launches[name] = [bare, *small.args, *COMMON]
     launches |= fast_launches(roots, with_mtp, tmp_path_factory.mktemp("drafters"))
+    pipelined = {"pairs": launches["exl3"], "pairs in 16 bits": launches["hybrid"]}
+    pipelined |= {"nan in pairs": launches["nan"], "dummy pairs": launches["fast dummy"]}
+    launches |= {name: [*words, *TWO_PAIRS] for name, words in pipelined.items()}
     snippet = "from tests.plugin.ranks import load_all; result = load_all(*given)"
     return official.run(snippet, [launches, STATES.tolist()])
 
@@ -218,3 +222,33 @@ def test_a_weight_that_is_not_finite_is_caught_before_it_is_quantised(loaded, fa
 def test_a_named_drafter_loads_in_8_bits_and_is_checked(loaded):
     assert {"fc", "qkv_proj", "o_proj", "gate_up_proj"} <= set(loaded["dflash2"][0]["drafter"]["int8"])
     assert "layers.1.self_attn.qkv_proj.weight." in loaded["dflash2 in part"][0]["error"]
+
+
+def test_a_pairs_routed_layers_give_what_four_ranks_give(loaded):
+    expected = torch.tensor(loaded["hybrid"][0]["outputs"])
+    for rank in loaded["pairs in 16 bits"][2:]:
+        assert relative_error(torch.tensor(rank["outputs"]), expected) < 1e-5
+
+
+@pytest.mark.parametrize(("launch", "second"), [("pairs", {3, 4}), ("dummy pairs", {2, 3})])
+def test_a_stage_holds_only_its_own_layers_and_the_last_one_drafts(loaded, launch, second):
+    def layers(rank):
+        return {int(name.split(".")[3]) for name in rank["parameters"] if ".layers." in name}
+
+    first, _, last, _ = loaded[launch]
+    assert (layers(first), layers(last)) == (set(range(min(second))), second)
+    assert "lm_head" in last["int8"]
+    assert "gate_up_proj" in first["int8"]
+    assert (first["drafter"], "eh_proj" in last["drafter"]["int8"]) == (None, True)
+
+
+def test_the_drafter_of_a_pipeline_gets_the_embedding_that_the_first_stage_has(loaded):
+    ranks = loaded["pairs"]
+    for first, last in zip(ranks[:2], ranks[2:], strict=True):
+        embedding = first["parameters"]["language_model.model.embed_tokens.weight"]
+        assert last["drafter"]["embeddings"] == [embedding]
+
+
+def test_a_weight_that_is_not_finite_is_caught_by_its_own_stage(loaded):
+    errors = [rank.get("error", "") for rank in loaded["nan in pairs"]]
+    assert [SPOILT["nan"][2] in error for error in errors] == [False, False, True, True]

@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 
 from sparkfleet_runtime.artifact import open_artifact
 from sparkfleet_runtime.artifact.glm import ARCHITECTURES
-from sparkfleet_runtime.artifact.ranks import DEFAULT_TENSOR_SIZE
+from sparkfleet_runtime.artifact.ranks import size_problem
 from sparkfleet_runtime.errors import InputError
 from sparkfleet_runtime.experts.backends import candidates, choose
 from sparkfleet_runtime.plugin.launch import (
@@ -56,9 +56,9 @@ def _review(config: VllmConfig) -> None:
     model = config.model_config
     if model.quantization not in _QUANTIZATIONS and config.load_config.load_format not in _FORMATS:
         return
+    open_artifact(model.model)  # refuses another codebook
     if refusals := list(_refusals(config)):
         raise InputError("\n".join(refusals))
-    open_artifact(model.model)  # refuses another codebook
     if not _capturable(backend_name()) and not model.enforce_eager:
         logger.warning("CUDA graphs are off: they cannot hold the expert backend (%s).", backend_name())
         model.enforce_eager = True
@@ -69,11 +69,9 @@ def _refusals(config: VllmConfig) -> Iterator[str]:
     load_format = config.load_config.load_format
     if model.quantization not in _QUANTIZATIONS or load_format not in _FORMATS:
         yield f"The EXL3 experts need their own method and their own loader. Pass {' '.join(ARGUMENTS)}."
-    if parallel.tensor_parallel_size != DEFAULT_TENSOR_SIZE:
-        yield (
-            f"--tensor-parallel-size is {parallel.tensor_parallel_size}, but the EXL3 experts come in "
-            f"{DEFAULT_TENSOR_SIZE} slices. Set it to {DEFAULT_TENSOR_SIZE}."
-        )
+    width = model.hf_text_config.moe_intermediate_size
+    if problem := size_problem(width, parallel.tensor_parallel_size):
+        yield f"--tensor-parallel-size: {problem} Further ranks can form a pipeline."
     # vLLM would share the experts out over these ranks too.
     for flag, used in {
         "--enable-expert-parallel": parallel.enable_expert_parallel,
@@ -81,7 +79,7 @@ def _refusals(config: VllmConfig) -> Iterator[str]:
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
     }.items():
         if used:
-            yield f"Each of {DEFAULT_TENSOR_SIZE} ranks holds a slice of every EXL3 expert. Leave out {flag}."
+            yield f"Each tensor-parallel rank holds a slice of every EXL3 expert. Leave out {flag}."
     if getattr(model, "quantization_config", None):
         yield (
             "Weights that vLLM quantises cannot be checked for missing parts. "
@@ -90,6 +88,14 @@ def _refusals(config: VllmConfig) -> Iterator[str]:
     drafts_with_mtp = speculative is not None and speculative.method == "mtp"
     if drafts_with_mtp and load_format == LOAD_FORMAT and open_artifact(model.model).mtp_layer is None:
         yield f"{model.model} has no MTP layer that can draft. Leave out --speculative-config."
+    layers = model.hf_text_config.num_hidden_layers
+    if parallel.pipeline_parallel_size > layers:
+        yield f"Each stage of a pipeline needs a layer. Set --pipeline-parallel-size to {layers} at most."
+    if parallel.pipeline_parallel_size > 1 and getattr(speculative, "uses_aux_hidden_states", False):
+        yield (
+            "This drafter reads the hidden states of inner layers, which no stage of a pipeline passes on. "
+            "Draft with the model's own MTP layer, or do without the pipeline."
+        )
 
 
 def _capturable(name: str) -> bool:

@@ -7,7 +7,7 @@ here as well, whether it is the artifact's MTP layer or a model of its own.
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,17 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 from vllm.config import ModelConfig, VllmConfig
+from vllm.distributed import get_pp_group
+from vllm.distributed.utils import get_pp_indices
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from sparkfleet_runtime.artifact import ArtifactError, open_artifact
-from sparkfleet_runtime.artifact.glm import LAYERS
+from sparkfleet_runtime.artifact import Artifact, ArtifactError, open_artifact
+from sparkfleet_runtime.artifact.glm import EMBEDDING, LAYERS
+from sparkfleet_runtime.artifact.index import layer_prefix
 from sparkfleet_runtime.plugin.drafting import is_mtp, skip_unused_rows
 from sparkfleet_runtime.plugin.launch import QUANTIZATION_INT8
+from sparkfleet_runtime.plugin.pipeline import join_stages
 from sparkfleet_runtime.wording import some
 
 _LAYER = re.compile(rf"{re.escape(LAYERS)}(\d+)\.")
@@ -34,6 +38,7 @@ _OPTIONAL_IN_DRAFTERS = ("embed_tokens", "lm_head", "shared_head.head", "mask_em
 class RetainedLoader(BaseModelLoader):  # type: ignore[misc]
     _is_drafter = False
     _eight_bits = False
+    _in_pipeline = False
 
     def download_model(self, model_config: ModelConfig) -> None:
         """Nothing to do: an artifact is a folder on the node."""
@@ -43,9 +48,12 @@ class RetainedLoader(BaseModelLoader):  # type: ignore[misc]
         target = speculative.target_model_config if speculative else model_config
         self._is_drafter = is_mtp(model_config) or model_config.model != target.model
         self._eight_bits = target.quantization == QUANTIZATION_INT8
+        self._in_pipeline = vllm_config.parallel_config.pipeline_parallel_size > 1
         model = super().load_model(vllm_config=vllm_config, model_config=model_config, prefix=prefix)
         if is_mtp(model_config):
             skip_unused_rows(model)
+        if self._in_pipeline and not self._is_drafter:
+            join_stages(model)
         return model
 
     @torch.no_grad()
@@ -64,7 +72,7 @@ class RetainedLoader(BaseModelLoader):  # type: ignore[misc]
         model.load_weights(self.get_all_weights(model_config, model))
         unsound = []
         for name, parameter in _floats(model).items():
-            if self._is_drafter and _is_optional(name) and parameter.isnan().all():
+            if self._may_lack(name) and parameter.isnan().all():
                 parameter.zero_()
             elif not _is_finite(parameter):
                 unsound.append(name)
@@ -74,36 +82,56 @@ class RetainedLoader(BaseModelLoader):  # type: ignore[misc]
                 f"{some(unsound, most=_NAMED)}. Download the artifact again."
             )
 
+    def _may_lack(self, name: str) -> bool:
+        # A drafter runs on the last stage, and the model's embedding is on the first.
+        if self._in_pipeline and "embed_tokens" in name:
+            return False
+        return self._is_drafter and _is_optional(name)
+
     def get_all_weights(self, model_config: ModelConfig, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         if self._is_drafter and not is_mtp(model_config):
             stock = DefaultModelLoader(replace(self.load_config, load_format="safetensors"))
             yield from stock.get_all_weights(model_config, model)
             return
-        shards = _wanted(model_config)
-        for shard, names in shards.items():
+        artifact = open_artifact(model_config.model)
+        read = []
+        for shard, stored in artifact.retained_tensors().items():
+            if is_mtp(model_config):
+                names = _for_mtp(artifact, stored, self._in_pipeline)
+            else:
+                names = _for_stage(artifact, stored)
+            if not names:
+                continue
+            read.append(shard)
             with safe_open(shard, framework="pt") as file:
-                yield from ((name, file.get_tensor(name)) for name in names)
-        for shard in shards:
+                for name in sorted(names):
+                    yield names[name], file.get_tensor(name)
+        for shard in read:
             _release(shard)
 
 
-def _wanted(model_config: ModelConfig) -> dict[Path, list[str]]:
-    """The MTP layer is up to 14 GiB of GLM-5.3-Flash, and is read only for the drafter."""
-    artifact = open_artifact(model_config.model)
-    drafting = is_mtp(model_config)
+def _for_stage(artifact: Artifact, stored: Collection[str]) -> dict[str, str]:
+    """Each stored name that this rank's stage needs, with the name under which vLLM gets it.
 
-    def is_wanted(name: str) -> bool:
-        match = _LAYER.match(name)
-        layer = int(match[1]) if match else None
-        if drafting:
-            return layer == artifact.mtp_layer and not _is_optional(name)
-        return layer is None or layer < artifact.config.num_layers
+    No stage holds the MTP layer, which is up to 14 GiB of GLM-5.3-Flash.
+    """
+    group = get_pp_group()
+    layers = range(*get_pp_indices(artifact.config.num_layers, group.rank_in_group, group.world_size))
+    return {name: name for name in stored if _layer_of(name) is None or _layer_of(name) in layers}
 
-    shards = {}
-    for shard, names in artifact.retained_tensors().items():
-        if wanted := sorted(filter(is_wanted, names)):
-            shards[shard] = wanted
-    return shards
+
+def _for_mtp(artifact: Artifact, stored: Collection[str], with_embedding: bool) -> dict[str, str]:
+    """As `_for_stage`. vLLM takes an embedding for the drafter only as a part of the MTP layer."""
+    layer = artifact.config.num_layers
+    names = {name: name for name in stored if _layer_of(name) == layer and not _is_optional(name)}
+    if with_embedding and EMBEDDING in stored:
+        names[EMBEDDING] = f"{layer_prefix(layer)}embed_tokens.weight"
+    return names
+
+
+def _layer_of(name: str) -> int | None:
+    match = _LAYER.match(name)
+    return int(match[1]) if match else None
 
 
 def _floats(model: nn.Module) -> dict[str, nn.Parameter]:

@@ -78,6 +78,7 @@ class EXL3MoEMethod(RoutedMethod):
             out_dtype=self._dtype,
             swiglu_limit=limit,
             backend=self._backend.name,
+            tp_size=self.moe.tp_size,
         )
 
     def _random(self, limit: float | None) -> Experts:
