@@ -67,9 +67,10 @@ def test_no_folder_exits_with_2(tmp_path):
     assert json.loads(result.stdout)["ok"] is False
 
 
-def test_synth_takes_a_layout_a_count_and_a_k(tmp_path):
-    assert artifact("synth", tmp_path, "--layout", "unsliced", "--experts", 4, "--k", 3).exit_code == 0
-    assert check(tmp_path).layers == {"3": {"3": 4}, "4": {"3": 4}}
+def test_synth_takes_a_layout_counts_and_a_k(tmp_path):
+    options = ("--layout", "unsliced", "--experts", 4, "--layers", 6, "--k", 3)
+    assert artifact("synth", tmp_path, *options).exit_code == 0
+    assert check(tmp_path).layers == {"3": {"3": 4}, "4": {"3": 4}, "5": {"3": 4}}
 
 
 def test_synth_leaves_an_occupied_folder_alone(hybrid):

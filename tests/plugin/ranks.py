@@ -25,7 +25,7 @@ from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.attention import attention, mla_attention
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.model_loader import get_model
-from vllm.models.glm5next.common.model import Glm5NextMoE
+from vllm.models.glm5next.common.model import Glm5NextDecoderLayer, Glm5NextMoE
 
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.plugin import loader
@@ -35,18 +35,19 @@ from tests.plugin.inside import configure
 RANKS = 4
 
 
-def load_all(launches, states):
-    """For each named command line, what each rank reports."""
+def load_all(launches, states, run_whole):
+    """For each named command line, what each rank reports. Those in `run_whole` also run all their layers."""
     configs = {name: configure(arguments) for name, arguments in launches.items()}
     # vLLM collects garbage after each load, and would walk all that it has imported each time.
     gc.freeze()
     # Forked, so that the imports are paid for once.
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(RANKS, get_context("fork")) as pool:
-        ranks = [pool.submit(_rank, rank, f"file://{folder}/store", configs, states) for rank in range(RANKS)]
+        store = f"file://{folder}/store"
+        ranks = [pool.submit(_rank, rank, store, configs, states, run_whole) for rank in range(RANKS)]
         return {name: [rank.result()[name] for rank in ranks] for name in launches}
 
 
-def _rank(rank, rendezvous, configs, states):
+def _rank(rank, rendezvous, configs, states, run_whole):
     os.environ["VLLM_DIST_IDENT"] = rendezvous
     with set_current_vllm_config(next(iter(configs.values()))):
         init_distributed_environment(RANKS, rank, rendezvous, rank, "gloo")
@@ -58,12 +59,12 @@ def _rank(rank, rendezvous, configs, states):
                 destroy_model_parallel()
                 initialize_model_parallel(*sizes)
             groups = sizes
-        reports[name] = _report(config, torch.tensor(states))
+        reports[name] = _report(config, torch.tensor(states), name in run_whole)
     return reports
 
 
 @torch.no_grad()
-def _report(config, states):
+def _report(config, states, run_whole):
     config.compilation_config.custom_ops = ["none"]
     with (
         set_current_vllm_config(config),
@@ -83,14 +84,53 @@ def _report(config, states):
         layers = [module for module in model.modules() if isinstance(module, Glm5NextMoE)]
         with set_forward_context(None, config):
             outputs = [layer(states.to(config.model_config.dtype, copy=True)) for layer in layers]
+            final_states = _through_the_stages(model, states) if run_whole else None
     return {
         "outputs": [output.tolist() for output in outputs],
+        "final states": final_states,
         "shards": [str(call.args[0]) for call in opened.call_args_list],
         "parameters": {name: _digest(parameter) for name, parameter in model.named_parameters()},
         "int8": _int8_layers(model),
         "head": get_pp_group().is_last_rank and _head(model, states.to(config.model_config.dtype)),
         "drafter": drafter and _drafters_report(drafter, states),
     }
+
+
+def _through_the_stages(model, states):
+    """As vLLM's runner passes a batch on. Attention gives back its input here."""
+    for layer in model.modules():
+        if isinstance(layer, Glm5NextDecoderLayer):
+            layer.self_attn.forward = lambda hidden_states, positions: hidden_states
+            layer.hc_pre, layer.hc_post = _mhc_pre, _mhc_post
+            layer.hc_fused_post_pre = _mhc_post_pre
+    group, received = get_pp_group(), None
+    if not group.is_first_rank:
+        received = model.make_empty_intermediate_tensors(len(states), states.dtype, states.device)
+        for buffer in received.tensors.values():
+            torch.distributed.recv(buffer, group.prev_rank)
+    output = model(None, torch.arange(len(states)), received, states.clone())
+    if group.is_last_rank:
+        return output.tolist()
+    for tensor in output.tensors.values():
+        torch.distributed.send(tensor.contiguous(), group.next_rank)
+    return None
+
+
+def _mhc_pre(streams, weights, *_, **__):
+    """Stands in for mHC, whose CPU kernels take only bfloat16. It mixes the streams too, more simply."""
+    count = streams.shape[1]
+    mixes = streams.flatten(1) @ weights.T
+    post, comb = mixes[:, :count].sigmoid(), mixes[:, -count * count :].view(-1, count, count).softmax(-1)
+    return post, comb, torch.nn.functional.rms_norm(streams.mean(1), streams.shape[-1:])
+
+
+def _mhc_post(output, streams, post, comb):
+    return comb @ streams + post[..., None] * output[:, None]
+
+
+def _mhc_post_pre(output, streams, post, comb, weights, *_, **__):
+    streams = _mhc_post(output, streams, post, comb)
+    return streams, *_mhc_pre(streams, weights)
 
 
 def _load_drafter(config):

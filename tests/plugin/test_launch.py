@@ -32,7 +32,7 @@ OVERRIDES = (
 REFUSED = {
     "--enable-expert-parallel": "Leave out --enable-expert-parallel",
     "--tensor-parallel-size=8": "Use a tensor-parallel size of 1, 2 or 4",
-    "--pipeline-parallel-size=7": "Set --pipeline-parallel-size to 5 at most",
+    "--pipeline-parallel-size=2": "Stage 0 of the pipeline would hold no layer of full attention",
     "--load-format=auto": "their own loader",
     '--quantization-config={"linear":"fp8_per_channel"}': "set sparkfleet_dense_bits to 8",
 }

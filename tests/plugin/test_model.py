@@ -16,6 +16,7 @@ from sparkfleet.synth import LAYOUTS, synthesize
 from sparkfleet_runtime.artifact import open_artifact
 from sparkfleet_runtime.experts import TPRankEXL3Experts
 from sparkfleet_runtime.experts.samples import relative_error
+from sparkfleet_runtime.node.state import Parallelism
 from sparkfleet_runtime.plugin.launch import ARGUMENTS, drafting_arguments, in_eight_bits
 from tests.plugin import official
 from tests.plugin.dense import dense_model
@@ -52,8 +53,8 @@ def without(folder, tensor):
     return root
 
 
-def spoilt(folder, tensor, value):
-    root = synthesize(folder, mtp="bf16", **SIZES)
+def spoilt(folder, tensor, value, layers=5):
+    root = synthesize(folder, mtp="bf16", layers=layers, **SIZES)
     shard = shard_of(root, tensor)
     tensors = {name: stored.clone() for name, stored in load_file(shard).items()}
     # In one row and one column of each rank's part.
@@ -95,6 +96,22 @@ def fast_launches(roots, with_mtp, folder):
     return launches
 
 
+def deep_launches(folder, bare):
+    """Eight layers make two stages."""
+    sixteen = (*ARGUMENTS, *COMMON, "--max-model-len=64", "--language-model-only")
+    root = synthesize(folder / "sound", layers=8, mtp="exl3", **SIZES)
+    tensor, value, _ = SPOILT["nan"]
+    small = small_launch(assumed("cpu").on(Parallelism(2, 2)), [], (DRAFTING, EIGHT_BITS))
+    (bare / "config.json").write_text(json.dumps(small.subject["model"]))
+    return {
+        "deep": [root, *sixteen],
+        "pairs": [root, *sixteen, *TWO_PAIRS],
+        "fast pairs": [root, *in_eight_bits(sixteen), *TWO_PAIRS, *drafting_arguments()],
+        "nan in pairs": [spoilt(folder / "nan", tensor, value, layers=8), *sixteen, *TWO_PAIRS],
+        "dummy pairs": [bare, *small.args, *COMMON, *TWO_PAIRS],
+    }
+
+
 @pytest.fixture(scope="module")
 def loaded(roots, with_mtp, tmp_path_factory):
     stored = [*ARGUMENTS, *COMMON, "--max-model-len=64"]
@@ -110,11 +127,9 @@ def loaded(roots, with_mtp, tmp_path_factory):
         (bare / "config.json").write_text(json.dumps(small.subject["model"]))
         launches[name] = [bare, *small.args, *COMMON]
     launches |= fast_launches(roots, with_mtp, tmp_path_factory.mktemp("drafters"))
-    pipelined = {"pairs": launches["exl3"], "pairs in 16 bits": launches["hybrid"]}
-    pipelined |= {"nan in pairs": launches["nan"], "dummy pairs": launches["fast dummy"]}
-    launches |= {name: [*words, *TWO_PAIRS] for name, words in pipelined.items()}
+    launches |= deep_launches(tmp_path_factory.mktemp("deep"), tmp_path_factory.mktemp("dummy"))
     snippet = "from tests.plugin.ranks import load_all; result = load_all(*given)"
-    return official.run(snippet, [launches, STATES.tolist()])
+    return official.run(snippet, [launches, STATES.tolist(), ["deep", "pairs"]])
 
 
 def test_the_routed_layers_match_transformers_on_every_rank(loaded, roots):
@@ -224,26 +239,27 @@ def test_a_named_drafter_loads_in_8_bits_and_is_checked(loaded):
     assert "layers.1.self_attn.qkv_proj.weight." in loaded["dflash2 in part"][0]["error"]
 
 
-def test_a_pairs_routed_layers_give_what_four_ranks_give(loaded):
-    expected = torch.tensor(loaded["hybrid"][0]["outputs"])
-    for rank in loaded["pairs in 16 bits"][2:]:
-        assert relative_error(torch.tensor(rank["outputs"]), expected) < 1e-5
+def test_two_stages_of_two_ranks_give_what_four_ranks_give(loaded):
+    expected = torch.tensor(loaded["deep"][0]["final states"])
+    for rank in loaded["pairs"][2:]:
+        assert relative_error(torch.tensor(rank["final states"]), expected) < 1e-4
 
 
-@pytest.mark.parametrize(("launch", "second"), [("pairs", {3, 4}), ("dummy pairs", {2, 3})])
-def test_a_stage_holds_only_its_own_layers_and_the_last_one_drafts(loaded, launch, second):
+@pytest.mark.parametrize("launch", ["fast pairs", "dummy pairs"])
+def test_a_stage_holds_only_its_own_layers_and_the_last_one_drafts(loaded, launch):
     def layers(rank):
         return {int(name.split(".")[3]) for name in rank["parameters"] if ".layers." in name}
 
     first, _, last, _ = loaded[launch]
-    assert (layers(first), layers(last)) == (set(range(min(second))), second)
+    assert (layers(first), layers(last)) == ({0, 1, 2, 3}, {4, 5, 6, 7})
     assert "lm_head" in last["int8"]
     assert "gate_up_proj" in first["int8"]
-    assert (first["drafter"], "eh_proj" in last["drafter"]["int8"]) == (None, True)
+    assert first["drafter"] is None
+    assert "eh_proj" in last["drafter"]["int8"]
 
 
 def test_the_drafter_of_a_pipeline_gets_the_embedding_that_the_first_stage_has(loaded):
-    ranks = loaded["pairs"]
+    ranks = loaded["fast pairs"]
     for first, last in zip(ranks[:2], ranks[2:], strict=True):
         embedding = first["parameters"]["language_model.model.embed_tokens.weight"]
         assert last["drafter"]["embeddings"] == [embedding]
@@ -251,4 +267,4 @@ def test_the_drafter_of_a_pipeline_gets_the_embedding_that_the_first_stage_has(l
 
 def test_a_weight_that_is_not_finite_is_caught_by_its_own_stage(loaded):
     errors = [rank.get("error", "") for rank in loaded["nan in pairs"]]
-    assert [SPOILT["nan"][2] in error for error in errors] == [False, False, True, True]
+    assert [SPOILT["nan"][2] in error for error in errors] == [True, True, False, False]

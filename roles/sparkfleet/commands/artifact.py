@@ -43,13 +43,17 @@ def check_command(folder: Path, deep: bool, as_json: bool) -> None:
 @click.option("--layout", type=click.Choice(list(LAYOUTS)), default="hybrid", show_default=True)
 @click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True)
 @click.option("--experts", type=int, default=288, show_default=True, help="Routed experts in a layer.")
+@click.option(
+    "--layers", type=int, default=5, show_default=True, help="A pipeline needs four for each stage."
+)
 @click.option("--k", type=click.IntRange(2, 4), help="Pack every expert at this K, whatever the layout.")
 @click.option("--mtp", type=click.Choice(["bf16", "exl3"]), help="Add the MTP layer, with such experts.")
 def synth_command(
-    folder: Path, layout: str, seed: int, experts: int, k: int | None, mtp: MtpExperts | None
+    folder: Path, layout: str, seed: int, experts: int, layers: int, k: int | None, mtp: MtpExperts | None
 ) -> None:
     """Write a tiny GLM-5.3-Flash with random weights into DIR, which must be new or empty."""
-    root = synthesize(folder, layout, seed, experts=experts, tiers={k: experts} if k else None, mtp=mtp)
+    tiers = {k: experts} if k else None
+    root = synthesize(folder, layout, seed, experts=experts, layers=layers, tiers=tiers, mtp=mtp)
     click.echo(f"Wrote a random GLM-5.3-Flash in the {layout} layout to {root}")
 
 

@@ -29,7 +29,7 @@ def synthesize(
 ) -> Path:
     """Fill the new or empty `folder`, and return the artifact's root: `folder`, except for a snapshot.
 
-    `width` is an expert's, over all four ranks. The first three of `layers` are dense. `tiers` maps K, or
+    `width` is an expert's, over all ranks. The first three of `layers` are dense. `tiers` maps K, or
     the K of (gate, up, down), to a number of experts; it defaults to the layout's own mix. The weights
     depend on everything but the layout. `mtp` adds the MTP layer, with its experts in that form.
     `real_heads` gives attention and the dense layers the real model's sizes, which a GPU needs.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 from vllm.config import VllmConfig
+from vllm.distributed.utils import get_pp_indices
 from vllm.logger import init_logger
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 from vllm.platforms import current_platform
@@ -88,10 +89,23 @@ def _refusals(config: VllmConfig) -> Iterator[str]:
     drafts_with_mtp = speculative is not None and speculative.method == "mtp"
     if drafts_with_mtp and load_format == LOAD_FORMAT and open_artifact(model.model).mtp_layer is None:
         yield f"{model.model} has no MTP layer that can draft. Leave out --speculative-config."
-    layers = model.hf_text_config.num_hidden_layers
-    if parallel.pipeline_parallel_size > layers:
-        yield f"Each stage of a pipeline needs a layer. Set --pipeline-parallel-size to {layers} at most."
-    if parallel.pipeline_parallel_size > 1 and getattr(speculative, "uses_aux_hidden_states", False):
+    if parallel.pipeline_parallel_size > 1:
+        yield from _pipeline_refusals(config)
+
+
+def _pipeline_refusals(config: VllmConfig) -> Iterator[str]:
+    kinds = config.model_config.hf_text_config.layer_types
+    stages = config.parallel_config.pipeline_parallel_size
+    for stage in range(stages):
+        start, stop = get_pp_indices(len(kinds), stage, stages)
+        # Each rank lays out its cache by its own attention layers, and all ranks must agree.
+        if all(kind == "linear_attention" for kind in kinds[start:stop]):
+            yield (
+                f"Stage {stage} of the pipeline would hold no layer of full attention, and vLLM needs one "
+                f"in each. The model's {len(kinds)} layers are too few: lower --pipeline-parallel-size."
+            )
+            break
+    if getattr(config.speculative_config, "uses_aux_hidden_states", False):
         yield (
             "This drafter reads the hidden states of inner layers, which no stage of a pipeline passes on. "
             "Draft with the model's own MTP layer, or do without the pipeline."
