@@ -27,6 +27,8 @@ TWELVE = {"num_attention_heads": 12, "num_key_value_heads": 12}
 AWQ = {"quantization_config": {"quant_method": "awq", "group_size": 128}}
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 MAMBA = {"architectures": ["Zamba2ForCausalLM"]}
+THREE_STAGES = SMALL | {"layers": 12}
+HYBRID = ["linear_attention"] * 3 + ["full_attention"]
 EXPERTS = [f"model.language_model.layers.{layer}.mlp.experts.0.up_proj.weight" for layer in (3, 4)]
 PLAIN_GLM = FP8 | {"model_type": "glm5_next", "names": EXPERTS}
 
@@ -164,7 +166,7 @@ def test_a_wrong_number_of_stages_is_a_mistake(value):
 
 
 def test_exl3_experts_are_cut_only_as_their_width_allows(plan, tmp_path):
-    model = synthesize(tmp_path / "glm", **SMALL)
+    model = synthesize(tmp_path / "glm", **THREE_STAGES)
     planned = plan(model, hosts=3)
     assert (planned.problems, state.parallelism(planned.launch)) == ("", (1, 3))
     narrow = replace(planned.model, config={"num_attention_heads": 8})
@@ -173,7 +175,7 @@ def test_exl3_experts_are_cut_only_as_their_width_allows(plan, tmp_path):
 
 
 def test_in_a_pipeline_only_the_mtp_layer_drafts(plan, tmp_path):
-    model = synthesize(tmp_path / "glm", mtp="exl3", **SMALL)
+    model = synthesize(tmp_path / "glm", mtp="exl3", **THREE_STAGES)
     planned = plan(model, hosts=3)
     wish = speedups.wanted(planned.run, planned.cluster, planned.launch["args"])
     assert wish.names == [speedups.DRAFTING, speedups.EIGHT_BITS]
@@ -201,6 +203,21 @@ def test_without_a_model_every_size_gets_a_small_model_that_suits_it(plan, stack
 def test_a_plain_small_model_has_a_layer_for_every_stage(plan, llama):
     assert sizes.size(plan(llama, hosts=7).model.small.config, sizes.LAYERS) == 7
     assert sizes.size(plan(llama, hosts=8).model.small.config, sizes.LAYERS) == 2
+
+
+def test_every_stage_needs_a_layer_of_full_attention(plan, tmp_path):
+    said = "too few for 3 stages with a layer of full attention in each"
+    assert said in plan(synthesize(tmp_path / "glm", **SMALL), hosts=3).problems
+    assert (
+        said
+        in plan(
+            write_plain(tmp_path / "short", num_hidden_layers=8, layer_types=HYBRID * 2), hosts=3
+        ).problems
+    )
+
+    planned = plan(write_plain(tmp_path / "long", num_hidden_layers=24, layer_types=HYBRID * 6), hosts=3)
+    assert planned.problems == ""
+    assert planned.model.small.config["layer_types"] == HYBRID * 3
 
 
 def test_layers_that_are_left_over_go_to_the_stages_before_the_last():

@@ -12,7 +12,7 @@ _TOP = """\
 <!-- Written by `python -m tests.site.settings_page` from roles/sparkfleet/site/settings/. Edit there. -->
 
 Each setting is a variable of the [inventory](inventory.md), usually in `group_vars/sparks.yml`. It must be
-the same on all four hosts of a cluster unless it is marked *per host*. An empty value counts as not set.
+the same on all hosts of a cluster unless it is marked *per host*. An empty value counts as not set.
 `pyinfra --data sparkfleet_NAME=VALUE` overrides one for a run; keep secrets off that command line.
 """
 

@@ -14,6 +14,7 @@ from sparkfleet_runtime.wording import either
 
 NO_PIPELINE = Path(__file__).with_name("no_pipeline.txt")
 _VOCABULARY_PADDING = 64
+_WITHOUT_KEYS = ("linear_attention", "mamba", "conv")  # kinds of layer that keep only a state
 
 
 def candidates(hosts: int) -> list[Parallelism]:
@@ -52,7 +53,23 @@ def pipeline_obstacle(model: Model, stages: int, stock: bool) -> str | None:
     layers = sizes.size(model.config, sizes.LAYERS)
     if layers and layers < stages:
         return f"its {layers} layers are too few for {stages} stages"
+    if layers and not attends_in_every_stage(model, layers, stages):
+        return f"its {layers} layers are too few for {stages} stages with a layer of full attention in each"
     return None
+
+
+def attends_in_every_stage(model: Model, layers: int, stages: int) -> bool:
+    """Judges the model's first `layers`. Each rank lays its cache out by its own layers of full attention."""
+    kinds = text_section(model.config).get("layer_types")
+    if isinstance(kinds, list):
+        attends = [kind not in _WITHOUT_KEYS for kind in kinds]
+    else:
+        attends = [
+            cache.token_bytes > 0 for cache in model.family.layer_caches(model.config, 1, "auto") or ()
+        ]
+    if not any(attends):
+        return True
+    return all(any(attends[stage.start : stage.stop]) for stage in stage_layers(layers, stages))
 
 
 def uneven_part(config: dict[str, Any], ranks: int) -> str | None:

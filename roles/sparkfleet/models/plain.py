@@ -7,6 +7,7 @@ from typing import Any
 
 from sparkfleet.models import sizes
 from sparkfleet.models.model import PLAIN_DUMMY_ARGUMENTS, SMALL_LIMITS, Family, LayerCache, Model, SmallModel
+from sparkfleet.models.parallelism import attends_in_every_stage
 from sparkfleet_runtime.artifact.config import text_section
 from sparkfleet_runtime.node.state import Parallelism
 
@@ -41,6 +42,8 @@ def _small_model(model: Model, parallelism: Parallelism) -> SmallModel | None:
     kept = min(layers, max(_FEWEST_LAYERS, dense + 1, parallelism.pipeline))
     for key in by_layer:
         kept = max(kept, _length_with_every_kind(text[key]))
+    while kept < layers and not attends_in_every_stage(model, kept, parallelism.pipeline):
+        kept += 1
     fullest_stage = math.ceil(kept / parallelism.pipeline)
     if model.weight_bytes * fullest_stage // layers // parallelism.tensor > _MOST_RANK_BYTES:
         return None
