@@ -1,10 +1,10 @@
-"""Four Sparks' networks as data, which answer the fabric role as nodes would."""
+"""Sparks' networks as data, which answer the fabric role as nodes would."""
 
 from sparkfleet import fabric
 from sparkfleet.cluster.values import Network
-from sparkfleet.fabric import netplan
 from sparkfleet.release.plan import Change
 from sparkfleet_runtime.node.fabric import arp
+from sparkfleet_runtime.node.serving import control
 from tests.spark.host.firmware import PORTS
 from tests.spark.planning import Plan
 
@@ -14,22 +14,49 @@ def interface(name, *addresses, **fields):
     return {"name": name, "addresses": list(addresses), "addresses6": [], **usual, **fields}
 
 
-def switch():
-    return Cables([{"p1": "switch"}] * 4)
+def holds(interface, address):
+    return any(own.startswith(f"{address}/") for own in interface["addresses"])
+
+
+def switch(size=4):
+    return Cables(on_switch(size))
 
 
 def ring(order=(0, 1, 2, 3)):
-    return Cables([{"p0": order.index(rank), "p1": (order.index(rank) - 1) % 4} for rank in range(4)])
+    return Cables(in_ring(*order))
+
+
+def on_switch(size):
+    return [{"p1": "switch"}] * size
+
+
+def in_ring(*order):
+    return [{"p0": order.index(n), "p1": (order.index(n) - 1) % len(order)} for n in range(len(order))]
 
 
 class Cables:
+    """Machines go by their index. `members` lists those of the inventory, in the order of the ranks."""
+
     def __init__(self, wires):
-        """For each rank, the wire in each socket."""
+        """For each machine, the wire in each socket."""
+        self.nodes = []
+        self.recable(wires)
+        self.members = list(range(len(wires)))
+        self.launches = {}  # each machine's last
+        self.events = []  # drains, and ports that were taken down while they had a link and an address
+
+    def recable(self, wires):
         self.wires = [dict(own) for own in wires]
-        self.nodes = [self._node(rank) for rank in range(4)]
+        self.nodes += [self._node(machine) for machine in range(len(self.nodes), len(wires))]
+        self.wires += [{} for _ in self.nodes[len(wires) :]]
 
     def plan(self, **settings):
-        return Plan(self._answer, **{"fabric_subnet": "10.200.0.0/21"} | settings).of(fabric.links)
+        plan = Plan(self._answer, size=len(self.members), **{"fabric_subnet": "10.200.0.0/21"} | settings)
+        for node in plan.cluster.nodes:
+            machine = self.members[node.rank]
+            node.facts["ssh_address"] = f"192.0.2.{11 + machine}"
+            node.facts["rendezvous_addresses"] = self.launches.get(machine, [])
+        return plan.of(fabric.links)
 
     def deploy(self, **settings):
         """Returns the network that was planned."""
@@ -38,6 +65,17 @@ class Cables:
         for change in plan.items(Change):
             change.action()
         return plan.run.find(Network, plan.cluster)
+
+    def serve(self, **settings):
+        """As `deploy`, and the members then serve a launch on that network."""
+        network = self.deploy(**settings)
+        self.launches |= {machine: list(network.rendezvous.values()) for machine in self.members}
+        return network
+
+    def numbers(self, machine):
+        """The last two numbers of the address of each socket's first twin: "p0 0.1, p1 6.1"."""
+        firsts = [port for port in self.ports(machine)[:2] if port["addresses"]]
+        return ", ".join(f"{p['socket']} {p['addresses'][0][:-3].split('.', 2)[2]}" for p in firsts)
 
     def ports(self, rank, socket=None):
         return [port for port in self.nodes[rank]["ports"] if socket in (None, port["socket"])]
@@ -52,7 +90,7 @@ class Cables:
         return self
 
     def switched_off(self):
-        for port in (port for rank in range(4) for port in self.ports(rank)):
+        for port in (port for node in self.nodes for port in node["ports"]):
             port["up"] = False
         return self
 
@@ -76,7 +114,26 @@ class Cables:
         }
 
     def _answer(self, node, function, *args):
-        return getattr(self, f"_{function.__name__}")(node.rank, *args)
+        name = "serving" if function is control.survey else function.__name__
+        return getattr(self, f"_{name}")(self.members[node.rank], *args)
+
+    def _serving(self, machine):
+        launch = self.launches.get(machine, [])
+        interfaces = self.nodes[machine]["ports"] + self.nodes[machine]["others"]
+        rank = next((n for n, address in enumerate(launch) for i in interfaces if holds(i, address)), None)
+        deployment = {"token": " ".join(launch)}
+        return {
+            "running": rank is not None,
+            "watch": deployment | {"rank": rank, "phase": "serving"},
+            "state": {"current": deployment, "trial": None, "previous": None},
+        }
+
+    def _drain(self, machine, deployment, limit):
+        self.events.append(f"drain {machine}")
+        return 0
+
+    def _lone_address(self, machine):
+        return f"127.83.0.{machine}"
 
     def _survey(self, rank):
         ports = [p | {"carrier": p["up"] and p["socket"] in self.wires[rank]} for p in self.ports(rank)]
@@ -84,17 +141,28 @@ class Cables:
 
     def _far_ends(self, rank, port):
         wire = self.wires[rank].get(port["socket"])
-        others = ((other, end) for other in range(4) if other != rank for end in self.ports(other))
+        others = (
+            (other, end) for other in range(len(self.nodes)) if other != rank for end in self.ports(other)
+        )
         return [(other, end) for other, end in others if self.wires[other].get(end["socket"], "") == wire]
 
-    def _neighbours(self, rank, names, *_):
-        ports = (port for port in self.ports(rank) if port["name"] in names)
-        return {port["name"]: sorted({other for other, _ in self._far_ends(rank, port)}) for port in ports}
+    def _neighbours(self, machine, sockets, *_):
+        heard = {}
+        for port in self.ports(machine):
+            ends = self._far_ends(machine, port) if port["name"] in sockets else []
+            senders = {(self.members.index(n), end["socket"]) for n, end in ends if n in self.members}
+            heard[port["socket"]] = [{"rank": rank, "socket": socket} for rank, socket in sorted(senders)]
+        return heard
+
+    def _who_has(self, machine, questions):
+        holders = {}
+        for port in self.ports(machine):
+            for address in questions.get(port["name"], []):
+                ends = [end for _, end in self._far_ends(machine, port)]
+                holders[address] = [end["mac"] for end in ends if holds(end, address) or end.get("proxy")]
+        return holders
 
     def _ping(self, rank, targets):
-        def holds(interface, address):
-            return any(own.startswith(f"{address}/") for own in interface["addresses"])
-
         def echo(source, address):
             if not source:
                 found = (i for node in self.nodes for i in node["others"] if holds(i, address))
@@ -114,7 +182,10 @@ class Cables:
         node["own_netplan"] = text
         node["other_netplans"] = {k: v for k, v in node["other_netplans"].items() if k not in retire}
         for port in node["ports"]:
-            if address := netplan.own_addresses(node).get(port["name"]):
-                port.update(addresses=[address], mtu=9000)
-            elif port["name"] in release:
+            name = port["name"]
+            if port["addresses"] and port["socket"] in self.wires[rank] and name in (*wanted, *release):
+                self.events.append(f"cut {rank}")
+            if name in wanted:
+                port.update(addresses=[wanted[name]], mtu=9000)
+            elif name in release:
                 port["addresses"] = []

@@ -31,8 +31,9 @@ def spark(tmp_path, monkeypatch):
     return cable
 
 
-def variables(address, **launch):
-    return environment.for_rank(None, LAUNCH | {"addresses": [address, "10.200.0.2"]} | launch, 0)
+def variables(address, size=4, **launch):
+    peers = [f"10.200.0.{number}" for number in range(2, size + 1)]
+    return environment.for_rank(None, LAUNCH | {"addresses": [address, *peers]} | launch, 0)
 
 
 @pytest.mark.parametrize(
@@ -63,6 +64,19 @@ def test_a_ring_uses_both_sockets_and_the_operator_s_nccl(spark):
     assert (found["GLOO_SOCKET_IFNAME"], found["NCCL_IB_HCA"].count(",")) == ("wlP9s9", 3)
     assert (found["NCCL_IB_SUBNET_AWARE_ROUTING"], found["NCCL_IB_SUBNET_PREFIX_LEN"]) == ("1", "30")
     assert found["LD_PRELOAD"] == found["VLLM_NCCL_SO_PATH"] == "/opt/libnccl.so.2"
+
+
+def test_a_triangle_routes_by_subnet_and_may_use_any_algorithm(spark):
+    spark(P0 | P1)
+    found = variables("192.0.2.11", size=3, ring=True)
+    assert (found["NCCL_IB_SUBNET_AWARE_ROUTING"], found["NCCL_NET_PLUGIN"]) == ("1", "none")
+    assert found["NCCL_IB_HCA"].count(",") == 3
+    assert "NCCL_ALGO" not in found
+
+
+def test_a_pair_uses_only_the_cable_on_which_it_meets(spark):
+    spark(P0 | P1)
+    assert variables("10.200.6.1", size=2)["NCCL_IB_HCA"] == "=rocep1s0f1,roceP2p1s0f1"
 
 
 @pytest.mark.parametrize(
@@ -96,7 +110,7 @@ def test_with_the_check_skipped_nccl_finds_its_own_way(spark, tmp_path):
 @pytest.mark.parametrize("cabled", [{}, P0])
 def test_a_lone_rank_needs_no_cable_and_uses_none(spark, cabled):
     spark(cabled)
-    found = variables(None, addresses=["127.83.1.2"])
+    found = variables("127.83.1.2", size=1)
     assert (found["VLLM_HOST_IP"], found["GLOO_SOCKET_IFNAME"]) == ("127.83.1.2", "lo")
     assert not {"NCCL_NET", "NCCL_IB_HCA"} & found.keys()
 

@@ -3,32 +3,70 @@
 import pytest
 
 from sparkfleet.cluster.values import Cell, Network
-from sparkfleet.fabric.cabling import block
+from sparkfleet.fabric.addressing import named_block
 from sparkfleet.release.plan import Change
 from sparkfleet.site.settings import Settings
 from sparkfleet_runtime.errors import SparkfleetError
-from tests.fabric.cables import Cables, interface, ring, switch
+from tests.fabric.cables import Cables, in_ring, interface, ring, switch
 
 THEIRS = "/etc/netplan/40-cx7.yaml"
 STATIC = "network:\n  ethernets:\n    enp1s0f1np1:\n      addresses: [172.16.0.1/24]\n"
 FABRICS = {
+    "none": lambda: Cables([{}]),
+    "none, cabled": lambda: switch(1),
+    "pair": lambda: Cables([{"p0": 0}, {"p0": 0}]),
+    "pair, crossed": lambda: Cables([{"p0": 0}, {"p1": 0}]),
+    "pair, two cables": lambda: Cables([{"p0": 0, "p1": 1}] * 2),
+    "pair, two crossed cables": lambda: ring((0, 1)),
+    "pair, two crossed cables, off": lambda: ring((0, 1)).switched_off(),
+    "pair, each twice on a switch": lambda: Cables([{"p0": "switch", "p1": "switch"}] * 2),
+    "triangle": lambda: ring((0, 1, 2)),
+    "triangle, backwards": lambda: ring((0, 2, 1)),
+    "triangle, like sockets": lambda: Cables([{"p0": 0, "p1": 1}, {"p0": 0, "p1": 2}, {"p0": 2, "p1": 1}]),
+    "ring": ring,
+    "ring, backwards": lambda: ring((0, 3, 2, 1)),
     "switch": switch,
+    "switch, three": lambda: switch(3),
+    "switch, eight": lambda: switch(8),
     "switch, mixed sockets": lambda: Cables([{"p0": "switch"}, {"p1": "switch"}] * 2),
     "switch, two cables": lambda: Cables([{"p0": "switch", "p1": "switch"}] * 4),
     "switch, off": lambda: switch().switched_off(),
-    "ring": ring,
-    "ring, backwards": lambda: ring((0, 3, 2, 1)),
+    "switch, seven, off": lambda: switch(7).switched_off(),
+}
+STATUS = {
+    "none": "none",
+    "pair": "pair 200G",
+    "triangle": "triangle 200G+200G",
+    "ring": "ring 200G+200G",
+    "switch": "switch 200G",
 }
 
 
+@pytest.mark.parametrize("is_named", [False, True])
 @pytest.mark.parametrize("name", FABRICS)
-def test_the_network_is_known_before_it_is_configured_and_then_stands(name):
+def test_the_network_is_known_before_it_is_configured_and_then_stands(name, is_named):
+    shape = name.partition(",")[0]
     cables = FABRICS[name]()
-    planned, again = cables.deploy(), cables.plan()
+    planned, again = cables.deploy(fabric=shape if is_named else "auto"), cables.plan()
     assert (again.problems, again.items(Change)) == ("", [])
     assert vars(again.items(Network)[0]) | {"cluster": None} == vars(planned) | {"cluster": None}
-    assert planned.ring == name.startswith("ring")
-    assert {cell.text for cell in again.items(Cell)} == {"ring 200G+200G" if planned.ring else "switch 200G"}
+    assert planned.ring == (shape in ("triangle", "ring"))
+    assert {cell.text for cell in again.items(Cell)} == {STATUS[shape]}
+
+
+def test_a_lone_host_needs_no_connectx_whatever_the_inventory_says():
+    cables = Cables([{}])
+    cables.nodes[0]["ports"] = []
+    assert cables.deploy(fabric="ring").rendezvous == {"spark-1": "127.83.0.0"}
+
+
+def test_a_pair_moves_to_its_spare_cable_at_the_same_addresses():
+    cables = ring((0, 1))
+    before = cables.deploy()
+    assert [cables.numbers(0), cables.numbers(1)] == ["p0 0.1", "p1 0.2"]
+    cables.recable([{"p1": 1}, {"p0": 1}])
+    assert cables.deploy().rendezvous == before.rendezvous
+    assert [cables.numbers(0), cables.numbers(1)] == ["p1 0.1", "p0 0.2"]
 
 
 def test_ranks_meet_on_a_switch_s_fabric_and_beside_a_ring():
@@ -63,7 +101,7 @@ def test_swapped_ring_cables_are_followed():
     cables = ring()
     cables.deploy()
     cables.wires[1] = {"p0": cables.wires[1]["p1"], "p1": cables.wires[1]["p0"]}
-    assert [change.nodes[0].name for change in cables.plan().items(Change)[:-1]] == ["spark-2"]
+    assert [change.nodes[0].name for change in cables.plan().items(Change)[1:-1]] == ["spark-2"]
     cables.deploy()
     assert cables.ports(1, "p1")[0]["addresses"] == ["10.200.2.2/24"]
 
@@ -74,7 +112,7 @@ def test_a_working_configuration_is_kept_until_told_otherwise(make):
     cables.nodes[0]["other_netplans"] = {THEIRS: STATIC}
     assert cables.plan().items(Change) == []
     assert cables.deploy().routes["spark-1", "spark-2"] == ["172.16.0.11", "172.16.1.12"]
-    assert f"rename {THEIRS}" in cables.plan(fabric_replace=True).changes()[0]
+    assert f"rename {THEIRS}" in cables.plan(fabric_replace=True).changes()[1]
     assert cables.deploy(fabric_replace=True).routes["spark-1", "spark-2"] == ["10.200.0.2", "10.200.1.2"]
 
 
@@ -141,7 +179,11 @@ FAULTS = [
     (lambda: ring((0, 2, 1, 3)), {}, "wiring", "the ring runs spark-1, spark-3, spark-2, spark-4"),
     (lambda: ring((0, 2, 1, 3)).by_hand(), {}, "wiring", "the ring runs spark-1, spark-3, spark-2, spark-4"),
     (lambda: wired(ring(), {"p0": 2, "p1": 9}), {}, "wiring", "spark-3: has no cable to spark-2"),
-    (ring, {"fabric": "switch"}, "wiring", "Cable all four to one switch"),
+    (ring, {"fabric": "switch"}, "wiring", "Cable all hosts to one switch"),
+    (lambda: Cables([{"p0": 0}, {"p0": 1}]), {}, "wiring", "Cable the two hosts to each other, or to one"),
+    (lambda: Cables([{"p0": 0}, {"p0": 0, "p1": 1}, {"p0": 1}]), {}, "cable", "and a triangle needs both"),
+    (lambda: Cables(in_ring(0, 1, 2, 3)[:3]), {}, "wiring", "no cable to spark-3. Cable each of the three"),
+    (lambda: ring(range(5)).by_hand(), {}, "wiring", "a ring holds at most 4"),
     (lambda: wired(switch().by_hand(), {"p1": "another VLAN"}), {}, "ping", "from spark-3 (172.16.0.21, 172"),
     (lambda: isolated(deployed(ring())), {}, "rendezvous", "no answer from spark-3 (192.0.2.13)"),
     (lambda: node(switch(), other_netplans={THEIRS: STATIC}), {}, "netplan", f"(spark-3 has {THEIRS})"),
@@ -159,7 +201,31 @@ def test_each_fault_has_its_own_message_and_can_be_skipped(make, settings, check
     assert words in plan.problems
     skipping = make().plan(**settings, skip_checks=[check])
     assert not skipping.problems
-    assert len(skipping.items(Network)[0].rendezvous) == 4
+    assert list(skipping.items(Network)[0].rendezvous) == list(skipping.cluster.members)
+
+
+@pytest.mark.parametrize(
+    ("wires", "setting", "words"),
+    [
+        (in_ring(*range(5)), "auto", "5 hosts are cabled to each other, and a ring holds at most 4. Cable"),
+        (in_ring(*range(8)), "auto", "8 hosts are cabled to each other"),
+        (in_ring(*range(6)), "ring", "is ring, which is for 3 or 4. Set it to switch,"),
+        (in_ring(0, 1), "ring", "lab has 2 hosts, and sparkfleet_fabric is ring"),
+        (in_ring(0, 1, 2), "pair", "which is for 2. Set it to triangle or switch,"),
+        (in_ring(0, 1, 2, 3), "none", "which is for 1. Set it to ring or switch,"),
+    ],
+)
+def test_a_cabling_for_another_number_of_hosts_is_refused(wires, setting, words):
+    plan = Cables(wires).plan(fabric=setting, skip_checks=["wiring", "cable"])
+    assert words in plan.problems
+    assert plan.items(Change) == []
+
+
+def test_too_large_a_ring_that_was_off_gets_no_addresses():
+    cables = ring(range(5)).switched_off()
+    with pytest.raises(SparkfleetError, match="a ring holds at most 4"):
+        cables.deploy()
+    assert not any(node["own_netplan"] for node in cables.nodes)
 
 
 def test_a_port_that_carries_the_default_route_is_left_alone_even_with_the_check_skipped():
@@ -168,8 +234,8 @@ def test_a_port_that_carries_the_default_route_is_left_alone_even_with_the_check
 
 
 def test_clusters_get_different_addresses_by_default():
-    assert not block(Settings(cluster="lab")).overlaps(block(Settings(cluster="lab2")))
-    assert str(block(Settings(fabric_subnet="10.8.0.0/16"))) == "10.8.0.0/21"
+    assert not named_block(Settings(cluster="lab")).overlaps(named_block(Settings(cluster="lab2")))
+    assert str(named_block(Settings(fabric_subnet="10.8.0.0/16"))) == "10.8.0.0/21"
 
 
 @pytest.mark.parametrize("subnet", ["10.0.0.0/24", "10.0.0.1/21", "fd00::/16", "auto", 7])

@@ -21,8 +21,9 @@ class Described(Node):
 class Plan:
     """`answer(node, function, *args)` stands for the node. Keywords are settings."""
 
-    def __init__(self, answer, *, ranks=range(4), stack=None, **settings):
-        nodes = [Described(rank, Settings(**settings), answer) for rank in range(4)]
+    def __init__(self, answer, *, size=4, ranks=None, stack=None, **settings):
+        nodes = [Described(rank, Settings(**settings), answer) for rank in range(size)]
+        ranks = range(size) if ranks is None else ranks
         members = {node.name: node.settings for node in nodes}
         self.cluster = Cluster("lab", stack or find_stack("gb10"), members, [nodes[rank] for rank in ranks])
         self.run = Run([self.cluster], dry=True)

@@ -1,7 +1,6 @@
 """Sandbox hosts dressed as Sparks. apt, netplan, networkd, NetworkManager and reboots are real."""
 
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,7 +9,7 @@ import pytest
 from sparkfleet.sandbox import machine
 from sparkfleet.sandbox.wiring import Interface
 from tests.sandbox.snapshot import Snapshot
-from tests.serving.fleet import HOSTS, VARIABLES, small_model, standin_stack
+from tests.serving.fleet import VARIABLES, small_model, standin_stack
 from tests.spark import repositories
 from tests.spark.host.firmware import PORTS
 from tests.spark.repositories import HOST
@@ -51,13 +50,13 @@ def ring(number, hosts):
 
 
 class Sparks:
-    def __init__(self, new_lab, folder, *, fabric, dgx_os):
+    def __init__(self, new_lab, folder, *, fabric, dgx_os, hosts=4):
         if not shutil.which("gpg"):
             pytest.skip("needs gpg, to sign the stand-in repository")
         self.folder, self.dgx_os = folder, dgx_os
         key = repositories.build(folder)
         packages = ["netplan.io", "iputils-ping", *["network-manager"] * dgx_os]
-        self.lab = new_lab(fabric=fabric, packages=packages, prepare=self._dress)
+        self.lab = new_lab(hosts, fabric=fabric, packages=packages, prepare=self._dress)
         self.lab.variables |= VARIABLES | {
             "sparkfleet_stack": str(standin_stack(folder, self.lab.wheelhouse, device="cuda")),
             "sparkfleet_cuda_repository": f"file:{CUDA_REPOSITORY}/",
@@ -75,10 +74,12 @@ class Sparks:
     def at(self, stage):
         stage.snapshot.rewind()
 
-    def deploy(self, *args, script=HARDWARE, ok=True, **settings):
+    def deploy(self, *args, script=HARDWARE, ok=True, hosts=None, **settings):
         """Its output. Keywords are settings, without their prefix."""
         variables = {f"sparkfleet_{name}": value for name, value in settings.items()}
-        done = self.lab.deploy(script, "-y", *args, variables=variables, check=False, timeout=400)
+        done = self.lab.deploy(
+            script, "-y", *args, hosts=hosts, variables=variables, check=False, timeout=400
+        )
         assert (done.returncode == 0) == ok, done.stdout
         assert "\nTraceback" not in done.stdout, done.stdout
         return done.stdout
@@ -87,8 +88,7 @@ class Sparks:
         return self.lab.on(host, line, **options).stdout.strip()
 
     def everywhere(self, line):
-        with ThreadPoolExecutor() as pool:
-            return list(pool.map(lambda host: self.on(host, line), HOSTS))
+        return self.lab.each(lambda host: self.on(host.name, line))
 
     def write(self, host, path, text):
         self.on(host, f"cat > {path}", input=text)
@@ -96,6 +96,11 @@ class Sparks:
     def addresses(self, host):
         rows = (line.split() for line in self.on(host, "ip -4 -oneline address").splitlines())
         return sorted((row[1], row[3]) for row in rows if row[1] in PORTS)
+
+    def plug(self, host, socket, cable):
+        """Moves the socket to another of the lab's cables."""
+        for port in self.lab.host(host).ports(*socket).values():
+            machine.sudo("ip", "-netns", self.lab.hub, "link", "set", port, "master", cable, "up")
 
     def set_switch_mtu(self, host, mtu):
         for port in self.lab.host(host).ports(*PORTS).values():

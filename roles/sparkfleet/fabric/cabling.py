@@ -1,39 +1,26 @@
-"""From where the cables lead to the address that each port should have.
+"""Where the cables lead, and what is wrong with that.
 
 A ConnectX-7 has two sockets, each for one cable. Linux shows each socket as two ports, called twins.
 """
 
-import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from ipaddress import IPv4Address, IPv4Network
+from functools import partial
+from ipaddress import IPv4Interface, IPv4Network
 
 from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.fabric import shapes
 from sparkfleet.fabric.topology import Surveys, misordered
 from sparkfleet.release.plan import Problem
 from sparkfleet.remote.node import Node
-from sparkfleet.site.settings import Settings
+from sparkfleet_runtime.node.fabric.probes import Sender
 from sparkfleet_runtime.node.fabric.survey import NetworkSurvey
 
-Heard = Mapping[Node, Mapping[str, list[int]]]  # For each port, the ranks at the other end.
+Heard = Mapping[Node, Mapping[str, list[Sender]]]  # For each socket, those at the other end.
 Sockets = dict[str, list[str]]  # For each socket, the names of its ports.
-Assignment = dict[Node, dict[str, str]]  # For each port, an address with its prefix length.
+Segment = dict[Node, str]  # One cable, or the switch: the socket of each node on it.
 
 PORTS_PER_SOCKET = 2
-_FIRST_BLOCK = IPv4Address("10.192.0.0")
-_BLOCKS = 512
-_BLOCK_PREFIX = 21
-_BLOCK_SIZE = 2 ** (32 - _BLOCK_PREFIX)
-
-
-def block(settings: Settings) -> IPv4Network:
-    """Returns the fabric's addresses. By default the cluster's name picks them, to keep clusters apart."""
-    if settings.fabric_subnet:
-        start = settings.fabric_subnet.network_address
-    else:
-        number = zlib.crc32(settings.cluster.encode()) % _BLOCKS
-        start = _FIRST_BLOCK + number * _BLOCK_SIZE
-    return IPv4Network((start, _BLOCK_PREFIX))
 
 
 def sockets(survey: NetworkSurvey) -> Sockets:
@@ -51,53 +38,71 @@ class Cabling:
 
     cluster: Cluster
     surveys: Surveys
-    ring: bool
+    ring: bool  # A triangle is a ring of three.
     heard: Heard = field(default_factory=dict)
 
     @classmethod
     def discovered(cls, cluster: Cluster, surveys: Surveys, heard: Heard) -> "Cabling":
-        if cluster.settings.fabric == "auto":
+        ring = shapes.is_set_to_ring(cluster)
+        if ring is None:
             ring = _looks_like_ring(surveys, heard)
-        else:
-            ring = cluster.settings.fabric == "ring"
         return cls(cluster, surveys, ring, heard)
 
-    def assignment(self) -> Assignment:
-        return {node: self._addresses_of(node) for node in self.surveys}
+    @property
+    def is_pair(self) -> bool:
+        return len(self.cluster.nodes) == 2
+
+    def segments(self) -> list[Segment]:
+        """Returns those to use. In a ring, each has the index of the rank that it starts from."""
+        if self.ring:
+            return self._ring_segments()
+        if self.is_pair and (cable := self._cable_of_pair()):
+            return [cable]
+        return [self._switch_segment()]
 
     def problems(self) -> Iterator[Problem]:
         return self._ring_problems() if self.ring else self._switch_problems()
 
-    def _addresses_of(self, node: Node) -> dict[str, str]:
-        """Each twin of each cable has a /24 of its own, in which rank 0 is host 1."""
-        start = block(self.cluster.settings).network_address
-        addresses = {}
-        for cable, socket in self._socket_by_cable(node).items():
-            ports = sockets(self.surveys[node])[socket]
-            for twin, port in enumerate(ports[:PORTS_PER_SOCKET]):
-                subnet = PORTS_PER_SOCKET * cable + twin
-                address = start + 256 * subnet + node.rank + 1
-                addresses[port] = f"{address}/24"
-        return addresses
-
-    def _socket_by_cable(self, node: Node) -> dict[int, str]:
-        """A switch counts as cable 0. On a ring, a cable has the number of the rank that it starts from."""
-        names = list(sockets(self.surveys[node]))
-        if self.ring:
+    def _ring_segments(self) -> list[Segment]:
+        segments: list[Segment] = [{} for _ in self.cluster.nodes]
+        for node, survey in self.surveys.items():
             previous, following = self._neighbours(node)
+            names = list(sockets(survey))
             # The socket that leads to the following rank comes first.
             names.sort(key=lambda socket: following not in self._heard_on(node, socket))
-            return dict(zip((node.rank, previous.rank), names, strict=False))
+            for start, socket in zip((node, previous), names, strict=False):
+                segments[start.rank][node] = socket
+        return segments
 
-        # One socket is used: the one that hears most nodes, and of equals the one that has addresses.
-        in_use = {port["socket"] for port in self.surveys[node]["ports"] if port["addresses"]}
-        names.sort(key=lambda socket: (-len(self._heard_on(node, socket)), socket not in in_use))
-        return dict(enumerate(names[:1]))
+    def _cable_of_pair(self) -> Segment | None:
+        """Both sockets share the card's two PCIe links, so a second cable adds nothing and is a spare."""
+        first, second = self.cluster.nodes
+        cables = []
+        for socket, senders in sorted(self.heard.get(first, {}).items()):
+            for sender in senders:
+                cables.append({first: socket, second: sender["socket"]})
+
+        def merit(cable: Segment) -> tuple[bool, int]:
+            near, far = (self._subnets_on(node, socket) for node, socket in cable.items())
+            return not near.isdisjoint(far), len(near) + len(far)
+
+        return max(cables, key=merit, default=None)
+
+    def _switch_segment(self) -> Segment:
+        """One socket is used: the one that hears most nodes, and of equals the one that has addresses."""
+
+        def merit(node: Node, socket: str) -> tuple[int, bool]:
+            return len(self._heard_on(node, socket)), bool(self._subnets_on(node, socket))
+
+        segment = {}
+        for node, survey in self.surveys.items():
+            if names := sockets(survey):
+                segment[node] = max(names, key=partial(merit, node))
+        return segment
 
     def _switch_problems(self) -> Iterator[Problem]:
-        heard_by = {}
-        for node in self.surveys:
-            heard_by[node] = self._heard_on(node, *self._socket_by_cable(node).values())
+        [segment] = self.segments()
+        heard_by = {node: self._heard_on(node, socket) for node, socket in segment.items()}
         # Nobody hears a node that is cut off, so it alone is blamed.
         cut_off = [node for node, others in heard_by.items() if not others]
         suspects = cut_off or list(heard_by)
@@ -107,13 +112,15 @@ class Cabling:
             if not unheard:
                 continue
             whom = "no other node" if cut_off else f"nothing from {', '.join(unheard)}"
-            remedy = "Cable all four to one switch, with their ports in one bridge and VLAN."
+            remedy = shapes.how_to_cable(self.cluster, ring=False)
             yield Problem(node, "wiring", f"hears {whom} over its ConnectX cable. {remedy}")
 
     def _ring_problems(self) -> Iterator[Problem]:
+        remedy = shapes.how_to_cable(self.cluster, ring=True)
         lacking_a_cable = [node for node, survey in self.surveys.items() if len(sockets(survey)) < 2]
         if lacking_a_cable:
-            message = "has a link on one ConnectX socket, and a ring needs both. Check the cable."
+            shape = shapes.name(self.cluster, ring=True)
+            message = f"has a link on one ConnectX socket, and a {shape} needs both. {remedy}"
             for node in lacking_a_cable:
                 yield Problem(node, "cable", message)
             return
@@ -134,7 +141,6 @@ class Cabling:
         if advice:
             yield Problem(None, "wiring", advice)
             return
-        remedy = "Cable each rank to the next, and the last to rank 0."
         for node, neighbour in gaps:
             yield Problem(node, "wiring", f"has no cable to {neighbour}. {remedy}")
 
@@ -144,17 +150,30 @@ class Cabling:
 
     def _heard_on(self, node: Node, *socket_names: str) -> list[Node]:
         """Returns the nodes whose broadcasts arrived on these sockets."""
-        ranks_by_port = self.heard.get(node, {})
         ranks: set[int] = set()
         for socket in socket_names:
-            for port in sockets(self.surveys[node])[socket]:
-                ranks.update(ranks_by_port.get(port, []))
+            senders = self.heard.get(node, {}).get(socket, [])
+            ranks.update(sender["rank"] for sender in senders)
         return [other for other in self.cluster.nodes if other.rank in ranks]
+
+    def _subnets_on(self, node: Node, socket: str) -> set[IPv4Network]:
+        found: set[IPv4Network] = set()
+        for port in self.surveys[node]["ports"]:
+            if port["socket"] == socket:
+                found.update(IPv4Interface(address).network for address in port["addresses"])
+        return found
 
 
 def _looks_like_ring(surveys: Surveys, heard: Heard) -> bool:
-    for ranks_by_port in heard.values():
-        # Only a switch lets one port hear several nodes.
-        if any(len(ranks) > 1 for ranks in ranks_by_port.values()):
-            return False
+    most_heard = 0
+    for by_socket in heard.values():
+        for senders in by_socket.values():
+            ranks = {sender["rank"] for sender in senders}
+            most_heard = max(most_heard, len(ranks))
+
+    # Only a switch lets one socket hear several nodes.
+    if len(surveys) == 2 or most_heard > 1:
+        return False
+    if len(surveys) > shapes.LARGEST_RING and not most_heard:
+        return False
     return any(len(sockets(survey)) > 1 for survey in surveys.values())

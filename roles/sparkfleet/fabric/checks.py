@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from ipaddress import IPv4Interface, IPv4Network
 
 from sparkfleet.cluster.values import Network
-from sparkfleet.fabric import netplan
-from sparkfleet.fabric.cabling import Assignment, block, sockets
+from sparkfleet.fabric import netplan, shapes
+from sparkfleet.fabric.addressing import Assignment
+from sparkfleet.fabric.cabling import sockets
 from sparkfleet.fabric.topology import Surveys, misordered, neighbouring
 from sparkfleet.release.plan import Problem
 from sparkfleet.remote.node import Node
@@ -57,6 +58,9 @@ def ports(node: Node, survey: NetworkSurvey, used: dict[str, str]) -> Iterator[P
 
 def adopted(network: Network, surveys: Surveys) -> Iterator[Problem]:
     """Whether somebody else's addresses make a switch, or a ring in the ranks' order."""
+    if network.ring and (refusal := shapes.ring_too_large(network.cluster)):
+        yield Problem(None, "wiring", refusal)
+        return
     nodes = network.cluster.nodes
     joined = {(a, b) for a in nodes for b in nodes if network.routes.get((a.name, b.name))}
     if not (gaps := [pair for pair in neighbouring(nodes) if pair not in joined]):
@@ -77,9 +81,8 @@ def is_management(node: Node, survey: NetworkSurvey, port: Port) -> bool:
     return ("default", port["name"]) in map(tuple, survey["routes"])
 
 
-def obstacles(node: Node, survey: NetworkSurvey) -> Iterator[Problem]:
+def obstacles(node: Node, survey: NetworkSurvey, ours: IPv4Network) -> Iterator[Problem]:
     """Reports what makes it unsafe for sparkfleet to configure this node's ports."""
-    ours = block(node.settings)
     for port in survey["ports"]:
         name = port["name"]
         if is_management(node, survey, port):
@@ -117,7 +120,7 @@ def echoes(node: Node, results: dict[Target, Echo], small: set[Node]) -> Iterato
     for (echo, on_fabric), peers in failures.items():
         whom = ", ".join(f"{peer} ({', '.join(addresses)})" for peer, addresses in peers.items())
         if not on_fabric:
-            remedy = "A ring's ranks meet over the management network: put all four on one."
+            remedy = "These ranks meet over the management network: put all hosts on one."
             yield Problem(node, "rendezvous", f"gets no answer from {whom}. {remedy}")
         elif echo == "small":
             found = f"small packets reach {whom}, and those of {MTU} bytes do not"

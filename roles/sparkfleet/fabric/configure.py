@@ -7,9 +7,10 @@ from functools import partial
 import gevent
 
 from sparkfleet.cluster.cluster import Cluster
-from sparkfleet.fabric import checks, netplan
-from sparkfleet.fabric.cabling import Assignment
-from sparkfleet.fabric.observed import Links
+from sparkfleet.cluster.values import Network
+from sparkfleet.fabric import checks, draining, netplan, shapes
+from sparkfleet.fabric.addressing import Assignment
+from sparkfleet.fabric.observed import Links, is_up_at
 from sparkfleet.release.plan import Change, Problem, Run
 from sparkfleet.release.steps import problem_lines
 from sparkfleet.remote.node import Node
@@ -54,26 +55,67 @@ def restrict_arp(links: Links) -> Iterator[Change]:
         yield Change(outdated, f"have each port answer ARP for itself alone, in {arp.SYSCTLS}", restrict)
 
 
+def precautions(run: Run, links: Links, assignment: Assignment) -> Iterator[Change]:
+    """What comes before `assign_addresses`."""
+    cluster = links.cluster
+    # A host may have come up since the plan, or another cluster on the switch may have been configured.
+    check = partial(_check_that_free, run, links, assignment)
+    yield Change(cluster.nodes, "check that no other host has the fabric's addresses", check)
+
+    interrupted = []
+    for node, wanted in assignment.items():
+        in_use = links.addresses[node].keys()
+        if not links.is_configured(node, wanted) and in_use - _undisturbed(links.surveys[node], wanted):
+            interrupted.append(node)
+    yield from draining.before_cutting_off(run, cluster, interrupted)
+
+
+def _check_that_free(run: Run, links: Links, assignment: Assignment) -> None:
+    problems = []
+    for address, mac in links.strangers(assignment).items():
+        found = f"{address} was free when the plan was made, and now {mac} answers there"
+        problems.append(Problem(None, "subnet", f"{found}. Deploy again, which chooses another."))
+    _raise_unless_skipped(run, problems)
+
+
 def assign_addresses(links: Links, assignment: Assignment) -> Iterator[Change]:
     for node, wanted in assignment.items():
         if not links.is_configured(node, wanted):
             yield _netplan_change(node, links.surveys[node], wanted)
 
 
+def _undisturbed(survey: NetworkSurvey, wanted: dict[str, str]) -> set[str]:
+    """The ports that our file already gives what is wanted. Bringing them up anew would end RDMA on them."""
+    own = netplan.own_addresses(survey)
+    if netplan.claims(survey) or survey["own_netplan"] != netplan.render(own, survey["network_manager"]):
+        return set()
+    found = set()
+    for port in survey["ports"]:
+        name = port["name"]
+        if name in wanted and own.get(name) == wanted[name] and is_up_at(port, wanted[name]):
+            found.add(name)
+    return found
+
+
 def _netplan_change(node: Node, survey: NetworkSurvey, wanted: dict[str, str]) -> Change:
     text = netplan.render(wanted, survey["network_manager"])
     files_to_retire = list(netplan.claims(survey))
+    undisturbed = _undisturbed(survey, wanted)
+    ports_to_raise = {}
     ports_to_clear = []
     for port in survey["ports"]:
-        if port["addresses"] and port["addresses"] != [wanted.get(port["name"])]:
-            ports_to_clear.append(port["name"])
+        name = port["name"]
+        if name in wanted and port["carrier"] and name not in undisturbed:
+            ports_to_raise[name] = wanted[name]
+        if port["addresses"] and port["addresses"] != [wanted.get(name)]:
+            ports_to_clear.append(name)
 
     listed = ", ".join(f"{name} {address}" for name, address in wanted.items())
     summary = f"give {listed}, at MTU 9000"
     for path in files_to_retire:
         summary += f"; rename {path} to *{node_netplan.RETIRED}"
 
-    action = node.action(node_netplan.configure, text, wanted, files_to_retire, ports_to_clear)
+    action = node.action(node_netplan.configure, text, ports_to_raise, files_to_retire, ports_to_clear)
     return Change([node], summary, action, _netplan_diff(survey["own_netplan"], text))
 
 
@@ -85,30 +127,42 @@ def _netplan_diff(old: str, new: str) -> str:
     return "".join(difflib.unified_diff(old.splitlines(True), new.splitlines(True), path, path))
 
 
-def switch_on_and_assign(run: Run, cluster: Cluster, expect_ring: bool) -> Change:
+def switch_on_and_assign(run: Run, expected: Network) -> Change:
     """Ports that are off hide their cables, so this change chooses the addresses only when it runs."""
-    shape = "ring" if expect_ring else "switch"
+    shape = shapes.name(expected.cluster, expected.ring)
     summary = f"switch the ConnectX ports on, and configure them for a {shape}"
-    return Change(cluster.nodes, summary, partial(_switch_on_and_assign, run, cluster, expect_ring))
+    return Change(expected.cluster.nodes, summary, partial(_switch_on_and_assign, run, expected))
 
 
-def _switch_on_and_assign(run: Run, cluster: Cluster, expect_ring: bool) -> None:
+def _switch_on_and_assign(run: Run, expected: Network) -> None:
+    cluster = expected.cluster
     ports_off = Links(cluster).ports_off
     each(ports_off, lambda node: node.call(node_netplan.raise_links, ports_off[node]))
 
     links = Links(cluster)
     _raise_unless_skipped(run, links.missing_cables())
     cabling = links.discover_cabling()
+    if cabling.ring and (refusal := shapes.ring_too_large(cluster)):
+        raise SparkfleetError(refusal)
     _raise_unless_skipped(run, cabling.problems())
-    each(assign_addresses(links, cabling.assignment()), lambda change: change.action())
 
-    # Later roles were planned for the expected cabling, so they must not run on another.
-    if cabling.ring != expect_ring:
-        shape = "ring" if cabling.ring else "switch"
-        raise SparkfleetError(
-            f"{cluster.name} is cabled as a {shape}, which did not show while "
-            "its ports were off. They are configured now: deploy again."
-        )
+    assignment = links.free_addresses(cabling)
+    for precaution in precautions(run, links, assignment):
+        precaution.action()
+    each(assign_addresses(links, assignment), lambda change: change.action())
+
+    # Later roles were planned for the expected network, so they must not run on another.
+    actual = links.network_with(assignment)
+    if actual.ring != expected.ring:
+        surprise = f"is cabled as a {shapes.name(cluster, actual.ring)}"
+    elif actual != expected:
+        surprise = "needs other addresses than were planned"
+    else:
+        return
+    raise SparkfleetError(
+        f"{cluster.name} {surprise}, which did not show while its ports were off. "
+        "They are configured now: deploy again."
+    )
 
 
 def check_links(run: Run, cluster: Cluster) -> Change:

@@ -1,7 +1,9 @@
 """Our netplan file, and what other people's say of the ConnectX ports."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
+from ipaddress import IPv4Interface
 from typing import Any
 
 import yaml
@@ -22,9 +24,15 @@ def render(addresses: Mapping[str, str], network_manager: bool) -> str:
 
 
 def own_addresses(survey: NetworkSurvey) -> dict[str, str]:
+    """Returns each port's address in our file. What an edit has made unreadable is left out."""
     stanzas = _table(_network(survey["own_netplan"]), "ethernets")
-    lists = {name: _table(stanzas, name).get("addresses") for name in stanzas}
-    return {name: str(found[0]) for name, found in lists.items() if found and isinstance(found, list)}
+    found = {}
+    for name in stanzas:
+        listed = _table(stanzas, name).get("addresses")
+        if listed and isinstance(listed, list):
+            with suppress(ValueError):
+                found[name] = str(IPv4Interface(str(listed[0])))
+    return found
 
 
 def foreign(survey: NetworkSurvey) -> list[str]:

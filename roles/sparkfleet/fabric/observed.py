@@ -2,18 +2,24 @@
 
 import secrets
 from functools import cached_property
+from ipaddress import IPv4Interface
 
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.values import Network
-from sparkfleet.fabric import checks, netplan, topology
-from sparkfleet.fabric.cabling import PORTS_PER_SOCKET, Assignment, Cabling
+from sparkfleet.fabric import addressing, checks, netplan, shapes, topology
+from sparkfleet.fabric.addressing import Addressing, Assignment
+from sparkfleet.fabric.cabling import PORTS_PER_SOCKET, Cabling
 from sparkfleet.release.plan import Problem
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
-from sparkfleet_runtime.node.fabric import probes
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node.fabric import arp, probes
+from sparkfleet_runtime.node.fabric.addresses import bare
+from sparkfleet_runtime.node.fabric.connectx import Port
 from sparkfleet_runtime.node.fabric.survey import NetworkSurvey, survey
 
 _LISTEN_SECONDS = (1.5, 6)  # The second try allows for a busy node, or a slow switch.
+_ADDRESS_TRIES = 32  # A router may answer for every address.
 
 
 class Links:
@@ -26,6 +32,7 @@ class Links:
         self.surveys = dict(zip(self.nodes, surveys, strict=True))
         self.addresses: Assignment = {node: _cabled_addresses(seen) for node, seen in self.surveys.items()}
         self.network = self.network_with(self.addresses)
+        self.block = addressing.block(cluster, self.surveys)
 
     def network_with(self, assignment: Assignment) -> Network:
         """Works out the network that the nodes would have with these addresses."""
@@ -56,34 +63,87 @@ class Links:
             found.extend(checks.cables(node, seen))
         return found
 
+    def obstacles(self) -> list[Problem]:
+        found: list[Problem] = []
+        for node, seen in self.surveys.items():
+            found.extend(checks.obstacles(node, seen, self.block))
+        return found
+
+    @property
+    def has_newcomer(self) -> bool:
+        return len({topology.last_launch(node) for node in self.nodes}) > 1
+
     def expected_cabling(self) -> Cabling:
         """Takes the cabling from the inventory, or else from how the nodes were last configured."""
-        setting = self.cluster.settings.fabric
-        if setting != "auto":
-            return Cabling(self.cluster, self.surveys, ring=setting == "ring")
-        most_addresses = max(len(netplan.own_addresses(seen)) for seen in self.surveys.values())
-        uses_both_sockets = most_addresses > PORTS_PER_SOCKET
-        return Cabling(self.cluster, self.surveys, ring=uses_both_sockets or self.network.ring)
+        ring = shapes.is_set_to_ring(self.cluster)
+        if ring is None:
+            most_addresses = max(len(netplan.own_addresses(seen)) for seen in self.surveys.values())
+            was_ring = most_addresses > PORTS_PER_SOCKET or self.network.ring
+            ring = was_ring and 2 < len(self.nodes) <= shapes.LARGEST_RING
+        return Cabling(self.cluster, self.surveys, ring)
 
     def is_configured(self, node: Node, wanted: dict[str, str]) -> bool:
         """Whether the node has these addresses, on disk and in effect, and from sparkfleet alone."""
         seen = self.surveys[node]
-        return (
-            self.addresses[node] == wanted
-            and seen["own_netplan"] == netplan.render(wanted, seen["network_manager"])
-            and all(port["mtu"] == probes.MTU for port in seen["ports"] if port["name"] in wanted)
-            and not netplan.foreign(seen)
-        )
-
-    def all_configured(self) -> bool:
-        """Whether each node has its addresses. Any socket may hold them, since that follows the cables."""
-        for node, wanted in self.expected_cabling().assignment().items():
-            present = self.addresses[node]
-            if not self.is_configured(node, present):
-                return False
-            if set(present.values()) != set(wanted.values()):
+        if netplan.foreign(seen) or seen["own_netplan"] != netplan.render(wanted, seen["network_manager"]):
+            return False
+        for port in seen["ports"]:
+            # A port gets its address only once it has a link.
+            if port["name"] in wanted and port["carrier"] and not is_up_at(port, wanted[port["name"]]):
                 return False
         return True
+
+    def all_configured(self) -> bool:
+        """Whether the nodes have addresses from sparkfleet that make a whole fabric, on any sockets."""
+        is_ring = self.network.ring
+        if shapes.is_set_to_ring(self.cluster) not in (None, is_ring):
+            return False
+
+        is_switch = not is_ring and len(self.nodes) > 2
+        for node, seen in self.surveys.items():
+            own = netplan.own_addresses(seen)
+            if not self.is_configured(node, own):
+                return False
+            if any(IPv4Interface(address).ip not in self.block for address in own.values()):
+                return False
+            if is_switch and len(own) > PORTS_PER_SOCKET:
+                return False
+
+        for node, following in topology.neighbouring(self.nodes):
+            if len(self.network.routes[node.name, following.name]) != PORTS_PER_SOCKET:
+                return False
+        return True
+
+    def free_addresses(self, cabling: Cabling) -> Assignment:
+        """Returns addresses that suit the cabling, and at which no host outside the cluster answers."""
+        numbering = Addressing(cabling, self.block)
+        taken: set[str] = set()
+        for _ in range(_ADDRESS_TRIES):
+            assignment = numbering.assignment(taken)
+            found = self.strangers(assignment).keys()
+            if found <= taken:
+                return assignment
+            taken |= found
+        if "subnet" in self.cluster.settings.skip_checks:
+            return numbering.assignment()
+        raise SparkfleetError(
+            f"Something on {self.cluster.name}'s ConnectX cables answers for every address that was tried in "
+            f"{self.block}. Set sparkfleet_fabric_subnet to a free /21, or switch off proxy ARP there. "
+            "To take the addresses all the same, add subnet to sparkfleet_skip_checks."
+        )
+
+    def strangers(self, assignment: Assignment) -> dict[str, str]:
+        """Returns those of the addresses that a host outside the cluster has, each with that host's MAC."""
+        members: set[str] = set()
+        for seen in self.surveys.values():
+            members.update(port["mac"] for port in seen["ports"])
+
+        found = {}
+        for holders in each(self.nodes, lambda node: self._ask_who_has(node, assignment)):
+            for address, macs in holders.items():
+                for mac in set(macs) - members:
+                    found[address] = mac
+        return found
 
     def discover_cabling(self) -> Cabling:
         """Finds where the cables lead, from the broadcasts that each port hears."""
@@ -115,16 +175,33 @@ class Links:
         results = dict(zip(targets, echoes, strict=True))
         return list(checks.echoes(node, results, with_small_mtu))
 
+    def _ask_who_has(self, node: Node, assignment: Assignment) -> dict[str, list[str]]:
+        """A node asks for its peers' addresses too, since their ports may be off."""
+        planned: list[str] = []
+        for own in assignment.values():
+            planned.extend(own.values())
+
+        questions = {}
+        for port in self.surveys[node]["ports"]:
+            if port["carrier"] and port["name"] in assignment[node]:
+                subnet = IPv4Interface(assignment[node][port["name"]]).network
+                questions[port["name"]] = [bare(a) for a in planned if IPv4Interface(a).ip in subnet]
+        return node.call(arp.who_has, questions) if questions else {}
+
     def _listen(self, seconds: float) -> Cabling:
         # The token tells our broadcasts from those of another cluster on the same switch.
         token = secrets.token_hex(8)
 
-        def listen(node: Node) -> dict[str, list[int]]:
-            names = [port["name"] for port in self.surveys[node]["ports"] if port["carrier"]]
-            return node.call(probes.neighbours, names, token, node.rank, seconds)
+        def listen(node: Node) -> dict[str, list[probes.Sender]]:
+            cabled = {port["name"]: port["socket"] for port in self.surveys[node]["ports"] if port["carrier"]}
+            return node.call(probes.neighbours, cabled, token, node.rank, seconds)
 
         heard = dict(zip(self.nodes, each(self.nodes, listen), strict=True))
         return Cabling.discovered(self.cluster, self.surveys, heard)
+
+
+def is_up_at(port: Port, address: str) -> bool:
+    return port["addresses"] == [address] and port["mtu"] == probes.MTU
 
 
 def _cabled_addresses(seen: NetworkSurvey) -> dict[str, str]:

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.values import Cell, Network
-from sparkfleet.fabric import checks, configure, nccl, netplan, topology
-from sparkfleet.fabric.cabling import Cabling
+from sparkfleet.fabric import configure, connectx, nccl, shapes, topology
 from sparkfleet.fabric.observed import Links
-from sparkfleet.release.plan import Change, Item, Note, Problem, Run, role
+from sparkfleet.release.plan import Item, Problem, Run, role
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.node.fabric.addresses import bare, lone_address
@@ -15,7 +14,7 @@ from sparkfleet_runtime.node.fabric.addresses import bare, lone_address
 
 @role("Fabric")
 def links(run: Run) -> Iterator[Item]:
-    """Each cluster's ConnectX links have addresses, and carry jumbo frames over a switch or round a ring.
+    """Each cluster's ConnectX links have addresses and carry jumbo frames. A lone host needs none.
 
     A configuration that somebody else wrote is checked and kept, unless `sparkfleet_fabric_replace` is set.
     Later roles find the result as the cluster's `Network`.
@@ -34,27 +33,11 @@ def links(run: Run) -> Iterator[Item]:
 
 def _plan_cluster(run: Run, cluster: Cluster) -> Iterator[Item]:
     if len(cluster.members) == 1:
-        yield from _plan_lone_host(cluster)
-        return
-
+        return _plan_lone_host(cluster)
     observed = Links(cluster)
-
     if cluster.stack.device == "cpu" and not observed.has_connectx:
-        yield _tcp_network(observed)
-        for node in cluster.nodes:
-            yield Cell(cluster, node, "fabric", "tcp")
-        return
-
-    items: list[Item] = []
-    items.extend(configure.restrict_arp(observed))
-    items.extend(_plan_connectx(run, observed))
-    is_ring = any(isinstance(item, Network) and item.ring for item in items)
-
-    yield from items
-    yield from nccl.problems(cluster, ring=is_ring)
-    for node in cluster.nodes:
-        is_healthy = not _has_problem(run, node, items)
-        yield Cell(cluster, node, "fabric", _status_text(observed, node), ok=is_healthy)
+        return _plan_tcp(observed)
+    return _plan_connectx(run, observed)
 
 
 def _plan_lone_host(cluster: Cluster) -> Iterator[Item]:
@@ -66,8 +49,9 @@ def _plan_lone_host(cluster: Cluster) -> Iterator[Item]:
         yield Cell(cluster, node, "fabric", "none")
 
 
-def _tcp_network(observed: Links) -> Network:
+def _plan_tcp(observed: Links) -> Iterator[Item]:
     """Without ConnectX, the fabric is any network that the nodes share besides the one that carries SSH."""
+    cluster = observed.cluster
     addresses: dict[Node, list[str]] = {}
     for node, survey in observed.surveys.items():
         addresses[node] = []
@@ -75,115 +59,25 @@ def _tcp_network(observed: Links) -> Network:
             for address in interface["addresses"]:
                 if bare(address) != node.facts["ssh_address"]:
                     addresses[node].append(address)
-    return topology.network(observed.cluster, addresses, observed.surveys)
+
+    yield topology.network(cluster, addresses, observed.surveys)
+    for node in cluster.nodes:
+        yield Cell(cluster, node, "fabric", "tcp")
 
 
 def _plan_connectx(run: Run, observed: Links) -> Iterator[Item]:
-    """Decides whether to configure the ports, or to keep and check what they have."""
     cluster = observed.cluster
-    missing_cables = observed.missing_cables()
-    foreign_configuration = _foreign_configuration(observed)
+    yield from configure.restrict_arp(observed)
 
-    if missing_cables:
-        yield from missing_cables
-    elif not cluster.complete:
-        # Finding out where the cables lead takes every node.
-        if not all(observed.addresses.values()):
-            yield Note(f"{cluster.name}'s fabric is configured only by a deploy to all four nodes.")
-    elif foreign_configuration and not cluster.settings.fabric_replace:
-        yield Note(f"{cluster.name} keeps the configuration that it has ({foreign_configuration[0]}).")
-        yield from checks.adopted(observed.network, observed.surveys)
-    elif _needs_configuring(run, observed):
-        obstacles = _obstacles(observed)
-        yield from obstacles
-        # An operator may skip any check, but only an overlap of subnets is safe to configure over. The
-        # other obstacles could cut the host off from SSH.
-        if all(problem.check == "subnet" for problem in obstacles):
-            yield from _configure(run, observed)
-            return
+    items = list(connectx.plan(run, observed))
+    yield from items
 
-    yield from _keep(run, observed)
+    is_ring = any(isinstance(item, Network) and item.ring for item in items)
+    yield from nccl.problems(cluster, ring=is_ring)
 
-
-def _foreign_configuration(observed: Links) -> list[str]:
-    """Names the files and addresses on the ports that sparkfleet did not put there."""
-    found: list[str] = []
-    for survey in observed.surveys.values():
-        found.extend(netplan.foreign(survey))
-    return found
-
-
-def _needs_configuring(run: Run, observed: Links) -> bool:
-    if not observed.all_configured():
-        return True
-    # The addresses are right, so an unanswered ping may mean that cables were swapped.
-    return any(_is_unanswered_ping(fault) and not run.skips(fault) for fault in observed.faults)
-
-
-def _obstacles(observed: Links) -> list[Problem]:
-    found: list[Problem] = []
-    for node, survey in observed.surveys.items():
-        found.extend(checks.obstacles(node, survey))
-    return found
-
-
-def _keep(run: Run, observed: Links) -> Iterator[Item]:
-    """Leaves the addresses as they are, and reports what is wrong with the links."""
-    check_later = not observed.can_ping
-    for fault in observed.faults:
-        # An RDMA device may yet come with the packages that an earlier role installs.
-        if fault.check == "rdma" and fault.node and run.changes(fault.node):
-            check_later = True
-        else:
-            yield fault
-
-    if check_later:
-        yield from configure.install_missing(observed, "iputils-ping")
-        yield configure.check_links(run, observed.cluster)
-    yield observed.network
-
-
-def _configure(run: Run, observed: Links) -> Iterator[Item]:
-    """Plans the addresses that suit the cabling."""
-    if observed.ports_off:
-        # A port that is off does not show its cable, and planning must not switch it on.
-        cabling = observed.expected_cabling()
-        change = configure.switch_on_and_assign(run, observed.cluster, cabling.ring)
-        yield from _change_and_check(run, observed, cabling, [change])
-        return
-
-    cabling = observed.discover_cabling()
-    wiring_problems = list(cabling.problems())
-    changes = list(configure.assign_addresses(observed, cabling.assignment()))
-
-    yield from wiring_problems
-    if changes:
-        yield from _change_and_check(run, observed, cabling, changes)
-        return
-    for item in _keep(run, observed):
-        # Wrong wiring explains the unanswered pings, so they would only repeat it.
-        if wiring_problems and _is_unanswered_ping(item):
-            continue
-        yield item
-
-
-def _change_and_check(run: Run, observed: Links, cabling: Cabling, changes: list[Change]) -> Iterator[Item]:
-    """Puts the tools that the changes need before them, and a check of the result after them."""
-    assignment = cabling.assignment()
-    for node, addresses in assignment.items():
-        yield from checks.speeds(node, observed.surveys[node], addresses)
-    yield from configure.install_missing(observed, "netplan.io", "iputils-ping")
-    yield from changes
-    yield configure.check_links(run, observed.cluster)
-    yield observed.network_with(assignment)
-
-
-def _is_unanswered_ping(item: Item) -> bool:
-    return isinstance(item, Problem) and item.check == "ping"
-
-
-def _has_problem(run: Run, node: Node, items: list[Item]) -> bool:
-    return any(isinstance(item, Problem) and item.node is node and not run.skips(item) for item in items)
+    faulty = {item.node for item in items if isinstance(item, Problem) and not run.skips(item)}
+    for node in cluster.nodes:
+        yield Cell(cluster, node, "fabric", _status_text(observed, node), ok=node not in faulty)
 
 
 def _status_text(observed: Links, node: Node) -> str:
@@ -200,6 +94,6 @@ def _status_text(observed: Links, node: Node) -> str:
 
     if not speed_by_socket:
         return "down"
-    shape = "ring" if observed.network.ring else "switch"
+    shape = shapes.name(observed.cluster, observed.network.ring)
     speeds = "+".join(speed_by_socket.values())
     return f"{shape} {speeds}"

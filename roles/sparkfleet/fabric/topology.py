@@ -62,6 +62,11 @@ def misordered(nodes: Sequence[Node], joined: set[tuple[Node, Node]]) -> str | N
     return None
 
 
+def last_launch(node: Node) -> tuple[str, ...]:
+    """The ranks' addresses in the last launch that the node has on record."""
+    return tuple(node.facts.get("rendezvous_addresses", ()))
+
+
 def _without_tunnels(fabric: Addresses, surveys: Surveys) -> Addresses:
     """A VPN that all nodes have joined is no fabric, unless the ranks meet on it already."""
     kept = {}
@@ -107,7 +112,7 @@ def _routed(node: Node, survey: NetworkSurvey) -> str:
 
 def _is_in_use(node: Node, address: str) -> bool:
     """Ranks stay where they meet, since a new address restarts them."""
-    return address in node.facts.get("rendezvous_addresses", ())
+    return address in last_launch(node)
 
 
 def _sources(survey: NetworkSurvey, meeting: str) -> list[str]:

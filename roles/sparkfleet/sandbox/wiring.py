@@ -29,6 +29,8 @@ def switch(number: int, hosts: int) -> list[Interface]:
 
 def ring(number: int, hosts: int) -> list[Interface]:
     """fabric0 leads to the next host and fabric1 to the one before. Each cable has its own subnet."""
+    if hosts == 1:
+        return []
     cables = (number, number - 1 or hosts)
     return [
         Interface(f"fabric{port}", f"cable{cable}", f"10.78.{cable}.{10 + number}/24")

@@ -6,12 +6,14 @@ the GID tables in step with the addresses. Every mount is the host's own, over p
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from ipaddress import IPv6Address
 from pathlib import Path
 
 STAGE = Path("/run/spark")
+LEAVES = STAGE / "leaves-the-bus"  # With this file, the card is gone while it has no cable.
 PORTS = {
     "enp1s0f0np0": ("0000:01:00.0", "rocep1s0f0"),
     "enp1s0f1np1": ("0000:01:00.1", "rocep1s0f1"),
@@ -58,7 +60,12 @@ def write_gpu(devices):
 
 
 def refresh():
-    for link in json.loads(subprocess.check_output(["ip", "-json", "address"])):
+    links = json.loads(subprocess.check_output(["ip", "-json", "address"]))
+    if all("NO-CARRIER" in link["flags"] for link in links if link["ifname"] in PORTS) and LEAVES.exists():
+        for address, _ in PORTS.values():
+            shutil.rmtree(STAGE / "pci/devices" / address, ignore_errors=True)
+        return
+    for link in links:
         if link["ifname"] in PORTS:
             addresses = [entry["local"] for entry in link["addr_info"] if entry["family"] == "inet"]
             index = 3 if link["ifname"].islower() else 5

@@ -30,6 +30,8 @@ def _preloadable(path: Path) -> Path:
     return path
 
 
+Fabric = Literal["auto", "none", "pair", "triangle", "ring", "switch"]
+
 _REPOSITORY = like(r"(https?://|file:/)[^\s@]+", "an http, https or file URL without credentials")
 
 
@@ -47,8 +49,8 @@ class HardwareSettings(Section):
     ] = "EB693B3035CD5710E231E123A4B469963BF863CC"
     """The fingerprint of the key that must have signed that repository. By default, NVIDIA's."""
 
-    fabric: Annotated[Literal["auto", "switch", "ring"], BeforeValidator(lower)] = "auto"
-    """How the ConnectX-7 ports are cabled: `switch`, `ring`, or `auto` to find out."""
+    fabric: Annotated[Fabric, BeforeValidator(lower)] = "auto"
+    """How the hosts are cabled: `none`, `pair`, `triangle`, `ring`, `switch`, or `auto` to find out."""
 
     fabric_subnet: Annotated[IPv4Network | None, PlainValidator(_block)] = None
     """A /21 for the fabric's addresses. By default one within 10.192.0.0/12, chosen by the cluster's name."""

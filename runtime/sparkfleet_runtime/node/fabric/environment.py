@@ -15,9 +15,12 @@ WAIT_SECONDS = 60
 def for_rank(layout: Layout, launch: Launch, rank: int) -> dict[str, str]:
     address = launch["addresses"][rank]
     cuda = launch["device"] == "cuda"
-    is_alone = len(launch["addresses"]) == 1
-    ports = _ready_ports(launch) if cuda and not is_alone else []
-    interface = "lo" if is_alone else _holder(address)
+    size = len(launch["addresses"])
+    ports = _ready_ports(launch) if cuda and size > 1 else []
+    interface = _holder(address) if size > 1 else "lo"
+    if size == 2:
+        ports = _on_one_cable(ports, interface)
+
     variables = {
         "VLLM_HOST_IP": address,
         "GLOO_SOCKET_IFNAME": interface,
@@ -32,8 +35,15 @@ def for_rank(layout: Layout, launch: Launch, rank: int) -> dict[str, str]:
         variables |= nccl.RDMA | {"NCCL_IB_HCA": "=" + ",".join(str(port["rdma"]) for port in ports)}
     if ports and launch["ring"]:
         prefix = min(int(port["addresses"][0].partition("/")[2]) for port in ports)
-        variables |= nccl.RING | {"NCCL_IB_SUBNET_PREFIX_LEN": str(prefix)}
+        variables |= nccl.TRIANGLE if size == 3 else nccl.RING
+        variables["NCCL_IB_SUBNET_PREFIX_LEN"] = str(prefix)
     return variables
+
+
+def _on_one_cable(ports: list[Port], interface: str) -> list[Port]:
+    """A pair uses the cable on which its ranks meet. The other socket may lead to a node that has left."""
+    sockets = {port["socket"] for port in ports if port["name"] == interface}
+    return [port for port in ports if port["socket"] in sockets] or ports
 
 
 def _holder(address: str) -> str:

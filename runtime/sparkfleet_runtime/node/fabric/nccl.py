@@ -15,7 +15,13 @@ RDMA = {
     "NCCL_IB_ADDR_FAMILY": "AF_INET",
     "NCCL_IB_ROCE_VERSION_NUM": "2",
 }
-RING = {
+# All that a triangle needs, where each node has a cable to both others. A merged device offers a peer both
+# sockets' subnets, and the peer takes the one that it shares.
+TRIANGLE = {
+    "NCCL_IB_MERGE_NICS": "1",
+    "NCCL_IB_SUBNET_AWARE_ROUTING": "1",
+}
+RING = TRIANGLE | {
     # Opposite nodes have no cable. So only the ring algorithm may run, and only what runs may connect.
     "NCCL_ALGO": "Ring",
     "NCCL_RUNTIME_CONNECT": "1",
@@ -27,9 +33,6 @@ RING = {
     "NCCL_MNNVL_ENABLE": "0",
     "NCCL_GIN_ENABLE": "0",
     "NCCL_RMA_DISABLE": "1",
-    # A merged device offers a peer both sockets' subnets, and the peer takes the one that it shares.
-    "NCCL_IB_MERGE_NICS": "1",
-    "NCCL_IB_SUBNET_AWARE_ROUTING": "1",
 }
 RING_NEEDS = ("NCCL_RUNTIME_CONNECT", "NCCL_IB_SUBNET_AWARE_ROUTING")
 RING_VERSION = "2.30.7"  # the oldest release known to have them

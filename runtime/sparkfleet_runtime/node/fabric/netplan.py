@@ -57,7 +57,7 @@ def raise_links(layout: Layout, names: list[str]) -> None:
 def configure(
     layout: Layout, text: str, wanted: dict[str, str], retire: list[str], release: list[str]
 ) -> None:
-    """`text` gives each port in `wanted` its address. The files in `retire` are renamed, and kept.
+    """Writes `text`, and brings up anew only the ports in `wanted`. The files in `retire` are renamed.
 
     If the addresses do not come up, files and ports are put back as they were.
     """
@@ -83,9 +83,11 @@ def configure(
                 undo.callback(os.rename, retired, path)
             for name in before.keys() - after.keys():
                 _replace(Path("/", name), None, undo)
-            for name in (name for name in after if _mentions(after[name], ports)):
-                _replace(Path("/", name), after[name], undo)
-                _copy_access((new / name).stat(), Path("/", name))
+            for name, generated in after.items():
+                # networkd would configure a port anew whose file was only written again.
+                if _mentions(generated, ports) and files.read(Path("/", name)) != generated:
+                    _replace(Path("/", name), generated, undo)
+                    _copy_access((new / name).stat(), Path("/", name))
             try:
                 _activate(list(wanted), release, managed)
                 _await_addresses(wanted)

@@ -1,19 +1,15 @@
 """Trying the cables."""
 
-import select
-import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
 from typing import Literal, TypedDict
 
+from sparkfleet_runtime.node.fabric import frames
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.process import run
 
 MTU = 9000
 _IP_AND_ICMP_HEADERS = 28
 _ETHERTYPE = 0x88B5  # which IEEE 802 sets aside for local experiments
-_EVERYONE = b"\xff" * 6
 
 Echo = Literal["ok", "small", "none"]  # "small": only small packets come back
 
@@ -23,6 +19,11 @@ class Ping(TypedDict):
     address: str
 
 
+class Sender(TypedDict):
+    rank: int
+    socket: str
+
+
 def ping(layout: Layout, pings: list[Ping]) -> list[Echo]:
     """Sends all pings at once, and returns what came back for each."""
     with ThreadPoolExecutor(len(pings) or 1) as pool:
@@ -30,27 +31,22 @@ def ping(layout: Layout, pings: list[Ping]) -> list[Echo]:
 
 
 def neighbours(
-    layout: Layout, names: list[str], token: str, rank: int, seconds: float
-) -> dict[str, list[int]]:
-    """The ranks that each port hears while all nodes call this. It needs no addresses."""
+    layout: Layout, sockets: dict[str, str], token: str, rank: int, seconds: float
+) -> dict[str, list[Sender]]:
+    """Whom each socket hears while all nodes call this. `sockets` has each port's, and needs no addresses."""
     prefix = f"sparkfleet {token} ".encode()
-    heard: dict[str, set[int]] = {name: set() for name in names}
-    with ExitStack() as stack:
-        taps = {stack.enter_context(socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM)): n for n in names}
-        for tap, name in taps.items():
-            tap.bind((name, _ETHERTYPE))
-        deadline, due = time.monotonic() + seconds, 0.0
-        while (now := time.monotonic()) < deadline:
-            if now > due:
-                due = now + 0.1
-                for tap, name in taps.items():
-                    with suppress(OSError):
-                        tap.sendto(prefix + bytes([rank]), (name, _ETHERTYPE, 0, 0, _EVERYONE))
-            for tap in select.select(list(taps), [], [], 0.1)[0]:
-                with suppress(OSError):
-                    if (frame := tap.recv(256)).startswith(prefix):
-                        heard[taps[tap]].update(frame[len(prefix) :][:1])
-    return {name: sorted(ranks - {rank}) for name, ranks in heard.items()}
+    # The last blank sets the name apart from a short frame's padding.
+    greetings = {port: [prefix + f"{rank} {socket} ".encode()] for port, socket in sockets.items()}
+
+    heard: dict[str, list[Sender]] = {socket: [] for socket in sockets.values()}
+    for port, frame in sorted(frames.exchange(greetings, _ETHERTYPE, seconds)):
+        if not frame.startswith(prefix):
+            continue
+        words = frame.removeprefix(prefix).split(b" ")
+        sender = Sender(rank=int(words[0]), socket=words[1].decode())
+        if sender["rank"] != rank and sender not in heard[sockets[port]]:
+            heard[sockets[port]].append(sender)
+    return heard
 
 
 def _echo(source: str | None, address: str) -> Echo:
