@@ -207,3 +207,13 @@ def test_requests_finish_before_new_addresses_cut_the_ranks_off(wires):
     cables.deploy(fabric_subnet="10.201.0.0/21")
     assert cables.events[0] == "drain 0"
     assert set(cables.events[1:]) == {f"cut {machine}" for machine in cables.members}
+
+
+def test_under_networkd_they_finish_before_any_change_of_a_host_s_ports():
+    cables = Cables(PAIR)
+    cables.nodes[1]["network_manager"] = False
+    cables.serve()
+    cables.recable(TRIANGLE)
+    cables.members = [0, 1, 2]
+    cables.serve()
+    assert cables.events == ["drain 0", "cut 1", "cut 1"]

@@ -66,9 +66,9 @@ def pair(sparks, lone):
 def triangle(sparks, pair):
     sparks.plug(TWO, P0, "cable2")
     sparks.plug(THREE, P1, "cable3")
-    sparks.everywhere("systemd-run --property=StandardOutput=file:/run/events ip -4 -oneline monitor address")
+    sparks.on(ONE, "systemd-run --property=StandardOutput=file:/run/events ip -4 -oneline monitor address")
     seen = serve(sparks, ONE, TWO, THREE)
-    seen.events = [sparks.on(host, "cat /run/events") for host in (ONE, TWO)]
+    seen.events = sparks.on(ONE, "cat /run/events")
     seen.status = sparks.deploy(script="deploys/status.py")
     return seen
 
@@ -103,11 +103,11 @@ def test_a_triangle_serves_with_routing_by_subnet(triangle):
     assert len(re.findall(r"^spark-\d .* triangle 200G\+200G ", triangle.status, re.MULTILINE)) == 3
 
 
-def test_the_pair_s_link_stays_up_while_it_grows_under_either_network_manager(pair, triangle):
-    for host, events in zip((ONE, TWO), triangle.events, strict=True):
+def test_a_pair_that_grows_keeps_its_addresses_and_under_network_manager_its_link(pair, triangle):
+    for host in (ONE, TWO):
         assert triangle.addresses[host].items() > pair.addresses[host].items()
-        assert "inet 10.200." in events
-        assert "Deleted" not in events
+    assert "inet 10.200.4.1" in triangle.events
+    assert "Deleted" not in triangle.events
 
 
 def test_a_setting_that_was_left_as_it_was_for_three_is_refused(moved):

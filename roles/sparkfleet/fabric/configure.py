@@ -86,8 +86,11 @@ def assign_addresses(links: Links, assignment: Assignment) -> Iterator[Change]:
 
 def _undisturbed(survey: NetworkSurvey, wanted: dict[str, str]) -> set[str]:
     """The ports that our file already gives what is wanted. Bringing them up anew would end RDMA on them."""
+    # A reload of networkd takes the addresses off every port whose file netplan has generated again.
+    if not survey["network_manager"]:
+        return set()
     own = netplan.own_addresses(survey)
-    if netplan.claims(survey) or survey["own_netplan"] != netplan.render(own, survey["network_manager"]):
+    if netplan.claims(survey) or survey["own_netplan"] != netplan.render(own, network_manager=True):
         return set()
     found = set()
     for port in survey["ports"]:

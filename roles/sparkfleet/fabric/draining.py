@@ -15,7 +15,7 @@ from sparkfleet_runtime.node.state import Deployment
 
 def before_cutting_off(run: Run, cluster: Cluster, nodes: list[Node]) -> Iterator[Change]:
     if _serving_heads(run, nodes):
-        summary = "let running requests finish, since the new addresses cut off the ranks until they restart"
+        summary = "let running requests finish, since configuring the ports cuts the ranks off"
         yield Change(cluster.nodes, summary, partial(_drain, run, nodes))
 
 

@@ -84,8 +84,7 @@ def configure(
             for name in before.keys() - after.keys():
                 _replace(Path("/", name), None, undo)
             for name, generated in after.items():
-                # networkd would configure a port anew whose file was only written again.
-                if _mentions(generated, ports) and files.read(Path("/", name)) != generated:
+                if _mentions(generated, ports):
                     _replace(Path("/", name), generated, undo)
                     _copy_access((new / name).stat(), Path("/", name))
             try:
