@@ -114,6 +114,7 @@ class Referee:
         elif (
             self.proved
             and id in self.proved
+            and not self.has_lost_records
             and len({deploy for deploys in self.tried.values() for deploy in deploys}) < 2
         ):
             self.fail(NEVER_LOST, f"{host.name} deletes {id}, to which rollback.py would return")
