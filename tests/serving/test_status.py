@@ -125,5 +125,5 @@ def test_a_stop_that_cannot_reach_one_cluster_stops_the_other_and_fails(fleet):
     for host in SECOND:
         fleet.lab.on(host, "systemctl stop ssh")
     failed = fleet.deploy("stop", check=False)
-    assert (failed.returncode, "No host of lab2 answers" in failed.stdout) == (1, True)
+    assert (failed.returncode, "No host that lab2 serves on answers" in failed.stdout) == (1, True)
     assert fleet.pids() == [0] * 4
