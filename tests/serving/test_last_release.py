@@ -86,3 +86,10 @@ def test_the_upgrade_brings_drafting_and_8_bits_and_passes_its_proof_and_can_be_
     assert fleet.old["release"] in words[0]
     assert words[words.index("--headless") + 1 :] == fleet.old["args"]
     assert fleet.version() == "1.0"
+
+
+def test_it_shrinks_at_once_to_a_pair_and_the_old_watchdogs_stop_their_ranks(fleet):
+    said = fleet.deploy("serve", hosts=HOSTS[:2]).stdout
+    assert said.count("has left, and its rank has stopped") == 2
+    assert [bool(pid) for pid in fleet.pids()] == [True, True, False, False]
+    assert fleet.version() == "1.0"
