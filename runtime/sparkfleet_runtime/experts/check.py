@@ -55,7 +55,10 @@ def check(name: str, device: torch.device, tp_size: int = DEFAULT_TENSOR_SIZE) -
         if name == "auto" and device.type != "cuda" and backend.obstacle(device):
             continue  # it is no news that GPU kernels need a GPU
         # Native kernels can end their process or spoil its CUDA context, so each gets its own.
-        verdict = (judge_apart if device.type == "cuda" else judge)(backend, device, widths)
+        if device.type == "cuda":
+            verdict = judge_apart(backend, device, widths)
+        else:
+            verdict = judge(backend, device, widths)
         reasons.append(f"{verdict.backend} {verdict.reason}")
         if verdict.ok:
             break

@@ -44,9 +44,12 @@ class Int8MoEMethod(RoutedMethod):
 
 
 def pack_each(weights: Tensor) -> Packed:
-    experts = [pack(weight) for weight in weights]
-    codes = torch.stack([expert.codes for expert in experts])
-    scales = torch.stack([expert.scales for expert in experts])
+    """Fills one stack in place: on a lone rank, a second copy would take 4.5 GiB."""
+    first = pack(weights[0])
+    codes = first.codes.new_empty(len(weights), *first.codes.shape)
+    scales = first.scales.new_empty(len(weights), *first.scales.shape)
+    for expert, weight in enumerate(weights):
+        codes[expert], scales[expert] = pack(weight)
     return Packed(codes, scales)
 
 
