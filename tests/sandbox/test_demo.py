@@ -13,9 +13,11 @@ import pytest
 from huggingface_hub.errors import HfHubHTTPError
 from safetensors.numpy import save_file
 
+from sparkfleet.models import describe, parallelism
 from sparkfleet.sandbox import demo, demo_model
 from sparkfleet.sandbox.capacity import GIB
 from sparkfleet_runtime.errors import InputError, SparkfleetError
+from sparkfleet_runtime.node.artifacts import survey
 from tests.sandbox.lab import PROJECT
 
 CONFIG = {
@@ -117,6 +119,19 @@ def test_a_folder_is_checked_and_its_chat_template_is_found(folder, monkeypatch)
     (folder / "model.safetensors").write_bytes(b"cut")
     with pytest.raises(InputError, match=r"cannot be served:\s+model\.safetensors"):
         demo_model.obtain(folder.name, 3, ROOM)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hosts", range(1, 9))
+def test_the_plan_takes_the_tiny_model_at_every_size(hosts):
+    folder = demo_model.obtain(None, hosts, ROOM).folder
+    model = describe(survey.look(str(folder), None, ())["summary"], "tiny", "cpu")
+    assert any(
+        not (
+            parallelism.tensor_obstacle(model, tensor) or parallelism.pipeline_obstacle(model, stages, False)
+        )
+        for tensor, stages in parallelism.candidates(hosts)
+    )
 
 
 @pytest.mark.parametrize(

@@ -34,9 +34,8 @@ class DemoModel:
 def obtain(source: str | None, hosts: int, memory: int) -> DemoModel:
     """`source` is the value of --model, and `memory` the sandbox's cap."""
     if source is None:
-        tiny = supplies.model()
+        tiny = supplies.model(hosts)
         summary = _checked(str(tiny), tiny)
-        _require_parallelism("The tiny GLM", summary, hosts)
         return DemoModel(tiny, summary["chat_template"], is_random=True)
     with _blaming(source):
         if source.lower().startswith(settings.HUB):

@@ -1,6 +1,7 @@
 """What a deploy to the sandbox needs, fetched beforehand because the sandbox has no route out."""
 
 import hashlib
+import math
 import os
 import platform
 import shutil
@@ -15,13 +16,15 @@ from sparkfleet.packages import archives, wheelhouse
 from sparkfleet.packages.cache import cache_dir
 from sparkfleet.sandbox import access, machine
 from sparkfleet.sandbox.image import Image
-from sparkfleet.sandbox.instance import Sandbox
+from sparkfleet.sandbox.instance import DEFAULT_HOSTS, Sandbox
 from sparkfleet.site.project import template_dir
 from sparkfleet.site.stack import Stack, load_stack
 from sparkfleet_runtime.errors import SparkfleetError
 
 INVENTORY = "inventories/lab.py"
 DEPLOY = "deploys/serve.py"
+_TINY_HEADS = 4
+_ATTENTION_PERIOD = 4
 _MODELS = "sandbox/models"
 _STACK = "inventories/stacks/sandbox.toml"
 
@@ -42,7 +45,7 @@ def bring_up(sandbox: Sandbox, hosts: int, packages: Sequence[str] = (), folder:
     with ThreadPoolExecutor() as pool:
         inputs = pool.submit(fetch_release_inputs, sandbox.wheelhouse, project())
         Image().build()
-        folder = folder or _chosen_model(sandbox) or model()
+        folder = folder or _chosen_model(sandbox) or model(hosts)
         packages = [*inputs.result().packages, *packages]
     sandbox.ensure_up(hosts, packages, folder)
 
@@ -62,12 +65,18 @@ def fetch_release_inputs(folder: Path, project: Path) -> Stack:
     return stack
 
 
-def model() -> Path:
+def model(hosts: int = DEFAULT_HOSTS) -> Path:
     """The output of `sparkfleet artifact synth`, cached for as long as the code that writes it stands."""
     package = Path(sparkfleet.__file__).parent
     code = sorted(package.glob("synth/*.py"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in code)).hexdigest()
     folder = cache_dir(_MODELS) / digest[:12]
+    options = []
+    stages = hosts // math.gcd(hosts, _TINY_HEADS)
+    if stages > 1:
+        # Each stage needs a layer of full attention. Fewer experts keep so deep a model small.
+        options = [f"--layers={stages * _ATTENTION_PERIOD}", "--experts=16"]
+        folder = folder.with_name(f"{folder.name}-{stages}-stages")
     with machine.locked(folder.parent):
         if not folder.exists():
             machine.say("Writing a tiny random GLM-5.3-Flash")
@@ -75,7 +84,7 @@ def model() -> Path:
                 shutil.rmtree(stale)
             with tempfile.TemporaryDirectory(prefix="partial-", dir=folder.parent) as scratch:
                 draft = Path(scratch, "model")
-                machine.output(sys.executable, "-m", "sparkfleet", "artifact", "synth", draft)
+                machine.output(sys.executable, "-m", "sparkfleet", "artifact", "synth", draft, *options)
                 draft.rename(folder)
     return folder
 
