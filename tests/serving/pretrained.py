@@ -1,4 +1,4 @@
-"""GPT-2's pretrained weights. The hosts have no route out, so a mock Hub offers them."""
+"""Pretrained models. The hosts have no route out, so a mock Hub offers them GPT-2."""
 
 import sys
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ from pathlib import Path
 from sparkfleet.sandbox import wiring
 from tests.sync import mock_hub
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2, REVISION = "openai-community/gpt2", "607a30d783dfa663caf39e06633721c8d4cfcd7e"
 FILES = [
     "config.json",

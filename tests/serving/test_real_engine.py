@@ -1,16 +1,18 @@
-"""Real vLLM at TP4 on four hosts that begin bare, with the tiny GLM and with GPT-2's pretrained weights."""
+"""Real vLLM on one to four hosts that begin bare, with the tiny GLM and with pretrained weights."""
 
 import json
 import re
 
 import pytest
 
-from sparkfleet.sandbox import supplies
+from sparkfleet.sandbox import capacity, demo, demo_model, supplies
 from sparkfleet_runtime.node.serving.logprobs import distance
+from sparkfleet_runtime.node.state import Parallelism, parallelism
 from tests.plugin.dense import greedy
 from tests.serving import pretrained
 from tests.serving.fleet import HOSTS, Fleet, stack_with
-from tests.serving.pretrained import FILES, GPT2
+from tests.serving.pretrained import FILES, GPT2, SMOL
+from tests.serving.served import Served
 
 PROMPT = list(range(40, 60))
 PROMPTS = ["The capital of France is", "Alan Turing theorized that computers would one day", "1, 2, 3, 4,"]
@@ -27,33 +29,6 @@ if "--node-rank=2" in sys.argv:
 """
 
 
-class Served:
-    """A model's first deploy, to hosts that are bare or stopped."""
-
-    def __init__(self, fleet, settings, **options):
-        self.fleet = fleet
-        if any(fleet.pids()):
-            fleet.deploy("stop")
-        fleet.lab.variables = {}
-        fleet.use(**settings)
-        self.said = fleet.deploy("serve", **options).stdout
-        self.variables = dict(fleet.lab.variables)
-        self.launch = self._launch()
-
-    def again(self):
-        """Returns the fleet, serving as it did then. A start is dear, so ranks that do so already stay."""
-        self.fleet.lab.variables = dict(self.variables)
-        request = {"model": self.launch["served_name"], "prompt": "Hi", "max_tokens": 1}
-        if self._launch() != self.launch or not self.fleet.request(request, timeout=60):
-            self.fleet.deploy("serve")
-        return self.fleet
-
-    def _launch(self):
-        state = self.fleet.state()
-        running = state["trial"] or state["current"]
-        return {part: running[part] for part in ("release", "artifact", "args", "served_name")}
-
-
 @pytest.fixture(scope="module")
 def hosts(new_module_lab):
     return Fleet(new_module_lab(wheels=True))
@@ -62,6 +37,11 @@ def hosts(new_module_lab):
 @pytest.fixture(scope="module")
 def first_glm(hosts):
     return Served(hosts, {"model": str(supplies.model())}, ask="\n")
+
+
+@pytest.fixture(scope="module")
+def answer_of_four(first_glm):
+    return greedy_answer(first_glm.again())
 
 
 @pytest.fixture(scope="module")
@@ -85,13 +65,18 @@ def gpt2(first_gpt2):
     return first_gpt2.again()
 
 
-def test_the_endpoint_matches_transformers_on_the_decoded_model(glm, first_glm):
-    assert "curl http://127.0.0.1:8000/v1/chat/completions" in first_glm.said
+def greedy_answer(fleet):
+    """The tiny GLM's tokens, and their logprobs."""
     request = {"model": "glm-5.3-flash", "prompt": PROMPT, "max_tokens": 8, "temperature": 0, "logprobs": 1}
-    reply = glm.request(request | {"return_token_ids": True, "ignore_eos": True}, timeout=300)
-    tokens, logprobs = greedy(glm.lab.variables["sparkfleet_model"], PROMPT, 8)
-    assert reply["choices"][0]["token_ids"] == tokens
-    assert reply["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx(logprobs, abs=1e-3)
+    reply = fleet.request(request | {"return_token_ids": True, "ignore_eos": True}, timeout=300)
+    choice = reply["choices"][0]
+    return choice["token_ids"], choice["logprobs"]["token_logprobs"]
+
+
+def test_the_endpoint_matches_transformers_on_the_decoded_model(first_glm, answer_of_four):
+    assert "curl http://127.0.0.1:8000/v1/chat/completions" in first_glm.said
+    tokens, logprobs = greedy(first_glm.variables["sparkfleet_model"], PROMPT, 8)
+    assert answer_of_four == (tokens, pytest.approx(logprobs, abs=1e-3))
 
 
 def test_a_rerun_changes_nothing_and_ranks_are_unprivileged(glm):
@@ -151,6 +136,35 @@ def test_a_patch_that_kills_the_engine_is_caught_early_or_else_undone(glm, tmp_p
     assert glm.request(timeout=60)
 
 
+@pytest.mark.parametrize("size", [2, 1])
+def test_fewer_hosts_give_the_tokens_of_four_on_the_same_artifact(first_glm, answer_of_four, size):
+    fleet = first_glm.on(HOSTS[:size])
+    launch = fleet.state()["current"]
+    assert launch["artifact"] == first_glm.launch["artifact"]
+    assert parallelism(launch) == Parallelism(tensor=size, pipeline=1)
+    tokens, logprobs = answer_of_four
+    assert greedy_answer(fleet) == (tokens, pytest.approx(logprobs, abs=1e-3))
+    assert not any(fleet.pids(HOSTS[size:]))
+
+
+def test_a_pipeline_of_three_hosts_matches_transformers(first_glm):
+    deeper = str(supplies.model(hosts=3))
+    # The check costs a start, but no other test runs its small model as a pipeline.
+    fleet = first_glm.on(HOSTS[:3], "--data", f"sparkfleet_model={deeper}", check_engine=True)
+    assert parallelism(fleet.state()["current"]) == Parallelism(tensor=1, pipeline=3)
+    tokens, logprobs = greedy(deeper, PROMPT, 8)
+    assert greedy_answer(fleet) == (tokens, pytest.approx(logprobs, abs=1e-3))
+
+
+def test_three_hosts_serve_smollm2_and_it_names_a_capital_in_the_demo(first_glm, capsys):
+    model = demo_model.obtain(f"hf://{SMOL}", 3, capacity.for_serving(3).least)
+    fleet = first_glm.on(HOSTS[:3], "--data", f"sparkfleet_model={model.folder}")
+    demo.try_out(fleet.lab, model)
+    said = capsys.readouterr().out
+    assert re.search("^Model: .*Paris", said, re.MULTILINE)
+    assert f"3 hosts are serving {SMOL} at TP3." in said
+
+
 def test_gpt2s_greedy_tokens_are_those_of_transformers(gpt2, snapshot):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -172,6 +186,14 @@ def test_the_printed_curl_line_works_without_a_chat_template(gpt2, first_gpt2):
     reply = json.loads(gpt2.lab.on("spark-1", curl).stdout)
     assert reply["model"] == GPT2
     assert reply["choices"][0]["text"]
+
+
+def test_the_demo_asks_for_a_completion_without_a_chat_template(gpt2, snapshot, capsys):
+    demo.try_out(gpt2.lab, demo_model.obtain(str(snapshot), 4, capacity.for_serving(4).least))
+    said = capsys.readouterr().out
+    assert "/v1/completions" in said
+    assert re.search(r"^Model: .*\w+ \w+ \w+", said, re.MULTILINE)
+    assert f"4 hosts are serving {GPT2} at TP4." in said
 
 
 def test_gpt2s_own_first_layers_were_checked_and_the_plugin_is_left_out(gpt2, first_gpt2):
