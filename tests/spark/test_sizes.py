@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from sparkfleet.synth import synthesize
 from tests.sandbox.lab import wait_until
 from tests.serving.fleet import Fleet
 from tests.spark.host.firmware import LEAVES
@@ -19,7 +20,9 @@ NCCL = "/opt/libnccl.so.2"
 def sparks(new_module_lab, tmp_path_factory):
     sparks = Sparks(new_module_lab, tmp_path_factory.mktemp("sizes"), fabric=ring, dgx_os=True, hosts=3)
     sparks.everywhere(f"echo NCCL_RUNTIME_CONNECT NCCL_IB_SUBNET_AWARE_ROUTING > {NCCL}")
-    sparks.lab.variables["sparkfleet_nccl_library"] = NCCL
+    # With twelve layers, each of three stages has one of full attention.
+    model = synthesize(sparks.folder / "twelve-layers", experts=8, layers=12)
+    sparks.lab.variables |= {"sparkfleet_nccl_library": NCCL, "sparkfleet_model": str(model)}
     return sparks
 
 
