@@ -156,15 +156,15 @@ def test_hosts_that_join_take_the_weights_from_their_peers(site, lab, hub, model
     hub(hub_token=mock_hub.TOKEN, members=["spark-3"])
     site.assert_holds(model, ["spark-3"])
 
-    # Each new host is rank 0, which is where files enter that no peer has.
+    # A host joins, and then one replaces another. Each is rank 0, where files enter that no peer has.
     with traffic(lab) as moved:
         _, requests = hub(hub_token=mock_hub.TOKEN, members=["spark-2", "spark-3"])
-        site.sync(model, members=["spark-1", "spark-2", "spark-3"])
+        site.sync(model, members=["spark-1", "spark-2"])
     assert requests == []
     assert max(copies(moved["management"], model)) < 0.2, "only the agents' own code"
     assert copies(moved["fabric"], model) == [1, 1, 0, 0]
 
-    # spark-4 replaces the host whose folder was the source.
+    # The host whose folder was the source has left.
     members = ["spark-4", "spark-2"]
     refused = site.sync("spark-3:/data/model", members=members, check=False)
     (kept,) = site.complete("spark-2")
