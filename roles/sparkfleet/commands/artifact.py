@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from sparkfleet.synth import LAYOUTS, synthesize
+from sparkfleet.synth.model import Tiers
 from sparkfleet_runtime.artifact import ArtifactError, Report, check
 from sparkfleet_runtime.artifact.downloads import snapshot_in
 from sparkfleet_runtime.artifact.mtp import MtpExperts
@@ -52,7 +53,7 @@ def synth_command(
     folder: Path, layout: str, seed: int, experts: int, layers: int, k: int | None, mtp: MtpExperts | None
 ) -> None:
     """Write a tiny GLM-5.3-Flash with random weights into DIR, which must be new or empty."""
-    tiers = {k: experts} if k else None
+    tiers: Tiers | None = {k: experts} if k else None
     root = synthesize(folder, layout, seed, experts=experts, layers=layers, tiers=tiers, mtp=mtp)
     click.echo(f"Wrote a random GLM-5.3-Flash in the {layout} layout to {root}")
 
