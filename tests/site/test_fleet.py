@@ -95,7 +95,7 @@ def test_a_value_as_people_write_it(name, written, read):
         ("model_revision", 1234e56, "read as a number"),
         ("model_revision", 1234567, "Put it in quotes"),
         ("engine_args", "--a 'b", "quote that is not closed"),
-        ("engine_args", ["--tensor_parallel_size=2"], "--tensor-parallel-size can only be 4"),
+        ("engine_args", ["--data_parallel_size=2"], "--data-parallel-size can only be 1"),
         ("api_key", f"{SECRET}\u200b", "not ASCII"),
         ("skip_checks", "disk, al-reduce", "there is no check 'al-reduce'. Did you mean all-reduce?"),
         ("skip_checks", ["everything"], "The checks are "),

@@ -110,4 +110,4 @@ def _has_served(name: str, deployed: Launch | None, plain: Launch, drafter: str 
 def _why_untried(name: str, skipped: bool) -> str:
     if skipped:
         return f"the check {ENGINE} is skipped. To have it untried, set {_BY_NAME[name]}."
-    return f"the check {ENGINE} has not tried it yet. To run that now, stop serving and deploy again."
+    return f"the check {ENGINE} has not tried it yet. Deploy to the whole cluster."
