@@ -222,6 +222,14 @@ def test_a_plain_launch_that_fails_too_stops_the_deploy(tried):
     assert look().failures() is None
 
 
+def test_a_failure_also_names_the_errors_of_ranks_that_outlived_it(tried):
+    nodes, look = tried(lambda start: "failed")
+    nodes[3].layout.logs.mkdir(parents=True)
+    nodes[3].layout.logs.joinpath("check-engine.log").write_text("AttributeError: no buffers\n")
+    with pytest.raises(SparkfleetError, match="The first error on spark-4: AttributeError: no buffers"):
+        look(drafter="none", dense_bits=16).perform("engine", nodes)
+
+
 def test_a_check_that_gives_way_halfway_blames_nothing(tried):
     nodes, look = tried(lambda start: "failed" if "d" in start else "postponed")
     assert [outcome["state"] for outcome in look().perform("engine", nodes).values()] == ["postponed"]

@@ -1,7 +1,7 @@
 """One cluster's checks: which are due, and running one on its nodes."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import combinations
 
 from sparkfleet.checks.small_launch import small_launch
@@ -171,10 +171,20 @@ class Trial:
             lines.append(f"{names(nodes)}: {reason}.")
             if excerpt := nodes[0].call(unit.excerpt, check, self.launch):
                 lines.append(f"{nodes[0].name}'s {excerpt}")
+        if check == ENGINE:
+            lines += self._errors_beside(reasons)
         if check == FLAGS:
             lines.append(f"Flags come from sparkfleet_engine_args and from {self.cluster.stack.path}.")
         lines.append(f"If the check is wrong about your hosts, add {check} to sparkfleet_skip_checks.")
         return SparkfleetError("\n".join(lines))
+
+    def _errors_beside(self, failed: Collection[Node]) -> Iterator[str]:
+        """A later stage of a pipeline may outlive its own error, while rank 0 dies of it."""
+        others = [node for node in self.cluster.nodes if node not in failed]
+        errors = each(others, lambda node: node.call(unit.first_error, ENGINE, self.launch))
+        found = [(node, error) for node, error in zip(others, errors, strict=True) if error]
+        for error, nodes in grouped(found).items():
+            yield f"The first error on {names(nodes)}: {error}."
 
     def _refuse_a_mix(self, outcomes: Mapping[Node, Outcome]) -> None:
         """Ranks must agree on CUDA graphs, or they would not make the same collective calls."""

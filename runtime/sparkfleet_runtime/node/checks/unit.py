@@ -106,14 +106,19 @@ def excerpt(layout: Layout, check: str, launch: Launch) -> str:
     return f"{_log(layout, check)}:" + tail("\n".join(shown), len(shown)) if shown else ""
 
 
-def set_aside(layout: Layout, check: str, name: str, launch: Launch) -> KeptLog:
-    """Moves the log out of the next attempt's way."""
+def first_error(layout: Layout, check: str, launch: Launch) -> str | None:
     lines = _log_lines(layout, check, launch)
     errors = (_ERROR.search(line) for line in lines if not _HARMLESS.search(line))
     first = next(filter(None, errors), None)
+    return first[0].rstrip(". ") if first else None
+
+
+def set_aside(layout: Layout, check: str, name: str, launch: Launch) -> KeptLog:
+    """Moves the log out of the next attempt's way."""
+    error = first_error(layout, check, launch)
     with suppress(FileNotFoundError):
         _log(layout, check).replace(_log(layout, name))
-    return KeptLog(path=str(_log(layout, name)), first_error=first[0].rstrip(". ") if first else None)
+    return KeptLog(path=str(_log(layout, name)), first_error=error)
 
 
 def stop(layout: Layout) -> None:
