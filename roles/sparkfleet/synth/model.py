@@ -21,7 +21,7 @@ DENSE_LAYERS = 3
 CONV_KERNEL = 4
 INDEX_DIM = 128
 STREAMS = 4  # of the mHC residual
-VISION, VISION_HEADS, PATCH = 256, 4, 14
+VISION, PATCH = 256, 14
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Widths:
     kda_dim: int
     index_heads: int
     index_pool: int
+    vision_heads: int  # vLLM cuts the tower among the ranks even where it leaves it out
     dense: int
     context: int
     swiglu_limit: float
@@ -49,6 +50,7 @@ TINY = Widths(
     kda_dim=32,
     index_heads=4,
     index_pool=16,
+    vision_heads=4,
     dense=512,
     context=2048,
     swiglu_limit=1.5,
@@ -62,6 +64,7 @@ REAL = Widths(
     kda_dim=128,
     index_heads=32,
     index_pool=4,
+    vision_heads=16,
     dense=12288,
     context=1048576,
     swiglu_limit=10.0,
@@ -130,7 +133,7 @@ class Model:
             "vision_config": {
                 "model_type": "glm5_next_vision",
                 "depth": 1,
-                "num_heads": VISION_HEADS,
+                "num_heads": self.widths.vision_heads,
                 "patch_size": PATCH,
                 "hidden_size": VISION,
                 "intermediate_size": VISION,

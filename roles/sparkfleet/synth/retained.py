@@ -13,7 +13,6 @@ from sparkfleet.synth.model import (
     PATCH,
     STREAMS,
     VISION,
-    VISION_HEADS,
     VOCABULARY,
     Model,
     Widths,
@@ -32,7 +31,9 @@ def retained_tensors(model: Model) -> Iterator[Tensor]:
         text |= _under(f"layers.{layer}", _layer(model, layer))
     if model.mtp:
         text |= _under(f"layers.{model.layers}", _mtp_layer(model))
-    shapes = _under("model.language_model", text) | _under("model.visual", _vision(model.hidden))
+    shapes = _under("model.language_model", text) | _under(
+        "model.visual", _vision(model.hidden, model.widths.vision_heads)
+    )
     shapes["lm_head.weight"] = (VOCABULARY, model.hidden)
     for name, shape in shapes.items():
         dtype = "F32" if name.endswith(_FLOAT32) else "BF16"
@@ -132,7 +133,7 @@ def _mla(hidden: int, widths: Widths) -> Shapes:
     }
 
 
-def _vision(hidden: int) -> Shapes:
+def _vision(hidden: int, heads: int) -> Shapes:
     biased: Shapes = {
         "patch_embed.proj.weight": (VISION, 3, 2, PATCH, PATCH),
         "blocks.0.attn.qkv.weight": (3 * VISION, VISION),
@@ -144,7 +145,7 @@ def _vision(hidden: int) -> Shapes:
     return {
         **biased,
         **{name.removesuffix("weight") + "bias": shape[:1] for name, shape in biased.items()},
-        **{f"blocks.0.attn.{name}_norm.weight": (VISION // VISION_HEADS,) for name in "qk"},
+        **{f"blocks.0.attn.{name}_norm.weight": (VISION // heads,) for name in "qk"},
         **{f"{name}.weight": (VISION,) for name in ("blocks.0.norm1", "blocks.0.norm2", "post_layernorm")},
         **_under("merger", _mlp(hidden, VISION)),
         "merger.proj.weight": (hidden, hidden),
