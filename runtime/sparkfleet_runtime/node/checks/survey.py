@@ -10,16 +10,17 @@ from sparkfleet_runtime.node.checks.order import Subject
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.serving import network, rank, report, units
 from sparkfleet_runtime.node.serving.launch import taken_up, wants_firewall
-from sparkfleet_runtime.node.state import Launch, Policy
+from sparkfleet_runtime.node.state import Launch, Policy, parallelism
 from sparkfleet_runtime.node.system import facts
 from sparkfleet_runtime.wording import amount
 
 GIB = 1 << 30
-# Estimates, by device. On a GPU most of the engine's is for the compilers that it starts.
+# Estimates, by device. On a GPU the engine's is for the compilers that it starts.
 _NEEDS = {
-    "cuda": {BACKEND: 6 * GIB, ALL_REDUCE: 4 * GIB, ENGINE: 24 * GIB},
+    "cuda": {BACKEND: 6 * GIB, ALL_REDUCE: 4 * GIB, ENGINE: 18 * GIB},
     "cpu": {BACKEND: GIB, ALL_REDUCE: GIB, ENGINE: 4 * GIB},
 }
+_SMALL_MODEL = {"cuda": 24 * GIB, "cpu": 0}  # which the ranks of a stage share
 _RESERVE = {"cuda": 4 * GIB, "cpu": GIB}
 
 
@@ -51,7 +52,7 @@ def _obstacle(layout: Layout, launch: Launch, policy: Policy, check: str) -> str
     if check == FLAGS or not running:
         return None
     serving, walls = running
-    needed = _NEEDS[launch["device"]][check] + reserve(check, launch["device"])
+    needed = _need(launch, check) + reserve(check, launch["device"])
     if (free := facts.meminfo()["MemAvailable"]) < needed:
         return f"it needs {amount(needed)} beside the serving model, and {amount(free)} are free"
     # The firewall is the watchdog's while ranks run.
@@ -60,6 +61,13 @@ def _obstacle(layout: Layout, launch: Launch, policy: Policy, check: str) -> str
     if check != BACKEND and (not admitted or wants_firewall(network, policy) > is_walled):
         return "the serving model's firewall does not suit the new settings"
     return None
+
+
+def _need(launch: Launch, check: str) -> int:
+    need = _NEEDS[launch["device"]][check]
+    if check == ENGINE:
+        need += _SMALL_MODEL[launch["device"]] // parallelism(launch).tensor
+    return need
 
 
 def _running_backend() -> str | None:
