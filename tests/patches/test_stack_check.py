@@ -58,9 +58,9 @@ def test_what_a_deploy_would_refuse(write, stacks, parts, patch, status, message
 
 
 def test_one_run_names_every_mistake(write):
-    tables = PATCH.replace("fix", "first") + PATCH.replace("fix", "second") + '[engine]\nargs = ["-tp", "2"]'
+    tables = PATCH.replace("fix", "first") + PATCH.replace("fix", "second") + '[engine]\nargs = ["-dp", "2"]'
     said = sparkfleet("stack", "check", write(top='requires = ["more"]', tables=tables)).stderr
-    for mistake in ("first.diff", "second.diff", "--tensor-parallel-size", "which the lock lacks"):
+    for mistake in ("first.diff", "second.diff", "--data-parallel-size", "which the lock lacks"):
         assert mistake in said
 
 

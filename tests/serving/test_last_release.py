@@ -90,6 +90,6 @@ def test_the_upgrade_brings_drafting_and_8_bits_and_passes_its_proof_and_can_be_
 
 def test_it_shrinks_at_once_to_a_pair_and_the_old_watchdogs_stop_their_ranks(fleet):
     said = fleet.deploy("serve", hosts=HOSTS[:2]).stdout
-    assert said.count("has left, and its rank has stopped") == 2
+    assert said.count("has left, and its rank has stopped") == 2, said
     assert [bool(pid) for pid in fleet.pids()] == [True, True, False, False]
     assert fleet.version() == "1.0"
