@@ -89,7 +89,7 @@ class Watchdog:
         # A trial meets at the same place as the launch to which it would go back.
         latest = state.active(stored)
         if not latest:
-            self._stand_down()
+            self._stand_down(stored)
             return
         self._publish(latest)
         if self._keeper.own["rank"] == 0:
@@ -97,8 +97,12 @@ class Watchdog:
         else:
             self._follow(stored, latest)
 
-    def _stand_down(self) -> None:
+    def _stand_down(self, stored: State) -> None:
         """Nodes that have left the inventory learn of a stop only from the report."""
+        # The deploy that stops the cluster may have replaced the watchdog that had published it.
+        if stored["current"] and self._keeper.own["rank"] is not None and not self._place:
+            with suppress(SparkfleetError, OSError):
+                self._publish(stored["current"])
         self._keeper.own["rank"] = None
         self._take_up(None)
         if self._machine.clock.monotonic() - self._read_at > _FAREWELL_SECONDS:
