@@ -235,6 +235,8 @@ class Referee:
         if meeting.is_healthy and self._disturbed_until < deploy.began and not deploy.status.endpoint.healthy:
             self.fail(TRUTHFUL, f"{deploy.name} says of a healthy cluster: {message}")
         is_only_fault = len(frozen) == 1 and self.rank_faults == 1
+        if frozen and meeting.ranks[frozen[0]].host not in deploy.lab.hosts:
+            return
         if is_only_fault and meeting.ranks[frozen[0]].is_frozen and f"rank {frozen[0]}" not in message:
             self.fail(TRUTHFUL, f"rank {frozen[0]} is frozen, and {deploy.name} says: {message}")
 

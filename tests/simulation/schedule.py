@@ -161,13 +161,16 @@ def _is_explained(world, said):
     referee = world.referee
     if said.startswith("stopped"):
         return referee.may_be_stopped or referee.has_lost_records or referee.has_new_host
+    allowed = min(settings_of(deploy.lab.settings).max_restarts for deploy in world.deploys)
+    may_give_up = referee.engine_failures > allowed or referee.has_new_host
     if "gave up" in said:
-        allowed = min(settings_of(deploy.lab.settings).max_restarts for deploy in world.deploys)
-        return referee.engine_failures > allowed or referee.has_new_host
+        return may_give_up
+    # Only rank 0 knows the reason, and it has left the inventory.
+    if "the address of rank 0" in said:
+        return may_give_up or referee.may_be_stopped or referee.has_lost_records
     if referee.has_lost_records and ("is damaged" in said or "state is lost" in said):
         return True
-    lacks_a_rank = any(words in said for words in ("waiting for rank", "no watchdog", "address of rank 0"))
-    return referee.has_new_host and lacks_a_rank
+    return referee.has_new_host and ("waiting for rank" in said or "no watchdog at work" in said)
 
 
 def _mend(world):

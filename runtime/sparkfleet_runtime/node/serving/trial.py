@@ -116,6 +116,8 @@ def _is_open(machine: Machine, token: str) -> bool:
 def _look(machine: Machine, token: str) -> Verdict | None:
     proof = copies.read(machine.disk, machine.layout.proof, _PROOF_FORMAT).record
     if proof and proof["token"] == token:
+        # Its writer may have been killed before the flush, and a proof that was told must not be lost.
+        machine.disk.flush(machine.layout.proof.parent)
         return Verdict(token=token, outcome="proved", answers=proof["answers"], reason="", culprits=[])
     if not (opened := _opened(machine, token)):
         return None
