@@ -194,3 +194,12 @@ def test_a_speedup_that_fails_after_the_drain_is_left_out(world):
     assert (upgrade.exit_status, serving_after(world, 0)) == (0, "r3")
     assert "The launch is without 8 bits" in upgrade.output
     assert "speedups" not in world.serving.launch
+
+
+def test_a_stop_that_only_a_new_host_could_record_is_taken_back(world):
+    stays, new = world.hosts[2], world.add_host()
+    stays.storage.is_full = True
+    list_hosts(world, stays, new)
+    failed = deploy(world, "serve")
+    assert "No node of release r2 could record the stop" in failed.output
+    assert (serving_after(world, 30), state_on(world, new)) == ("r2", state.empty())

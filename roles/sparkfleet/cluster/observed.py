@@ -50,6 +50,11 @@ class Observed:
         is_proved = self.verdict and self.verdict["outcome"] == "proved"
         return None if is_proved else self.stored["trial"]
 
+    def has_stopped(self, node: Node) -> bool:
+        """Whether that node's own state says so, once its trial has failed."""
+        own = self.surveys[node]["state"]
+        return own["wanted"] == "stopped" or bool(own["terms"] and own["terms"]["otherwise"] == "stopped")
+
     def endpoints(self) -> dict[Node, Deployment]:
         """Each node that takes requests, with its launch. A stranger may do so for another cluster."""
         found = {self.head: self.active} if self.head and self.active and self.is_serving else {}

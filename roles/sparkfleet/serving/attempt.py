@@ -202,11 +202,16 @@ class Attempt:
     def _go_back_to(self, old: Deployment, policy: Policy) -> str:
         switch = self._switch
         is_stopped = switch.state["wanted"] == "stopped"
+        members = list(filter(None, self._old_owners.values()))
+        moves = place_of(old) != place_of(self._launch)
+        if is_stopped and moves and members and not any(map(switch.seen.has_stopped, members)):
+            switch.narrow_to(members)
+            return f"No node of release {old['release']} could record the stop, so it is left as it was."
         if is_stopped and (obstacle := Leavers(old, self._old_owners).obstacle_to_return()):
             self._stay_stopped()
             return f"All ranks are stopped, since the launch before {obstacle}."
-        if place_of(old) != place_of(self._launch):
-            switch.narrow_to(list(filter(None, self._old_owners.values())))
+        if moves:
+            switch.narrow_to(members)
         if is_stopped:
             # In two steps, so that a node that misses the second is seen to be stopped.
             switch.record()
