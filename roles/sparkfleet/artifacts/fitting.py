@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from sparkfleet.artifacts import shortages
-from sparkfleet.artifacts.shortages import count_hosts, smallest_cluster
-from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.artifacts.shortages import smallest_cluster
+from sparkfleet.cluster.cluster import Cluster, count_hosts
 from sparkfleet.cluster.launch import own_arguments
 from sparkfleet.cluster.sizing import Sizing
 from sparkfleet.models import parallelism

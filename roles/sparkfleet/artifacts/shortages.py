@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from sparkfleet.cluster.cluster import count_hosts
 from sparkfleet.cluster.sizing import Sizing
 from sparkfleet.models import memory
 from sparkfleet.models.memory import CACHE, CONTEXT, SHARE, ContextDoesNotFit, DoesNotFit
@@ -38,10 +39,6 @@ def smallest_cluster(sizing: Sizing) -> str | None:
         if other.works and _fits(other):
             return f"The smallest cluster that would serve it has {count_hosts(hosts)}."
     return None
-
-
-def count_hosts(number: int) -> str:
-    return "1 host" if number == 1 else f"{number} hosts"
 
 
 def _shortage(sizing: Sizing, total: int) -> str:

@@ -29,3 +29,7 @@ class Cluster:
     @property
     def complete(self) -> bool:
         return len(self.nodes) == len(self.members)
+
+
+def count_hosts(number: int) -> str:
+    return "1 host" if number == 1 else f"{number} hosts"

@@ -5,11 +5,12 @@ from functools import partial
 
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.fabric.topology import last_launch
+from sparkfleet.release.draining import finish_requests
 from sparkfleet.release.plan import Change, Run
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.node import state
-from sparkfleet_runtime.node.serving import control, drain
+from sparkfleet_runtime.node.serving import control
 from sparkfleet_runtime.node.state import Deployment
 
 
@@ -21,10 +22,7 @@ def before_cutting_off(run: Run, cluster: Cluster, nodes: list[Node]) -> Iterato
 
 def _drain(run: Run, nodes: list[Node]) -> None:
     for head, deployment in _serving_heads(run, nodes).items():
-        limit = head.settings.drain_timeout
-        run.say(f"    Letting running requests finish, for up to {limit:g} s")
-        if left := head.call(drain.drain, deployment, limit):
-            run.warn(f"{left} requests outlasted sparkfleet_drain_timeout and are cut off.")
+        finish_requests(run, head, deployment)
 
 
 def _serving_heads(run: Run, nodes: list[Node]) -> dict[Node, Deployment]:

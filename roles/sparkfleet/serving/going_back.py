@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import cast
 
-from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.cluster import Cluster, count_hosts
 from sparkfleet.cluster.observed import Observed
 from sparkfleet.release.plan import Change, Item, Note, Problem, Run
 from sparkfleet.remote.parallel import each
@@ -96,7 +96,7 @@ def _no_target(cluster: Cluster, seen: Observed) -> str:
 
 
 def _other_size(cluster: Cluster, launch: Launch) -> str:
-    ran_on = members.hosts(len(launch["addresses"]))
+    ran_on = count_hosts(len(launch["addresses"]))
     return (
         f"The earlier launch ran on {ran_on}, and the inventory gives {cluster.name} {len(cluster.members)}. "
         "Put its hosts back as they were, and run deploys/serve.py. To go back to its release or model on "

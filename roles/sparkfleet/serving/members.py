@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from sparkfleet.cluster.cluster import count_hosts
 from sparkfleet.cluster.observed import Observed
 from sparkfleet.release.plan import Note, Run
 from sparkfleet.remote.node import Node
@@ -23,7 +24,7 @@ def notes(seen: Observed, launch: Launch) -> Iterator[Note]:
         return
     before, after = len(current["addresses"]), len(launch["addresses"])
     if before != after:
-        yield Note(f"{name} {'grows' if after > before else 'shrinks'} from {hosts(before)} to {after}")
+        yield Note(f"{name} {'grows' if after > before else 'shrinks'} from {count_hosts(before)} to {after}")
     if not seen.active:
         return
     owners = seen.placement(current)
@@ -35,10 +36,6 @@ def notes(seen: Observed, launch: Launch) -> Iterator[Note]:
         "The ranks' addresses, their order or the watchdogs' port change, so the cluster is stopped "
         "first. If that fails and this run is interrupted, it stays stopped"
     )
-
-
-def hosts(count: int) -> str:
-    return "1 host" if count == 1 else f"{count} hosts"
 
 
 def _whose(seen: Observed, node: Node) -> str:

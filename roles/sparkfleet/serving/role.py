@@ -2,7 +2,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from sparkfleet.cluster import health
-from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.cluster import Cluster, count_hosts
 from sparkfleet.cluster.launch import launch_of, policy_of
 from sparkfleet.cluster.observed import Observed
 from sparkfleet.cluster.put_off import Hold, PutOff
@@ -193,7 +193,7 @@ def _switch_needed(seen: Observed, launch: Launch, repaired: bool = False) -> st
     """What the switch would do, if there has to be one."""
     release = f"release {launch['release']}"
     if not seen.active:
-        return f"start {release} on {members.hosts(len(seen.cluster.members))}, and wait for a completion"
+        return f"start {release} on {count_hosts(len(seen.cluster.members))}, and wait for a completion"
     if seen.state["trial"]:
         return f"settle an interrupted switch on {release}; serving may restart"
     if launch_part(seen.active) != launch:

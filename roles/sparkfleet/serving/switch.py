@@ -5,12 +5,13 @@ from typing import cast
 
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.observed import Observed
+from sparkfleet.release.draining import finish_requests
 from sparkfleet.release.plan import Run
 from sparkfleet.remote.bundle import bundle, bundle_digest
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node.serving import control, decide, drain, trial
+from sparkfleet_runtime.node.serving import control, decide, trial
 from sparkfleet_runtime.node.state import Deployment, Identity, State, Terms
 from sparkfleet_runtime.node.system import base
 
@@ -79,10 +80,7 @@ class Switch:
 
     def drain(self) -> None:
         for head, launch in self.seen.endpoints().items():
-            limit = self.cluster.settings.drain_timeout
-            self.run.say(f"    Letting running requests finish, for up to {limit:g} s")
-            if left := head.call(drain.drain, launch, limit):
-                self.run.warn(f"{left} requests outlasted sparkfleet_drain_timeout and are cut off.")
+            finish_requests(self.run, head, launch)
 
     def stop_ranks(self) -> None:
         each(self.nodes, lambda node: node.call(control.stop_rank))
