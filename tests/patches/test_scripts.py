@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from sparkfleet.patches.kinds.catalog import load_file
+from sparkfleet.patches.kinds.options import Options
 from sparkfleet.patches.planning.planner import plan_series
 from sparkfleet.patches.tree.views import Folder
 from tests.patches.support import CORE, RAISE, RAISED, make_tree, patches, refused, snapshot, verdicts
@@ -151,7 +152,9 @@ def test_a_script_on_record_does_not_run_again_with_the_same_inputs(root, save):
 
 def test_a_series_may_hold_one_script_with_two_environments(root, save):
     script = save("add.py", HEAD + "open(core, 'a').write(os.environ['LINE'] + '\\n')\n")
-    series = [load_file(script, "add.py", env={"LINE": line}) for line in ("A = 1", "B = 1", "A = 1")]
+    series = [
+        load_file(script, "add.py", Options(env={"LINE": line})) for line in ("A = 1", "B = 1", "A = 1")
+    ]
     planned = plan_series(Folder(root), series, "aarch64")
     assert [outcome.verdict for outcome in planned.outcomes] == ["applies", "applies", "applied"]
     assert planned.changes["pkg/core.py"].after.content.decode() == CORE + "A = 1\nB = 1\n"

@@ -10,11 +10,12 @@ from pathlib import Path
 import click
 
 from sparkfleet.patches.kinds.catalog import bundled_names, load_bundled, load_file, switched_on
+from sparkfleet.patches.kinds.options import TIME_LIMIT, Options
 from sparkfleet.patches.kinds.scripts import environment
-from sparkfleet.patches.kinds.scripts.script import TIME_LIMIT, Script
+from sparkfleet.patches.kinds.scripts.script import Script
 from sparkfleet.patches.local import actions
 from sparkfleet.patches.planning.planner import MACHINES, Series
-from sparkfleet.patches.planning.report import table
+from sparkfleet.patches.planning.report import details, table
 from sparkfleet.patches.tree.git import unified_diff
 from sparkfleet.patches.tree.views import open_tree
 from sparkfleet.patches.verdicts import Patch
@@ -57,6 +58,20 @@ def _subcommand(name: str, work: Callable[[Path, list[Patch], str], Series], sum
         multiple=True,
         help="A variable for scripts, which inherit only what is plainly a switch.",
     )
+    @click.option(
+        "--arg",
+        "arguments",
+        metavar="WORD",
+        multiple=True,
+        help="An argument for scripts, in place of those that sparkfleet would give.",
+    )
+    @click.option("--reverse", "-R", is_flag=True, help="The diffs are meant for `patch -R`.")
+    @click.option(
+        "--accept",
+        metavar="ID",
+        multiple=True,
+        help="Accept the placement that a conflict shows with this id.",
+    )
     @_json
     def command(
         root: Path,
@@ -65,10 +80,20 @@ def _subcommand(name: str, work: Callable[[Path, list[Patch], str], Series], sum
         subdir: str,
         timeout: float,
         variables: tuple[str, ...],
+        arguments: tuple[str, ...],
+        reverse: bool,
+        accept: tuple[str, ...],
         as_json: bool,
     ) -> None:
-        given = _variables(variables)
-        patches = [_load(text, subdir, timeout, given) for text in names]
+        options = Options(
+            subdir=subdir,
+            env=_variables(variables),
+            args=arguments or None,
+            time_limit=timeout,
+            reverse=reverse,
+            accept=tuple(id.strip().lower() for id in accept),
+        )
+        patches = [_load(text, options) for text in names]
         patches += [p for p in switched_on() if p not in patches and open_tree(root).has_folder(p.package)]
         machine = machine or platform.machine()
         series = work(root, patches, MACHINES.get(machine, machine))
@@ -88,16 +113,16 @@ def _variables(words: tuple[str, ...]) -> dict[str, str]:
     return given
 
 
-def _load(text: str, subdir: str, timeout: float, given: dict[str, str]) -> Patch:
+def _load(text: str, options: Options) -> Patch:
     path = Path(os.path.expanduser(text))
     if text.lower() in bundled_names() or not (path.suffix or "/" in text or path.exists()):
         return load_bundled(text)
-    loaded = load_file(path, text, subdir, given, timeout)
+    loaded = load_file(path, text, options)
     if not isinstance(loaded, Script):
         return loaded
     inherited, doubtful = environment.from_shell(os.environ, loaded.source)
-    withheld = tuple(name for name in doubtful if name not in given)
-    return replace(loaded, env=inherited | given, withheld=withheld)
+    withheld = tuple(name for name in doubtful if name not in options.env)
+    return replace(loaded, env={**inherited, **options.env}, withheld=withheld)
 
 
 def _show(command: str, series: Series, as_json: bool) -> None:
@@ -111,6 +136,8 @@ def _show(command: str, series: Series, as_json: bool) -> None:
         return
     # Beside a diff, all else goes to standard error, so that the output can be piped to `git apply`.
     click.echo(table((o.name, o.verdict.value, o.reason) for o in series.outcomes), err=command == "diff")
+    if shown := details(series.outcomes):
+        click.echo(f"\n{shown}\n", err=command == "diff")
     if command == "diff":
         click.echo(unified_diff(changes), nl=False)
     elif writes and changes:

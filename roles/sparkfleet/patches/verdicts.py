@@ -35,10 +35,14 @@ class Outcome:
     verdict: Verdict
     reason: str
     changes: ChangeSet = field(default_factory=dict)
+    detail: str = ""  # What a conflict shows of the tree.
 
     def as_json(self) -> dict[str, object]:
-        files = sorted(self.changes)
-        return {"name": self.name, "verdict": self.verdict.value, "reason": self.reason, "files": files}
+        found: dict[str, object] = {"name": self.name, "verdict": self.verdict.value, "reason": self.reason}
+        found["files"] = sorted(self.changes)
+        if self.detail:
+            found["detail"] = self.detail
+        return found
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ _EXPECTED = {
     "tuple_type": "a list in [brackets]",
     "dict_type": "a table",
     "model_type": "a table",
+    "bool_type": "true or false, without quotes",
     "int_type": "a whole number",
     "float_type": "a number",
 }

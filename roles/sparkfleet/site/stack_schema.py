@@ -31,6 +31,10 @@ def _lower(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
 def _machine(value: object) -> object:
     name = _lower(value)
     return {"arm64": "aarch64", "amd64": "x86_64"}.get(name, name) if isinstance(name, str) else name
@@ -102,6 +106,7 @@ Commit = Annotated[
     Lower,
     _like(r"[0-9a-f]{40}|[0-9a-f]{64}", "a commit of 40 hex digits, or 64 (a tag or a branch can move)"),
 ]
+Placement = Annotated[str, Lower, _like(r"[0-9a-f]{12}", "the id of a placement, as its conflict shows it")]
 Machine = Annotated[Literal["aarch64", "x86_64"], BeforeValidator(_machine)]
 PythonVersion = Annotated[str, _like(r"3\.(1[1-9]|[2-9]\d)", 'a Python from 3.11 on, such as "3.12"')]
 Verdict = Literal["applies", "applied", "not-needed", "not-applicable"]
@@ -164,6 +169,9 @@ class PatchEntry(Table):
     env: Variables = {}
     root: Subfolder = ""
     timeout: Annotated[float, Field(gt=0, le=86400, strict=True)] | None = None
+    args: tuple[Text, ...] | None = None
+    reverse: Annotated[bool, Field(strict=True)] = False
+    accept: Annotated[tuple[Placement, ...], BeforeValidator(_listed)] = ()
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:

@@ -3,15 +3,15 @@
 import difflib
 import os
 import pkgutil
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path, PurePosixPath
 from types import ModuleType
 
 from sparkfleet.patches.kinds import bundled
 from sparkfleet.patches.kinds.diffs.diff import Diff
-from sparkfleet.patches.kinds.scripts.script import TIME_LIMIT, Script
+from sparkfleet.patches.kinds.options import NO_OPTIONS, Options
+from sparkfleet.patches.kinds.scripts.script import Script, is_script
 from sparkfleet.patches.tree.views import is_source_path
 from sparkfleet.patches.verdicts import Patch, Proposal, Target
 from sparkfleet_runtime.errors import InputError
@@ -66,29 +66,29 @@ def load_bundled(name: str) -> Bundled:
     return Bundled(name.lower())
 
 
-def load_file(
-    path: Path,
-    name: str,
-    subdir: str = "",
-    env: Mapping[str, str] | None = None,
-    time_limit: float = TIME_LIMIT,
-) -> Patch:
-    """A script if its name ends in .py, else a diff. `env` is the script's whole environment."""
-    if not path.is_file():
-        raise InputError(f"{path} is not a file. Give a unified diff or a Python script.")
-    if path.stat().st_size > LARGEST_PATCH:
+def load_file(path: Path, name: str, options: Options = NO_OPTIONS) -> Patch:
+    """A script if it looks like one, else a diff."""
+    options = replace(options, subdir=_subdir(name, options.subdir))
+    if path.is_file() and path.stat().st_size > LARGEST_PATCH:
         raise InputError(
             f"{path} is larger than {LARGEST_PATCH >> 20} MiB. Pin a git source for a change that big."
         )
-    subdir = "" if PurePosixPath(subdir) == PurePosixPath() else str(PurePosixPath(subdir))
-    if subdir and not is_source_path(subdir):
+    if is_script(path):
+        return Script.load(name, path, options)
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. Give a unified diff or a Python script.")
+    return Diff.from_saved(name, str(path.resolve()), path.read_bytes(), options)
+
+
+def _subdir(name: str, text: str) -> str:
+    path = PurePosixPath(text)
+    if path == PurePosixPath():
+        return ""
+    if not is_source_path(str(path)):
         raise InputError(
-            f"{name}: the subfolder {subdir} is not inside the tree. Give a relative path such as vllm."
+            f"{name}: the subfolder {path} is not inside the tree. Give a relative path such as vllm."
         )
-    origin, text = str(path.resolve()), path.read_bytes()
-    if path.suffix.lower() == ".py":
-        return Script(name, origin, text, subdir, env or {}, time_limit)
-    return Diff.from_saved(name, origin, text, subdir)
+    return str(path)
 
 
 def switched_on() -> list[Bundled]:

@@ -109,7 +109,7 @@ class _Planner:
             changes = change_set(overlay, proposal.files, proposal.exact)
             check_effect(overlay, changes, self.installation)
         except Conflict as conflict:
-            return Outcome(patch.name, Verdict.CONFLICT, str(conflict))
+            return Outcome(patch.name, Verdict.CONFLICT, str(conflict), detail=conflict.detail)
         if proposal.verdict is Verdict.APPLIES and not changes:
             reason = "it changes nothing, or only line endings, which are kept"
             return Outcome(patch.name, Verdict.NOT_APPLICABLE, reason)

@@ -1,8 +1,11 @@
 """Verdicts as a table for the terminal."""
 
 from collections.abc import Iterable, Sequence
+from textwrap import indent
 
 import click
+
+from sparkfleet.patches.verdicts import Outcome
 
 _COLOURS = {"applies": "green", "applied": "green", "conflict": "red", "not-applicable": "yellow"}
 
@@ -16,6 +19,12 @@ def table(rows: Iterable[Sequence[str]]) -> str:
         ).rstrip()
         for row in cells
     )
+
+
+def details(outcomes: Iterable[Outcome]) -> str:
+    """What each conflict shows of the tree, under the patch's name."""
+    blocks = [f"{outcome.name}:\n{indent(outcome.detail, '  ')}" for outcome in outcomes if outcome.detail]
+    return "\n\n".join(blocks)
 
 
 def _paint(cell: str) -> str:

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from textwrap import indent
 
 from sparkfleet.packages.archives import fetch
 from sparkfleet.patches.kinds.catalog import load_bundled, load_file, switched_on
-from sparkfleet.patches.kinds.scripts.script import TIME_LIMIT, Script
+from sparkfleet.patches.kinds.options import NO_OPTIONS, TIME_LIMIT, Options
+from sparkfleet.patches.kinds.scripts.script import Script
 from sparkfleet.patches.planning.compiled import Installation
 from sparkfleet.patches.planning.planner import Series
 from sparkfleet.patches.stacks import plan_cache
@@ -88,19 +90,28 @@ def refusal(stack: Stack, planned: Planned) -> str:
         )
     pin = stack.source(listed.source).pin
     expected = f", and the stack expects {listed.expected}" if listed.expected else ""
-    return (
+    refused = (
         f"{stack.path.name}: the verdict of {outcome.name} on {listed.source} {pin} "
         f"is {outcome.verdict}{expected}: {outcome.reason.rstrip('.')}. {remedy}"
     )
+    return f"{refused}\n{indent(outcome.detail, '  ')}" if outcome.detail else refused
 
 
 def _load(stack: Stack, entry: PatchEntry) -> Listed:
     expected = Verdict(entry.expect)
+    options = Options(
+        subdir=entry.root,
+        env=entry.env,
+        args=entry.args,
+        time_limit=entry.timeout or TIME_LIMIT,
+        reverse=entry.reverse,
+        accept=entry.accept,
+    )
     if entry.path:
         path = stack.path.parent / os.path.expanduser(entry.path)
-        patch = load_file(path, entry.path, entry.root, entry.env, entry.timeout or TIME_LIMIT)
+        patch = load_file(path, entry.path, options)
         return Listed(patch, str(entry.source), expected)
-    if entry.env or entry.root or entry.timeout:
-        raise InputError("env, root and timeout are for your own patches. Take them out.")
+    if options != NO_OPTIONS:
+        raise InputError("a bundled patch takes only source and expect. Take the other keys out.")
     bundled = load_bundled(str(entry.name))
     return Listed(bundled, stack.source_name(entry.source or bundled.package), expected)

@@ -8,6 +8,7 @@ from sparkfleet.patches.kinds.diffs.depth import commits_for
 from sparkfleet.patches.kinds.diffs.judging import judge
 from sparkfleet.patches.kinds.diffs.scope import scope_of
 from sparkfleet.patches.kinds.diffs.text import clean, read_pieces
+from sparkfleet.patches.kinds.options import NO_OPTIONS, Options
 from sparkfleet.patches.tree.conflict import Conflict
 from sparkfleet.patches.tree.views import Subtree, Tree, check_path
 from sparkfleet.patches.verdicts import Proposal, Target
@@ -22,9 +23,9 @@ class Diff:
     subdir: str = ""
 
     @classmethod
-    def from_saved(cls, name: str, origin: str, saved: bytes, subdir: str) -> "Diff":
+    def from_saved(cls, name: str, origin: str, saved: bytes, options: Options = NO_OPTIONS) -> "Diff":
         """Parses the text at once, so that a broken diff is refused before any source is fetched."""
-        diff = cls(name, origin, clean(name, saved), subdir)
+        diff = cls(name, origin, clean(name, saved), options.subdir)
         read_pieces(name, diff.text)
         return diff
 

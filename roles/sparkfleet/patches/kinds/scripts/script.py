@@ -8,14 +8,18 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from sparkfleet.patches.kinds.options import TIME_LIMIT, Options
 from sparkfleet.patches.kinds.scripts import readable, running
 from sparkfleet.patches.tree.conflict import Conflict
 from sparkfleet.patches.tree.files import unix_lines
 from sparkfleet.patches.verdicts import Proposal, Target, Verdict
 from sparkfleet_runtime.errors import InputError
 
-TIME_LIMIT = 120.0
 _LARGEST_HASHED = 16 << 20
+
+
+def is_script(path: Path) -> bool:
+    return path.is_file() and path.suffix.lower() == ".py"
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,11 @@ class Script:
     env: Mapping[str, str] = field(default_factory=dict)
     time_limit: float = TIME_LIMIT
     withheld: tuple[str, ...] = ()  # variables that it reads, and that are set but not in `env`
+
+    @classmethod
+    def load(cls, name: str, path: Path, options: Options) -> "Script":
+        origin = str(path.resolve())
+        return cls(name, origin, path.read_bytes(), options.subdir, options.env, options.time_limit)
 
     @property
     def version(self) -> str:
