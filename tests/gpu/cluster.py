@@ -29,6 +29,13 @@ _AS_SEPARATE_HOSTS = {
     "NCCL_NET_PLUGIN": "none",
     "OMP_NUM_THREADS": "2",
 }
+# Compiling takes longer than the rest of a start, so all clusters and later runs share what it leaves.
+_KEEPING_KERNELS = {
+    "HOME": str(Path.home()),
+    "VLLM_CACHE_ROOT": str(Path.home() / ".cache/vllm"),
+    "TRITON_CACHE_DIR": str(Path.home() / ".triton/cache"),
+    "TORCHINDUCTOR_CACHE_DIR": str(Path.home() / ".cache/vllm/inductor"),
+}
 # vLLM tells hosts apart by their shared memory.
 _OWN_SHARED_MEMORY = [
     *("unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])),
@@ -92,8 +99,7 @@ class Cluster(ExitStack):
             self.layout, self.launch
         )
         variables |= _AS_SEPARATE_HOSTS | {"NCCL_HOSTID": f"spark-{rank}"}
-        # Compiled kernels are kept for the next run.
-        variables |= {"HOME": str(Path.home()), "VLLM_CACHE_ROOT": str(Path.home() / ".cache/vllm")}
+        variables |= _KEEPING_KERNELS
         with self._logs[rank].open("w") as log:
             process = subprocess.Popen(
                 [*_OWN_SHARED_MEMORY, sys.executable, "-m", "vllm.entrypoints.cli.main", *words],

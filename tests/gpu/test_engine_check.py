@@ -19,7 +19,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize(
     ("drafter", "tensor", "pipeline"),
-    [("bf16", 4, 1), ("exl3", 4, 1), ("dflash2", 4, 1), ("dflash2", 2, 1), ("exl3", 1, 3)],
+    [("bf16", 4, 1), ("exl3", 4, 1), ("dflash2", 4, 1), ("dflash2", 2, 1), ("exl3", 1, 3), ("bf16", 8, 1)],
 )
 def test_the_check_passes(tmp_path, drafter, tensor, pipeline):
     serving = launches.arguments(eight_bits=False, drafting=False)

@@ -5,7 +5,8 @@ import statistics
 
 import pytest
 
-from sparkfleet_runtime.node.serving import api
+from sparkfleet.site import settings
+from sparkfleet_runtime.node.serving import api, logprobs
 from tests.gpu import launches, wide_margins
 from tests.gpu.cluster import SHARING_THE_GPU, Cluster
 from tests.gpu.questions import (
@@ -89,10 +90,5 @@ def test_a_deploys_own_requests_are_answered(clusters):
 
 
 def test_an_upgrade_to_the_default_launch_passes_its_proof(clusters):
-    # Imported late: of these tests, only this one needs the controller's libraries.
-    pytest.importorskip("pyinfra")
-    from sparkfleet.site import settings
-    from sparkfleet_runtime.node.serving import logprobs
-
     new, old = (api.answers(cluster.layout, cluster.launch, 300) for cluster in clusters)
     assert logprobs.typical_distance(old, new) <= settings.Settings().logprob_tolerance
