@@ -30,7 +30,11 @@ def read(path: Path, newest: int, *, key: str = "format", disk: files.Disk = rea
 
     The caller checks the other fields. Raises `Damaged`, `NewerFormat` or `OSError`.
     """
-    content = disk.read(path)
+    return parse(path, disk.read(path), newest, key=key)
+
+
+def parse(path: Path, content: bytes, newest: int, *, key: str = "format") -> Any:
+    """As `read`, for a file whose content has been fetched."""
     try:
         record = json.loads(content)
     except (ValueError, RecursionError) as error:

@@ -1,16 +1,17 @@
-"""What a local tree says of the packages in it: their versions, and the files that they came with."""
+"""What a tree says of the packages in it: their versions, and the files that they came with."""
 
 import base64
 import csv
 import hashlib
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from sparkfleet.patches.tree.conflict import Conflict
 from sparkfleet.patches.tree.files import File
-from sparkfleet.patches.tree.views import Tree
+from sparkfleet.patches.tree.views import Folder, Tree
 
 # Where a tree without installer's records states a version. The braces take the package's folder.
 _VERSION_FILES = ("{}/_version.py", "{}/version.py", "{}/__init__.py", "PKG-INFO", "pyproject.toml")
@@ -20,8 +21,8 @@ _VERSION = re.compile(
 
 
 class Installed:
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, tree: Tree | Path) -> None:
+        self._tree = Folder(tree) if isinstance(tree, Path) else tree
         self._owners: dict[str, dict[str, dict[str, str]]] = {}
 
     def versions(self, tree: Tree, paths: Iterable[str]) -> dict[str, str]:
@@ -56,8 +57,15 @@ class Installed:
 
     @cached_property
     def _records(self) -> dict[str, str]:
-        files = sorted(self._root.glob("*.dist-info/RECORD"))
-        return {file.parent.stem: "\n" + file.read_text("utf-8", "replace") for file in files}
+        records = {}
+        for name in sorted(self._tree.names()):
+            if not name.endswith(".dist-info"):
+                continue
+            # No patch can change a package that was installed as symbolic links.
+            with suppress(Conflict):
+                if text := self._tree.text(f"{name}/RECORD"):
+                    records[name.removesuffix(".dist-info")] = f"\n{text}"
+        return records
 
 
 def _top(path: str) -> str:

@@ -1,60 +1,94 @@
-"""The only code that writes to a local tree. Its state folder lets the next run undo a killed one."""
+"""Turns a change of a tree into steps after any of which the next run can undo a killed one."""
 
-import os
-import shutil
-import stat
+import hashlib
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 from sparkfleet.patches.local import state
 from sparkfleet.patches.local.ledger import Record
 from sparkfleet.patches.tree.files import ChangeSet, Edit, File
 from sparkfleet.patches.tree.views import STATE_FOLDER, Folder, Overlay, Tree
 from sparkfleet_runtime.errors import InputError, SparkfleetError
-from sparkfleet_runtime.node import disk, files
+from sparkfleet_runtime.node.trees import writing
+from sparkfleet_runtime.node.trees.writing import Content, Stamp, Step, Transaction
+
+
+class Storage(Protocol):
+    """Where a tree lies: on this machine, or on a host."""
+
+    @property
+    def tree(self) -> Tree: ...
+
+    def read_state(self, name: str) -> bytes:
+        """Reads a file of the state folder, or raises FileNotFoundError."""
+
+    def write(self, transaction: Transaction) -> None:
+        """Raises OSError if the disk fails, and SparkfleetError if the tree is not as it was expected."""
+
+
+class OnDisk:
+    """A tree on this machine, whose lock the caller holds."""
+
+    def __init__(self, root: Path) -> None:
+        self.tree = Folder(root)
+        self._folder = self.tree.location / STATE_FOLDER
+        if self._folder.is_symlink():
+            raise InputError(f"{self._folder} is a symbolic link. Remove it.")
+
+    def read_state(self, name: str) -> bytes:
+        return (self._folder / name).read_bytes()
+
+    def write(self, transaction: Transaction) -> None:
+        writing.carry_out(self.tree.location, transaction)
 
 
 class Journal:
-    def __init__(self, tree: Folder) -> None:
-        self._tree = tree
-        self._folder = tree.location / STATE_FOLDER
-        if self._folder.is_symlink():
-            raise InputError(f"{self._folder} is a symbolic link. Remove it.")
-        self.records, self.unfinished = state.load(self._folder)
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._tree = storage.tree
+        self._load()
 
     def view(self) -> Tree:
         """The tree as it is once a killed run's change has been undone."""
         return Overlay(self._tree, {path: edit.after for path, edit in self._undoing().items()})
 
     def recover(self) -> None:
+        changes = self._undoing()
+        steps = []
         if self.unfinished:
-            self._change(self._undoing(), self.unfinished.folders)
-            self._save(self.records, None)
-        self._tidy()
+            steps.append(_step(changes, self.unfinished.folders, self._to_save(self.records, None)))
+        self._write(changes, steps, self.records)
+        self._load()
 
     def commit(self, changes: ChangeSet, records: Sequence[Record], prune: Iterable[str] = ()) -> None:
-        """Make all the changes and keep `records`, or do neither. Folders in `prune` go if they are empty."""
-        for path, edit in changes.items():
-            if self._tree.read(path) != edit.before:
-                raise SparkfleetError(
-                    f"{self._tree.location / path} was edited while the patches were planned. "
-                    "Nothing was written. Run the command again."
-                )
+        """Make all the changes and keep `records`, or do neither. Folders in `prune` go if they are empty.
+
+        It comes after `recover`, and is the last use of this journal.
+        """
+        under_way = Record("", "", "", changes, new_folders(self._tree, changes))
+        begin = _step({}, (), self._to_save(self.records, under_way))
+        finish = _step(changes, prune, self._to_save(records, None, also_held=begin["saved"]))
         try:
-            self._save(self.records, Record("", "", "", changes, new_folders(self._tree, changes)))
-            self._change(changes, prune)
-            self._save(records, None)
+            self._write(changes, [begin, finish], records)
         except OSError as error:
             raise SparkfleetError(
                 f"Cannot write to {self._tree.location}: {error}. {self._give_up()}"
             ) from None
-        self._tidy()
+
+    def _load(self) -> None:
+        # The hash comes first, so that a run which writes in between is noticed.
+        try:
+            self._index: str | None = hashlib.sha256(self._storage.read_state(state.INDEX)).hexdigest()
+        except FileNotFoundError:
+            self._index = None
+        folder = self._tree.location / STATE_FOLDER
+        self.records, self.unfinished = state.load(folder, lambda path: self._storage.read_state(path.name))
 
     def _give_up(self) -> str:
         try:
             # The disk decides how far the run came.
-            self.records, self.unfinished = state.load(self._folder)
+            self._load()
             self.recover()
         except OSError:
             return "Remove the cause and run the command again, which first restores the tree."
@@ -73,81 +107,41 @@ class Journal:
                 changes[path] = Edit(now, edit.before)
         return changes
 
-    def _change(self, changes: ChangeSet, prune: Iterable[str]) -> None:
-        """Removals go first, since a file may take the place of a folder."""
-        for path, edit in changes.items():
-            if edit.after is None:
-                target = self._tree.locate(path)
-                files.drop_bytecode(target)
-                target.unlink()
-                disk.flush(target.parent)
-        refilled = _parents(path for path, edit in changes.items() if edit.after)
-        for path in sorted(set(prune) - refilled, reverse=True):
-            folder = self._tree.location / path
-            if folder.is_dir() and not folder.is_symlink() and os.listdir(folder) in ([], ["__pycache__"]):
-                shutil.rmtree(self._tree.locate(path))
-        for path, edit in changes.items():
-            if edit.after:
-                target = self._tree.locate(path)
-                # Before, in case this run is killed. And after, in case Python has imported it meanwhile.
-                files.drop_bytecode(target)
-                self._replace(target, edit.after)
-                files.drop_bytecode(target)
+    def _to_save(
+        self, records: Sequence[Record], unfinished: Record | None, also_held: Iterable[str] = ()
+    ) -> dict[str, File]:
+        """The state folder's files, without the contents that it holds already."""
+        held = state.contents(self.records, self.unfinished).keys() | also_held
+        files = state.dump(records, unfinished)
+        return {name: file for name, file in files.items() if name == state.INDEX or name not in held}
 
-    def _replace(self, target: Path, file: File) -> None:
-        """By renaming, never by writing through: the old file may be a hard link into uv's cache."""
-        _make_folder(target.parent)
-        staged = self._folder / "staged"
-        staged.unlink(missing_ok=True)
-        with files.created(staged) as stream:
-            stream.write(file.content)
-            # A later write would clear the set-ID bits of the mode.
-            stream.flush()
-            owner = (target if target.exists() else target.parent).stat()
-            with suppress(PermissionError):
-                os.fchown(stream.fileno(), owner.st_uid, owner.st_gid)
-            os.fchmod(stream.fileno(), file.mode)
-        os.replace(staged, target)
-        disk.flush(target.parent)
-
-    def _save(self, records: Sequence[Record], unfinished: Record | None) -> None:
-        for name, file in state.dump(records, unfinished).items():
-            if name == state.INDEX or not (self._folder / name).exists():
-                self._replace(self._folder / name, file)
-        self.records, self.unfinished = list(records), unfinished
-
-    def _tidy(self) -> None:
-        """Leftovers do no harm, and the next run tries again."""
-        needed = state.dump(self.records, None).keys() if self.records else set()
-        with suppress(OSError):
-            for name in set(os.listdir(self._folder)) - needed:
-                (self._folder / name).unlink()
-            if not self.records:
-                self._folder.rmdir()
+    def _write(self, changes: ChangeSet, steps: list[Step], records: Sequence[Record]) -> None:
+        expected = {path: _stamp(edit.before) for path, edit in changes.items()}
+        keep = list(state.dump(records, None)) if records else []
+        self._storage.write(Transaction(expected=expected, index=self._index, steps=steps, keep=keep))
 
 
 def new_folders(tree: Tree, changes: ChangeSet) -> tuple[str, ...]:
-    parents = _parents(path for path, edit in changes.items() if edit.after)
+    parents = writing.parents(path for path, edit in changes.items() if edit.after)
     return tuple(sorted(parent for parent in parents if not tree.has_folder(parent)))
 
 
 def vacated_folders(changes: ChangeSet) -> set[str]:
     """Those that lose a file. Python would still import one that is left empty, as a namespace package."""
-    return _parents(path for path, edit in changes.items() if edit.after is None)
+    return writing.parents(path for path, edit in changes.items() if edit.after is None)
 
 
-def _parents(paths: Iterable[str]) -> set[str]:
-    return {str(parent) for path in paths for parent in Path(path).parents[:-1]}
+def _step(changes: ChangeSet, prune: Iterable[str], saved: dict[str, File]) -> Step:
+    return Step(
+        files={path: _content(edit.after) if edit.after else None for path, edit in changes.items()},
+        prune=sorted(prune),
+        saved={name: _content(file) for name, file in saved.items()},
+    )
 
 
-def _make_folder(folder: Path) -> None:
-    """Like its parent, so that under sudo or a strict umask the tree's owner can still use it."""
-    if folder.is_dir():
-        return
-    _make_folder(folder.parent)
-    parent = folder.parent.stat()
-    folder.mkdir()
-    with suppress(PermissionError):
-        os.chown(folder, parent.st_uid, parent.st_gid, follow_symlinks=False)
-    # Never so that others may write in it, as they may in /tmp.
-    folder.chmod(stat.S_IMODE(parent.st_mode) & ~(stat.S_IWOTH | stat.S_ISVTX))
+def _content(file: File) -> Content:
+    return Content(data=file.content, mode=file.mode)
+
+
+def _stamp(file: File | None) -> Stamp | None:
+    return Stamp(sha256=file.sha256, mode=file.mode) if file else None

@@ -5,7 +5,7 @@ The contents that it refers to lie beside it, named by their hashes.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,16 @@ from sparkfleet.patches.local.ledger import Record
 from sparkfleet.patches.tree.files import Edit, File
 from sparkfleet_runtime.errors import InputError
 from sparkfleet_runtime.node import records
+from sparkfleet_runtime.node.trees import access
 
 FORMAT = 1
-INDEX = "state.json"
+INDEX = access.INDEX
+
+Reader = Callable[[Path], bytes]
 
 
 def dump(applied: Sequence[Record], unfinished: Record | None) -> dict[str, File]:
     """The folder's files, in the order in which they must be written."""
-    edits = [edit for record in (*applied, unfinished) if record for edit in record.changes.values()]
     index = {
         "format": FORMAT,
         "applied": [_encode(record) for record in applied],
@@ -28,19 +30,27 @@ def dump(applied: Sequence[Record], unfinished: Record | None) -> dict[str, File
     }
     return {
         ".gitignore": File(b"*\n"),
-        **{file.sha256: file for edit in edits for file in (edit.before, edit.after) if file},
+        **contents(applied, unfinished),
         INDEX: File(json.dumps(index, indent=1).encode()),
     }
 
 
-def load(folder: Path) -> tuple[list[Record], Record | None]:
+def contents(applied: Sequence[Record], unfinished: Record | None) -> dict[str, File]:
+    """The saved files that these records refer to, by name."""
+    edits = [edit for record in (*applied, unfinished) if record for edit in record.changes.values()]
+    return {file.sha256: file for edit in edits for file in (edit.before, edit.after) if file}
+
+
+def load(folder: Path, read: Reader = Path.read_bytes) -> tuple[list[Record], Record | None]:
     path = folder / INDEX
-    if not path.exists():
+    try:
+        content = read(path)
+    except FileNotFoundError:
         return [], None
     try:
-        index = records.read(path, FORMAT)
-        unfinished = index["unfinished"] and _decode(folder, index["unfinished"])
-        return [_decode(folder, record) for record in index["applied"]], unfinished
+        index = records.parse(path, content, FORMAT)
+        unfinished = index["unfinished"] and _decode(folder, index["unfinished"], read)
+        return [_decode(folder, record, read) for record in index["applied"]], unfinished
     except records.NewerFormat as error:
         raise InputError(str(error)) from None
     except (ValueError, LookupError, TypeError, AttributeError, FileNotFoundError) as error:
@@ -59,9 +69,10 @@ def _encode(record: Record) -> dict[str, object]:
     return {**names, "files": files, "folders": record.folders, **circumstances}
 
 
-def _decode(folder: Path, data: dict[str, Any]) -> Record:
+def _decode(folder: Path, data: dict[str, Any], read: Reader) -> Record:
     changes = {
-        path: Edit(_file(folder, old), _file(folder, new)) for path, (old, new) in data["files"].items()
+        path: Edit(_file(folder, old, read), _file(folder, new, read))
+        for path, (old, new) in data["files"].items()
     }
     return Record(
         name=data["name"],
@@ -74,10 +85,10 @@ def _decode(folder: Path, data: dict[str, Any]) -> Record:
     )
 
 
-def _file(folder: Path, data: dict[str, str] | None) -> File | None:
+def _file(folder: Path, data: dict[str, str] | None, read: Reader) -> File | None:
     if data is None:
         return None
-    file = File((folder / Path(data["sha256"]).name).read_bytes(), int(data["mode"], 8))
+    file = File(read(folder / Path(data["sha256"]).name), int(data["mode"], 8))
     if file.sha256 != data["sha256"]:
         raise ValueError(f"the saved file {data['sha256']} has another hash")
     return file
