@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from sparkfleet.patches.kinds.diffs.commits import Commit, Piece, new_paths, paths_of
+from sparkfleet.patches.kinds.diffs.reversing import reversed_commits
 from sparkfleet.patches.kinds.diffs.sections import Kind, Section
 from sparkfleet.patches.kinds.diffs.shipped import as_shipped
 from sparkfleet.patches.tree.repository import Part, part_of, top_folder
@@ -11,12 +12,14 @@ from sparkfleet.patches.tree.views import Tree, is_source_path
 _DEEPEST = 10
 
 
-def commits_for(tree: Tree, pieces: list[Piece]) -> list[Commit]:
+def commits_for(tree: Tree, pieces: list[Piece], reverse: bool) -> list[Commit]:
     """Returns the commits, with the paths that their files have in this tree."""
     # The best sign of the right depth is that a file which the diff changes is there.
     candidates = []
     for depth in _likely_depths(pieces):
         commits = as_shipped(tree, _at_depth(pieces, depth))
+        if reverse:
+            commits = reversed_commits(commits)
         if _finds_a_file(tree, commits, depth):
             return commits
         candidates.append(commits)

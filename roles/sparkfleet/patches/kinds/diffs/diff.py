@@ -2,17 +2,22 @@
 
 import hashlib
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from sparkfleet.patches.kinds.diffs.commits import paths_of
 from sparkfleet.patches.kinds.diffs.depth import commits_for
 from sparkfleet.patches.kinds.diffs.judging import judge
-from sparkfleet.patches.kinds.diffs.scope import scope_of
+from sparkfleet.patches.kinds.diffs.reconstruction import reconstruct
+from sparkfleet.patches.kinds.diffs.scope import Scope, scope_of
 from sparkfleet.patches.kinds.diffs.text import clean, read_pieces
 from sparkfleet.patches.kinds.options import NO_OPTIONS, Options
 from sparkfleet.patches.tree.conflict import Conflict
+from sparkfleet.patches.tree.files import ChangeSet
 from sparkfleet.patches.tree.views import Subtree, Tree, check_path
 from sparkfleet.patches.verdicts import Proposal, Target
 from sparkfleet_runtime.errors import InputError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -21,44 +26,63 @@ class Diff:
     origin: str
     text: bytes
     subdir: str = ""
+    reverse: bool = False
 
     @classmethod
     def from_saved(cls, name: str, origin: str, saved: bytes, options: Options = NO_OPTIONS) -> "Diff":
         """Parses the text at once, so that a broken diff is refused before any source is fetched."""
-        diff = cls(name, origin, clean(name, saved), options.subdir)
+        diff = cls(name, origin, clean(name, saved), options.subdir, options.reverse)
         read_pieces(name, diff.text)
         return diff
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(self.subdir.encode() + b"\0" + self.text).hexdigest()
+        # Journals hold the digests of plain diffs, so those must stay. No subfolder starts with a slash.
+        direction = b"/reverse/" if self.reverse else b""
+        return hashlib.sha256(direction + self.subdir.encode() + b"\0" + self.text).hexdigest()
 
     def plan(self, target: Target) -> Proposal:
         return self.against(target.tree)
 
     def against(self, tree: Tree, undo: bool = False) -> Proposal:
         """Plans the diff for a tree. With `undo`, an `applied` verdict brings the files as they were."""
-        if not self.subdir:
-            return self._plan_in(tree, undo)
-        if not tree.has_folder(self.subdir):
-            raise InputError(f"{tree.location} has no folder {self.subdir}, which {self.name} is to run in.")
-        proposal = self._plan_in(Subtree(tree, self.subdir), undo)
-        files = {f"{self.subdir}/{path}": file for path, file in proposal.files.items()}
-        return replace(proposal, files=files)
-
-    def _plan_in(self, tree: Tree, undo: bool) -> Proposal:
-        pieces = read_pieces(self.name, self.text)
-        commits = commits_for(tree, pieces)
-        for path in paths_of(commits):
-            check_path(path)
-        scope = scope_of(tree, commits, self.name)
+        root = self._root_in(tree)
+        scope = self._scope_in(root)
 
         # Whatever the verdict is, the operator should hear what it does not cover.
         remark = ""
         if scope.left_out:
             remark = f"; left out, as no installed package uses them: {', '.join(scope.left_out)}"
         try:
-            proposal = judge(tree, scope, undo)
+            proposal = judge(root, scope, undo)
         except Conflict as conflict:
-            raise Conflict(f"{conflict}{remark}") from None
-        return replace(proposal, reason=proposal.reason + remark)
+            raise Conflict(f"{conflict}{remark}", conflict.detail) from None
+        return replace(proposal, reason=proposal.reason + remark, files=self._from_top(proposal.files))
+
+    def reconstruct(self, tree: Tree) -> ChangeSet:
+        """The base and one side of a three-way merge, for a diff that conflicts with the tree.
+
+        Each `before` is the tree's file, with the text that a misfit hunk expects in place of the text that
+        is most like it. Each `after` is that with the hunks applied. A hunk that the tree already has
+        changes neither. Raises Conflict if the diff does not say enough, as for a binary file.
+        """
+        root = self._root_in(tree)
+        return self._from_top(reconstruct(root, self._scope_in(root)))
+
+    def _root_in(self, tree: Tree) -> Tree:
+        if not self.subdir:
+            return tree
+        if not tree.has_folder(self.subdir):
+            raise InputError(f"{tree.location} has no folder {self.subdir}, which {self.name} is to run in.")
+        return Subtree(tree, self.subdir)
+
+    def _scope_in(self, root: Tree) -> Scope:
+        commits = commits_for(root, read_pieces(self.name, self.text), self.reverse)
+        for path in paths_of(commits):
+            check_path(path)
+        return scope_of(root, commits, self.name)
+
+    def _from_top(self, by_path: dict[str, T]) -> dict[str, T]:
+        """Keyed by the paths from the tree's top, not from the subfolder."""
+        prefix = f"{self.subdir}/" if self.subdir else ""
+        return {prefix + path: value for path, value in by_path.items()}
