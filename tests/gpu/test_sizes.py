@@ -47,7 +47,7 @@ def model_of(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def yardsticks():
-    """The answers of one rank, by model."""
+    """The answers of one rank without speed-ups, by model."""
     return {}
 
 
@@ -56,11 +56,9 @@ def test_it_answers_as_one_rank_does(tmp_path, model_of, yardsticks, case):
     model = model_of(case.layout, case.mtp, case.layers)
     default = [*launches.arguments(), *LIMITS]
     plain = [*launches.arguments(eight_bits=False, drafting=False), *LIMITS]
-    # In a deep random model the rounding to 8 bits alone would hide a fault of the pipeline.
-    usual = default if case.pipeline > 1 else plain
     with Cluster(tmp_path / "default", model, default, case.tensor, case.pipeline) as cluster:
         if model not in yardsticks:
-            with Cluster(tmp_path / "lone", model, usual, tensor=1) as lone:
+            with Cluster(tmp_path / "lone", model, plain, tensor=1) as lone:
                 lone.wait_until_serving()
                 yardsticks[model] = answers_of(lone)
         cluster.wait_until_serving()

@@ -3,6 +3,9 @@
 In a random model the likeliest tokens are nearly tied, and bf16 alone makes two runs part. Here the head
 favours each token's successor by several nats, while the other logits still depend on the whole context.
 
+The routers have wide margins too. Where two experts are nearly tied, rounding sends a token to the other one,
+and that tips more routers further on: at twelve layers, logprobs would move as far as a fault moves them.
+
 The MTP layer knows the successors of some tokens, so drafts are both accepted and rejected. It keeps that
 knowledge in its routed experts: it drafts well only if they are loaded, and run on the right rows.
 """
@@ -12,15 +15,17 @@ import math
 import torch
 
 from sparkfleet.synth import synthesize
+from sparkfleet.synth.model import DENSE_LAYERS
 from sparkfleet_runtime.artifact import open_artifact
 from sparkfleet_runtime.artifact.shard import read_header
 
 TOKENS = 256  # The successors go round these.
-_EXPERTS = 32
+_EXPERTS, _CHOSEN_EXPERTS = 32, 8
 _MODEL = "model.language_model"
 _EMBEDDING_SIZE = 4.0  # against about 1 for what each layer adds
 _SUCCESSORS_LOGIT = 20.0
 _OTHER_LOGITS = 1.5
+_ROUTER_LOGIT = 2.0  # for a token's own experts, and its negative for the others
 
 
 def successor(token):
@@ -40,7 +45,7 @@ def write(folder, hidden=4096, width=2048, layout="q4", mtp="bf16", layers=5, **
         for name, stored in read_header(root, str(shard.relative_to(root))).items():
             places[name] = shard, stored
     vocabulary = places["lm_head.weight"][1].shape[0]
-    for name, tensor in _tensors(vocabulary, hidden, width, f"{_MODEL}.layers.{layers}").items():
+    for name, tensor in _tensors(vocabulary, hidden, width, layers).items():
         if mtp == "exl3" and ".mlp.experts." in name:
             continue
         shard, stored = places[name]
@@ -51,7 +56,8 @@ def write(folder, hidden=4096, width=2048, layout="q4", mtp="bf16", layers=5, **
     return root
 
 
-def _tensors(vocabulary, hidden, width, mtp_layer):
+def _tensors(vocabulary, hidden, width, layers):
+    mtp_layer = f"{_MODEL}.layers.{layers}"
     generator = torch.Generator().manual_seed(0)
     embeddings = torch.randn(vocabulary, hidden, generator=generator)
     head = torch.randn(vocabulary, hidden, generator=generator) * _OTHER_LOGITS / math.sqrt(hidden)
@@ -71,7 +77,16 @@ def _tensors(vocabulary, hidden, width, mtp_layer):
         "lm_head.weight": head,
         f"{mtp_layer}.eh_proj.weight": torch.cat([reverse, torch.zeros_like(reverse)], dim=1),
     }
+    for layer in range(DENSE_LAYERS, layers):
+        tensors[f"{_MODEL}.layers.{layer}.mlp.gate.weight"] = _router(embeddings[:TOKENS], generator)
     for expert in range(_EXPERTS):
         for name, weight in (("gate", gate), ("up", gate), ("down", down)):
             tensors[f"{mtp_layer}.mlp.experts.{expert}.{name}_proj.weight"] = weight
     return tensors
+
+
+def _router(embeddings, generator):
+    """Each token has experts of its own. The context still changes their weights."""
+    chosen = torch.rand(TOKENS, _EXPERTS, generator=generator).topk(_CHOSEN_EXPERTS).indices
+    logits = torch.full((TOKENS, _EXPERTS), -_ROUTER_LOGIT).scatter(1, chosen, _ROUTER_LOGIT)
+    return (torch.linalg.pinv(embeddings) @ logits).T
