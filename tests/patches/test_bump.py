@@ -1,7 +1,6 @@
 """`sparkfleet bump`: with small wheels in a folder for the rules, and on the real stack."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -10,13 +9,14 @@ from pathlib import Path
 import pytest
 
 from sparkfleet.packages import locking
-from sparkfleet.packages.locking import resolve
+from sparkfleet.packages.locking import resolution, resolve
 from sparkfleet.patches.stacks import bumps, imports
 from sparkfleet.patches.stacks.series import plan_stack
 from sparkfleet.patches.tree.views import Folder
 from sparkfleet.site.lock import load_lock
 from sparkfleet.site.stack import load_stack
-from tests.patches.support import CORE, RAISED, diff, make_tree, make_wheel, refused, snapshot, sparkfleet
+from tests.patches.labs import API, publish, use_index
+from tests.patches.support import CORE, RAISED, diff, make_tree, refused, snapshot, sparkfleet
 from tests.sources.repositories import commit, git
 
 STACKS = Path(__file__).parents[2] / "inventories/stacks"
@@ -34,7 +34,6 @@ version = "1.0"  # tried in June
 path = "fix.diff"  # until upstream has it
 source = "vllm"
 """
-API = {"vllm/api.py": "class Layer: ...\n"}
 RELEASES = {
     "1.0": API | {"vllm/core.py": CORE},
     "1.1": API | {"vllm/core.py": CORE + "NEW = 1\n"},
@@ -47,16 +46,6 @@ RELEASES = {
 NEEDS = {"1.1": "Requires-Dist: extra\n", "6.0": "Requires-Dist: helper>=2\n"}
 
 
-def publish(folder, name, version, files=(), needs=""):
-    info = f"{name}-{version}.dist-info"
-    metadata = {
-        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}",
-        f"{info}/RECORD": "",
-        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-    }
-    make_wheel(folder / f"{name}-{version}-py3-none-any.whl", dict(files) | metadata)
-
-
 @pytest.fixture
 def stack(tmp_path, monkeypatch):
     """Locked at vllm 1.0, with a folder of wheels as the only index."""
@@ -65,12 +54,7 @@ def stack(tmp_path, monkeypatch):
         publish(wheels, "vllm", version, files, NEEDS.get(version, ""))
     for name, version in [("helper", "1.0"), ("helper", "2.0"), ("extra", "1.0")]:
         publish(wheels, name, version)
-    make_tree(tmp_path, {"uv.toml": "no-index = true\n", "plugin/layer.py": "from vllm.api import Layer\n"})
-    variables = {"SPARKFLEET_CACHE": tmp_path / "cache", "UV_CONFIG_FILE": tmp_path / "uv.toml"}
-    variables |= {"PIP_CONFIG_FILE": os.devnull, "PIP_NO_INDEX": 1, "PIP_FIND_LINKS": wheels}
-    for name, value in variables.items():
-        monkeypatch.setenv(name, str(value))
-    monkeypatch.setattr(bumps, "_PLUGIN", tmp_path / "plugin")
+    use_index(wheels, monkeypatch)
     folder = make_tree(
         tmp_path / "stacks", {"ours.toml": STACK, "fix.diff": diff("vllm/core.py", CORE, RAISED)}
     )
@@ -92,7 +76,7 @@ def test_write_moves_stack_and_lock_and_keeps_every_other_byte(stack, bom, endin
     text = bom + STACK.replace("\n", ending)
     before = snapshot(make_tree(stack.parent, {stack.name: text}))
     assert bump(stack, "vLLM==1.1", "helper==2.0")["moves"] == [
-        {"name": "extra", "from": None, "to": "1.0"},
+        {"name": "extra", "from": None, "to": "1.0", "required_by": ["vllm"]},
         {"name": "helper", "from": "1.0", "to": "2.0"},
         {"name": "vllm", "from": "1.0", "to": "1.1"},
     ]
@@ -223,13 +207,13 @@ def test_what_is_saved_while_a_command_runs_is_kept(stack, monkeypatch, command)
     saved = []
 
     def slow_resolve(*args, **options):
-        text = resolve(*args, **options)
+        text = resolution(*args, **options)
         subprocess.run(other_bump, check=True, capture_output=True)
         saved.append(snapshot(stack.parent))
         return text
 
-    monkeypatch.setattr(bumps, "resolve", slow_resolve)
-    monkeypatch.setattr(locking, "resolve", slow_resolve)
+    monkeypatch.setattr(bumps, "resolution", slow_resolve)
+    monkeypatch.setattr(locking, "resolution", slow_resolve)
     result = sparkfleet(*command, stack)
     assert result.exit_code == 1
     assert "changed while this ran" in result.stderr

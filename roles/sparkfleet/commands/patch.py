@@ -5,10 +5,12 @@ import os
 import platform
 from collections.abc import Callable
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 
 import click
 
+from sparkfleet.commands.options import json_option
 from sparkfleet.patches.kinds.catalog import bundled_names, load_bundled, load_file, switched_on
 from sparkfleet.patches.kinds.options import TIME_LIMIT, Options
 from sparkfleet.patches.kinds.scripts import environment
@@ -21,15 +23,28 @@ from sparkfleet.patches.tree.views import open_tree
 from sparkfleet.patches.verdicts import Patch
 from sparkfleet_runtime.errors import InputError
 
-_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead.")
+_ON_A_STACK = ("add", "edit", "save")
 
 
-@click.group()
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [*self.commands, *_ON_A_STACK]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _ON_A_STACK:
+            return self.commands.get(cmd_name)
+        # On use, so that checking a local tree does not wait for what a stack needs.
+        command: click.Command = getattr(import_module("sparkfleet.commands.stack_patches"), cmd_name)
+        return command
+
+
+@click.group(cls=_Commands)
 def patch() -> None:
-    """Check, show, apply or revert patches on a local tree.
+    """Check, show, apply or revert patches on a local tree. Add, edit and save those of a stack.
 
     ROOT is the folder that holds the package: a checkout, an unpacked wheel or site-packages. For check and
-    diff it may also be a wheel or an sdist. PATCH is a bundled name, a unified diff or a Python script.
+    diff it may also be a wheel or an sdist. PATCH is a bundled name, a unified diff, a Python or shell
+    script, a folder with a run.sh, or a folder of files that overlays the package.
     """
 
 
@@ -72,7 +87,7 @@ def _subcommand(name: str, work: Callable[[Path, list[Patch], str], Series], sum
         multiple=True,
         help="Accept the placement that a conflict shows with this id.",
     )
-    @_json
+    @json_option
     def command(
         root: Path,
         names: tuple[str, ...],

@@ -6,7 +6,9 @@ import click
 
 from sparkfleet.packages import archives, locking, wheelhouse
 from sparkfleet.packages.index import Platform
+from sparkfleet.patches.stacks import stack_file
 from sparkfleet.patches.stacks.checking import check_stack
+from sparkfleet.patches.stacks.overlays import with_records
 from sparkfleet.site.files import Snapshot
 from sparkfleet.site.lock import former_pins, parse_lock
 from sparkfleet.site.stack import find_stack, load_stack, locate_stack
@@ -41,14 +43,14 @@ def check(name: str) -> None:
 @click.argument("name", metavar="STACK")
 @click.option("--upgrade", is_flag=True, help="Also move the packages that could stay where they are.")
 def lock(name: str, upgrade: bool) -> None:
-    """Resolve the stack for the nodes' platform and write its lock."""
+    """Resolve the stack for the nodes' platform and write its lock, and what its overlays replace."""
     path = locate_stack(name, to_write=True)
     snapshot = Snapshot(path)
     found = load_stack(path)
     before = {pin.name: pin.version for pin in former_pins(found).values()}
     text = locking.resolve(found, upgrade=upgrade)
     after = {pin.name: pin.version for pin in parse_lock(text).values()}
-    snapshot.write({found.lock_path: text.encode()})
+    stack_file.write(with_records(found), snapshot, {found.lock_path: text.encode()})
     for package in sorted(before | after) if before else ():
         if before.get(package) != after.get(package):
             click.echo(f"  {package} {before.get(package, '(new)')} -> {after.get(package, '(dropped)')}")

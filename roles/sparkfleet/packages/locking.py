@@ -1,12 +1,15 @@
 """Resolving a stack for the nodes' platform, on the controller."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 import tomllib
 from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -30,24 +33,36 @@ from sparkfleet.site.stack import Stack
 from sparkfleet.site.stack_schema import quoted
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 
+_ANNOTATION = re.compile(r"^([\w.-]+)[^\n]*(?:\n[ \t]+--hash[^\n]*)*\s+# via (.*)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Resolution:
+    lock: str
+    required_by: dict[str, list[str]]  # For each package, the packages that ask for it, or "the stack".
+
 
 def resolve(stack: Stack, *, upgrade: bool = False) -> str:
     """The text of the stack's lock. Current pins stay where they can, unless `upgrade`."""
+    return resolution(stack, upgrade=upgrade).lock
+
+
+def resolution(stack: Stack, *, upgrade: bool = False) -> Resolution:
     require_agreement(stack)
     platform = Platform.of(stack)
     with tempfile.TemporaryDirectory(prefix="sparkfleet-lock-") as scratch:
         folder = Path(scratch)
         own = list(stack.requires)
-        needed: list[str] = []
+        needed: dict[str, list[str]] = {}
         for name in stack.sources:
             if line := _source_requirement(stack, name, folder):
                 own.append(line)
-            needed += _needs(stack, name)
+            needed[stack.distribution(name)] = _needs(stack, name)
         # An override replaces every requirement on its package, the stack's own too, unless it repeats them.
         overridden = set(map(package_of, stack.overrides))
         overrides = [*stack.overrides, *(line for line in own if package_of(line) in overridden)]
         for name, lines in {
-            "wanted": own + needed,
+            "wanted": list(chain(own, *needed.values())),
             "excluded": stack.exclude,
             "overrides": overrides,
         }.items():
@@ -62,14 +77,26 @@ def resolve(stack: Stack, *, upgrade: bool = False) -> str:
             cause = [f"{stack.path}: its pins cannot be met on {platform}."]
             cause += build_hints(_not_found(own, failure))
             raise SparkfleetError(f"{' '.join(cause)} uv said:\n{failure}")
-        pins = parse_lock((folder / "lock.txt").read_text(), f"{stack.path}, as resolved")
-    return lock_header(stack) + format_lock(pins.values())
+        annotated = (folder / "lock.txt").read_text()
+    pins = parse_lock(annotated, f"{stack.path}, as resolved")
+    required_by = _required_by(annotated, {"the stack": own, **needed})
+    return Resolution(lock_header(stack) + format_lock(pins.values()), required_by)
+
+
+def _required_by(annotated: str, asked_for: dict[str, list[str]]) -> dict[str, list[str]]:
+    """uv names only its input file for what the stack and its source trees ask for."""
+    required_by = {}
+    for package, via in _ANNOTATION.findall(annotated):
+        names = [name for name in via.strip().split(", ") if not name.startswith("-")]
+        names += [name for name, lines in asked_for.items() if package in map(package_of, lines)]
+        required_by[package] = names
+    return required_by
 
 
 def _command(stack: Stack, platform: Platform) -> list[str]:
     argv = [find_uv_bin(), "pip", "compile", "wanted.txt", "--output-file=lock.txt", "--quiet"]
     argv += ["--excludes=excluded.txt", "--overrides=overrides.txt", "--generate-hashes", "--no-header"]
-    argv += [f"--python={sys.executable}", f"--python-version={platform.python}", "--no-annotate"]
+    argv += [f"--python={sys.executable}", f"--python-version={platform.python}", "--annotation-style=line"]
     argv += [f"--python-platform={platform.machine}-manylinux_{platform.glibc.replace('.', '_')}"]
     argv += ["--only-binary=:all:"]
     for name, source in stack.sources.items():

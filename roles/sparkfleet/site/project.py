@@ -6,6 +6,8 @@ from pathlib import Path
 
 from sparkfleet_runtime.errors import InputError
 
+DEFAULT_STACK = "gb10"
+
 _PACKAGE = Path(__file__).parents[1]
 _STACKS = Path("inventories/stacks")
 
@@ -46,6 +48,11 @@ def lab_stacks(start: Path | None = None) -> Path | None:
         if os.path.isdir(folder / _STACKS):
             return folder / _STACKS
     return None
+
+
+def lab_of(stacks: Path) -> Path:
+    """The lab that a folder of stacks belongs to. A folder outside any lab stands for itself."""
+    return stacks.parents[1] if stacks.match(str(_STACKS)) else stacks
 
 
 def _is_public(folder: Path) -> bool:

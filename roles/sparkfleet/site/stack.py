@@ -88,6 +88,13 @@ class Stack(StackFile):
         except (ValueError, KeyError):
             raise InputError(f"{self.path}: the marker of {requirement} has no answer. Mend it.") from None
 
+    def with_patches(self, entries: Iterable[PatchEntry]) -> "Stack":
+        return self.model_copy(update={"patches": tuple(entries)})
+
+    def patch_path(self, entry: PatchEntry) -> Path:
+        """Where one of the operator's own patches lies."""
+        return self.path.parent / os.path.expanduser(str(entry.path))
+
     def with_source(self, name: str, pin: str) -> "Stack":
         """This stack with one source at another version or, for a git source, another commit."""
         key = self.source_name(name)

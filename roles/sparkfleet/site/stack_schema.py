@@ -107,6 +107,7 @@ Commit = Annotated[
     _like(r"[0-9a-f]{40}|[0-9a-f]{64}", "a commit of 40 hex digits, or 64 (a tag or a branch can move)"),
 ]
 Placement = Annotated[str, Lower, _like(r"[0-9a-f]{12}", "the id of a placement, as its conflict shows it")]
+Fingerprint = Annotated[str, Lower, _like(r"[0-9a-f]{16}|none", "16 hex digits, or none")]
 Machine = Annotated[Literal["aarch64", "x86_64"], BeforeValidator(_machine)]
 PythonVersion = Annotated[str, _like(r"3\.(1[1-9]|[2-9]\d)", 'a Python from 3.11 on, such as "3.12"')]
 Verdict = Literal["applies", "applied", "not-needed", "not-applicable"]
@@ -172,11 +173,12 @@ class PatchEntry(Table):
     args: tuple[Text, ...] | None = None
     reverse: Annotated[bool, Field(strict=True)] = False
     accept: Annotated[tuple[Placement, ...], BeforeValidator(_listed)] = ()
+    replaces: dict[Text, Fingerprint] = {}
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         if bool(self.name) == bool(self.path):
-            raise ValueError("needs either name (a bundled patch) or path (a diff or a script)")
+            raise ValueError("needs either name (a bundled patch) or path (a diff, a script or a folder)")
         if self.path and not self.source:
             raise ValueError('needs the source that it changes, such as source = "vllm"')
         return self

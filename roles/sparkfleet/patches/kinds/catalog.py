@@ -10,13 +10,13 @@ from types import ModuleType
 
 from sparkfleet.patches.kinds import bundled
 from sparkfleet.patches.kinds.diffs.diff import Diff
-from sparkfleet.patches.kinds.options import NO_OPTIONS, Options
+from sparkfleet.patches.kinds.options import LARGEST_PATCH, NO_OPTIONS, Options
+from sparkfleet.patches.kinds.overlay import OverlayFolder
 from sparkfleet.patches.kinds.scripts.script import Script, is_script
 from sparkfleet.patches.tree.views import is_source_path
 from sparkfleet.patches.verdicts import Patch, Proposal, Target
 from sparkfleet_runtime.errors import InputError
 
-LARGEST_PATCH = 16 << 20
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True}
 _BOOLEANS |= {"": False, "0": False, "false": False, "no": False, "off": False}
 
@@ -67,7 +67,7 @@ def load_bundled(name: str) -> Bundled:
 
 
 def load_file(path: Path, name: str, options: Options = NO_OPTIONS) -> Patch:
-    """A script if it looks like one, else a diff."""
+    """What is no script is an overlay if it is a folder, and else a diff."""
     options = replace(options, subdir=_subdir(name, options.subdir))
     if path.is_file() and path.stat().st_size > LARGEST_PATCH:
         raise InputError(
@@ -75,8 +75,10 @@ def load_file(path: Path, name: str, options: Options = NO_OPTIONS) -> Patch:
         )
     if is_script(path):
         return Script.load(name, path, options)
+    if path.is_dir():
+        return OverlayFolder.load(name, path, options)
     if not path.is_file():
-        raise InputError(f"{path} is not a file. Give a unified diff or a Python script.")
+        raise InputError(f"{path} is not a file. Give a unified diff, a script or a folder.")
     return Diff.from_saved(name, str(path.resolve()), path.read_bytes(), options)
 
 

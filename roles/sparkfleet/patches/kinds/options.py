@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+LARGEST_PATCH = 16 << 20
 TIME_LIMIT = 120.0
 
 
@@ -16,6 +17,7 @@ class Options:
     time_limit: float = TIME_LIMIT
     reverse: bool = False  # The diff is meant for `patch -R`.
     accept: tuple[str, ...] = ()  # The ids of the placements with fuzz that the operator has accepted.
+    replaces: Mapping[str, str] = field(default_factory=dict)  # An overlay's record of the tree's files.
 
 
 NO_OPTIONS = Options()

@@ -1,27 +1,53 @@
 """Tries a stack with other pins before anything depends on them. It touches no host."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
 
 from packaging.specifiers import Specifier
 
 from sparkfleet.packages.archives import fetch
-from sparkfleet.packages.locking import resolve
-from sparkfleet.patches.planning.report import table
-from sparkfleet.patches.stacks import editing, imports
-from sparkfleet.patches.stacks.series import Planned, changes_by_source, listed_patches, plan_stack, refusal
+from sparkfleet.packages.locking import Resolution, resolution
+from sparkfleet.patches.stacks import editing, imports, stack_file
+from sparkfleet.patches.stacks.merged import CAN_GO, has_result
+from sparkfleet.patches.stacks.overlays import change_underneath, with_records
+from sparkfleet.patches.stacks.series import (
+    Planned,
+    Unsaved,
+    as_last_locked,
+    changes_by_source,
+    command_for,
+    listed_patches,
+    plan_stack,
+    refusal,
+    tree_before,
+)
+from sparkfleet.patches.stacks.stack_file import Places
 from sparkfleet.patches.tree.views import Overlay, open_tree
 from sparkfleet.patches.verdicts import Verdict
 from sparkfleet.site.engine_rules import stack_mistakes
 from sparkfleet.site.files import Snapshot
 from sparkfleet.site.lock import Pin, former_pins, parse_lock
-from sparkfleet.site.stack import Stack
+from sparkfleet.site.stack import PatchEntry, Stack
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 
 _PLUGIN = Path(str(files("sparkfleet_runtime"))) / "plugin"
+_MISFITS = (Verdict.CONFLICT, Verdict.NOT_APPLICABLE)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One of the stack's patches on the new pins."""
+
+    planned: Planned
+    is_merged: bool = False  # Its verdict does not say so, but the new version has its result.
+    is_dropped: bool = False
+
+    @property
+    def can_go(self) -> bool:
+        return self.is_merged or self.planned.outcome.verdict in CAN_GO
 
 
 @dataclass(frozen=True)
@@ -29,95 +55,120 @@ class Bump:
     candidate: Stack
     lock: str
     moves: dict[str, tuple[str | None, str | None]]  # None: not in the stack
+    required_by: dict[str, list[str]]  # for each package that is new in the lock
     followed: list[str]  # pins in `requires` that had to move too
-    patches: list[Planned]
+    patches: list[Trial]
     plugin_imports: dict[str, bool]  # whether each exists
     problems: list[str]
 
-    def write(self, snapshot: Snapshot) -> None:
-        # A deploy refuses any other verdict than the expected one, so the expectations move too.
-        listed = enumerate(self.patches[: len(self.candidate.patches)])
-        expected = {place: item.outcome.verdict.value for place, item in listed if not item.as_expected}
-        editing.write(self.candidate, self.lock, expected, snapshot)
-
-    def as_json(self) -> dict[str, object]:
-        return {
-            "ok": not self.problems,
-            "stack": str(self.candidate.path),
-            "moves": [{"name": name, "from": old, "to": new} for name, (old, new) in self.moves.items()],
-            "followed": self.followed,
-            "patches": [
-                item.outcome.as_json() | {"expected": item.listed.expected, "advice": _advice(item)}
-                for item in self.patches
-            ],
-            "missing_imports": [name for name, there in self.plugin_imports.items() if not there],
-            "problems": self.problems,
-        }
-
-    def as_text(self) -> str:
-        moves = [(name, old or "-", new or "-") for name, (old, new) in self.moves.items()]
-        verdicts = [
-            (item.outcome.name, item.listed.expected or "-", item.outcome.verdict, item.outcome.reason)
-            for item in self.patches
-        ]
-        notes = [f"{name}: its pin in `requires` no longer fits, so it moves too." for name in self.followed]
-        notes += [f"{item.outcome.name}: {advice}" for item in self.patches if (advice := _advice(item))]
-        if self.plugin_imports and all(self.plugin_imports.values()):
-            notes.append(f"All {len(self.plugin_imports)} names that the plugin takes from vLLM exist.")
-        parts = [
-            table([("Package", "From", "To"), *moves]) if moves else "No pin moves.",
-            table([("Patch", "Expected", "Verdict", "Reason"), *verdicts]) if verdicts else "",
-            "\n".join(notes + [f"problem: {problem}" for problem in self.problems]),
-        ]
-        return "\n\n".join(filter(None, parts))
+    def write(self, snapshot: Snapshot, others: Mapping[Path, bytes], places: Places | None = None) -> None:
+        entries = []
+        kept = []
+        for place, entry in enumerate(self.candidate.patches):
+            trial = self.patches[place]
+            if not trial.is_dropped:
+                # A deploy refuses any other verdict than the expected one, so the expectations move too.
+                entries.append(entry.model_copy(update={"expect": trial.planned.outcome.verdict.value}))
+                kept.append(place if places is None else places[place])
+        files = {**others, self.candidate.lock_path: self.lock.encode()}
+        stack_file.write(self.candidate.with_patches(entries), snapshot, files, kept)
 
 
-def try_bump(stack: Stack, texts: tuple[str, ...]) -> Bump:
-    """Every check runs even if an earlier one fails, so that one run shows all the work that a bump needs."""
+def try_bump(
+    stack: Stack,
+    texts: Sequence[str],
+    drop_merged: bool = False,
+    refreshed: Sequence[PatchEntry] | None = None,
+    unsaved: Unsaved | None = None,
+) -> Bump:
+    """Every check runs even if an earlier one fails, so that one run shows all the work that a bump needs.
+
+    `refreshed` are patches that were made for the new pins, and take the place of the stack's.
+    """
     pins = editing.parse_pins(texts)
+    # A wrong pin or a missing patch file is named before anything is downloaded.
+    editing.with_pins(stack, pins)
+    listed_patches(stack)
+    stack = with_records(stack) if refreshed is None else stack.with_patches(refreshed)
     candidate = editing.with_pins(stack, pins)
-    # A missing patch file is named before anything is downloaded.
-    listed_patches(candidate)
-    followed: list[str] = []
     try:
-        lock_text, followed = _resolve(candidate, editing.movable(candidate, pins))
+        resolved, followed = _resolve(candidate, editing.movable(candidate, pins))
     except InputError:
         raise
     except SparkfleetError as error:
-        lock_text, lock, lock_problems = "", {}, [str(error)]
+        resolved, followed = Resolution("", {}), []
+        lock, lock_problems = {}, [str(error)]
         moves = _moves(_versions(stack, {}), _versions(candidate, {}))
     else:
-        lock = parse_lock(lock_text)
+        lock = parse_lock(resolved.lock)
         candidate = editing.with_pins(stack, _as_locked(stack, pins, lock))
         candidate = editing.with_requirements(candidate, {name: lock[name].version for name in followed})
         lock_problems = _unmoved(candidate, pins, lock)
         moves = _moves(_versions(stack, former_pins(stack)), _versions(candidate, lock))
+    required_by = {name: resolved.required_by.get(name, []) for name, (old, _) in moves.items() if not old}
 
     # With the new lock's hashes, the patches meet the very wheels that nodes will install.
     for name, source in candidate.sources.items():
         if source != stack.sources[name]:
             fetch(candidate, name, lock=lock)
-    patches = plan_stack(candidate, lock=lock)
-    problems = [problem for item in patches if (problem := _problem(stack, candidate, item))]
-    plugin_imports = _plugin_imports(candidate, patches, lock)
+    planned = plan_stack(candidate, lock=lock, unsaved=unsaved)
+    trials = _compared(stack, candidate, planned, unsaved)
+    if drop_merged:
+        trials = _without_merged(candidate, pins, trials)
+    problems = [problem for trial in trials if (problem := _problem(stack, candidate, texts, trial))]
+    plugin_imports = _plugin_imports(candidate, planned, lock)
     if missing := [name for name, there in plugin_imports.items() if not there]:
         problems.append(f"the plugin needs what this vLLM lacks: {', '.join(missing)}. Keep the current pin.")
     problems += lock_problems + stack_mistakes(candidate)
-    return Bump(candidate, lock_text, moves, followed, patches, plugin_imports, problems)
+    return Bump(candidate, resolved.lock, moves, required_by, followed, trials, plugin_imports, problems)
 
 
-def _resolve(stack: Stack, movable: list[str]) -> tuple[str, list[str]]:
+def _compared(stack: Stack, candidate: Stack, planned: list[Planned], unsaved: Unsaved | None) -> list[Trial]:
+    """Looks at what each patch that no longer fits did to the version before."""
+    trials = list(map(Trial, planned))
+    former = as_last_locked(stack)
+    misfits = []
+    for place, item in enumerate(planned):
+        source = item.listed.source
+        has_moved = candidate.sources[source] != former.sources[source]
+        if has_moved and not item.as_expected and item.outcome.verdict in _MISFITS:
+            misfits.append(place)
+    if not misfits:
+        return trials
+    before = plan_stack(former, lock=former_pins(stack), unsaved=unsaved)
+    for place in misfits:
+        item, tree = planned[place], tree_before(planned, place)
+        if has_result(tree, before[place].outcome.changes):
+            trials[place] = Trial(item, is_merged=True)
+        elif change := change_underneath(item, tree_before(before, place), tree):
+            outcome = replace(item.outcome, detail=f"Upstream's change:\n{change}\n{item.outcome.detail}")
+            trials[place] = Trial(replace(item, outcome=outcome))
+    return trials
+
+
+def _without_merged(stack: Stack, pins: Mapping[str, str], trials: list[Trial]) -> list[Trial]:
+    """Another source's patch that is not needed may be listed on purpose, for a way back."""
+    named = [_distribution(stack, name) for name in pins]
+    result = []
+    for trial in trials:
+        listed = trial.planned.listed
+        is_ours = listed.expected is not None and stack.distribution(listed.source) in named
+        result.append(replace(trial, is_dropped=is_ours and trial.can_go))
+    return result
+
+
+def _resolve(stack: Stack, movable: list[str]) -> tuple[Resolution, list[str]]:
     """The lock, and those of the `movable` pins that stood in the way and were moved."""
     try:
-        return resolve(stack), []
+        return resolution(stack), []
     except SparkfleetError as error:
         required = re.findall(r"you\s+require\s+([\w-]+)", str(error))
         blocking = [name for name in movable if name in required]
         if not blocking:
             raise
     rest = [name for name in movable if name not in blocking]
-    lock, followed = _resolve(editing.with_requirements(stack, dict.fromkeys(blocking)), rest)
-    return lock, blocking + followed
+    resolved, followed = _resolve(editing.with_requirements(stack, dict.fromkeys(blocking)), rest)
+    return resolved, blocking + followed
 
 
 def _as_locked(stack: Stack, pins: Mapping[str, str], lock: Mapping[str, Pin]) -> dict[str, str]:
@@ -153,28 +204,31 @@ def _distribution(stack: Stack, name: str) -> str:
         return name
 
 
-def _problem(stack: Stack, candidate: Stack, item: Planned) -> str:
-    name, verdict = item.outcome.name, item.outcome.verdict
-    source = item.listed.source
+def _problem(stack: Stack, candidate: Stack, texts: Sequence[str], trial: Trial) -> str:
+    if trial.is_dropped:
+        return ""
+    item = trial.planned
+    name, verdict, source = item.outcome.name, item.outcome.verdict, item.listed.source
+    if trial.is_merged:
+        return f"{name} no longer fits, since this version has its result. Add --drop-merged."
     # Only a move of its source can excuse a verdict that the stack does not expect.
     if not item.as_expected and candidate.sources[source] == stack.sources[source]:
-        return refusal(candidate, item)
+        return refusal(candidate, item, with_detail=False)
+    others = [text for text in texts if not _is_about(stack, text, source)]
+    edit = command_for(stack, "patch", "edit", f"{source}=={candidate.sources[source].pin}", *others)
     if verdict is Verdict.CONFLICT:
-        return f"{name} conflicts. Update the patch, take it out of the stack, or try another version."
+        return f"{name} conflicts. Merge it with `{edit}`, take it out of the stack, or try another version."
     if verdict is Verdict.NOT_APPLICABLE and item.listed.expected in (Verdict.APPLIES, Verdict.APPLIED):
         return (
             f"{name} used to apply and is now not-applicable; its files may only have moved. "
-            "Update the patch, or take it out of the stack if the feature is gone."
+            f"Merge it with `{edit}`, or take it out of the stack if the feature is gone."
         )
     return ""
 
 
-def _advice(item: Planned) -> str:
-    if item.outcome.verdict is Verdict.NOT_NEEDED:
-        return "this version does not need it, so the patch can go."
-    if item.outcome.verdict is Verdict.APPLIED:
-        return "this version already has its result, so the patch can go."
-    return ""
+def _is_about(stack: Stack, text: str, source: str) -> bool:
+    [name] = editing.parse_pins([text])
+    return _distribution(stack, name) == stack.distribution(source)
 
 
 def _plugin_imports(stack: Stack, patches: list[Planned], lock: Mapping[str, Pin]) -> dict[str, bool]:

@@ -1,24 +1,19 @@
-"""Moves a stack's pins: in memory for a trial, and in its file with the comments kept."""
+"""Moves a stack's pins in memory."""
 
-import codecs
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
 
-import tomlkit
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from sparkfleet.patches.tree.files import keep_endings
-from sparkfleet.site.files import Snapshot
 from sparkfleet.site.lock import exact_version, package_of
 from sparkfleet.site.stack import Stack
 from sparkfleet.site.stack_schema import quoted
 from sparkfleet_runtime.errors import InputError
 
-_LISTS = ("requires", "overrides")
+LISTS = ("requires", "overrides")
 
 
 def parse_pins(texts: Iterable[str]) -> dict[str, str]:
@@ -44,7 +39,7 @@ def with_pins(stack: Stack, pins: Mapping[str, str]) -> Stack:
             raise InputError(
                 f"{stack.path}: {name} is in exclude, so it is not installed. Take it out there."
             )
-        listed = [key for key in _LISTS if name in map(package_of, getattr(stack, key))]
+        listed = [key for key in LISTS if name in map(package_of, getattr(stack, key))]
         if listed and name not in map(stack.distribution, stack.sources):
             stack = _with_versions(stack, listed[0], {name: _version(name, pin)})
         else:
@@ -53,7 +48,7 @@ def with_pins(stack: Stack, pins: Mapping[str, str]) -> Stack:
                 continue
             name = stack.distribution(name)
         # Another exact pin would contradict the new one. A range is a decision, and holds.
-        for key in _LISTS:
+        for key in LISTS:
             if _is_pinned(stack, key, name):
                 stack = _with_versions(stack, key, {name: _version(name, pin)})
     return stack
@@ -77,27 +72,6 @@ def is_same(one: str | None, other: str | None) -> bool:
         return Version(str(one)) == Version(str(other))
     except InvalidVersion:  # A commit, a hash or no pin.
         return one == other
-
-
-def write(stack: Stack, lock: str, expected: Mapping[int, str], snapshot: Snapshot) -> None:
-    """Give the stack's files these pins, this lock and, by place in the list, these expected verdicts."""
-    snapshot.require_unchanged()
-    old = snapshot.content(stack.path)
-    document: Any = tomlkit.parse(old.decode("utf-8-sig"))
-    for name, source in stack.sources.items():
-        for key in ("version", "commit"):
-            if (pin := getattr(source, key)) and not is_same(document["sources"][name][key], pin):
-                document["sources"][name][key] = pin
-    for key in _LISTS:
-        for place, line in enumerate(getattr(stack, key)):
-            if Requirement(document[key][place]) != Requirement(line):
-                document[key][place] = line
-    for place, verdict in expected.items():
-        document["patches"][place]["expect"] = verdict
-    new = keep_endings(old, tomlkit.dumps(document).encode())
-    if old.startswith(codecs.BOM_UTF8):
-        new = codecs.BOM_UTF8 + new
-    snapshot.write({stack.lock_path: lock.encode(), stack.path: new})
 
 
 def _with_source(stack: Stack, name: str, pin: str) -> Stack:

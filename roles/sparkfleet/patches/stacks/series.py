@@ -1,22 +1,30 @@
 """A stack's patches, planned against its pinned sources."""
 
-import os
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from textwrap import indent
 
 from sparkfleet.packages.archives import fetch
 from sparkfleet.patches.kinds.catalog import load_bundled, load_file, switched_on
+from sparkfleet.patches.kinds.diffs.diff import Diff
 from sparkfleet.patches.kinds.options import NO_OPTIONS, TIME_LIMIT, Options
-from sparkfleet.patches.kinds.scripts.script import Script
+from sparkfleet.patches.kinds.scripts.script import Script, is_script
 from sparkfleet.patches.planning.compiled import Installation
 from sparkfleet.patches.planning.planner import Series
 from sparkfleet.patches.stacks import plan_cache
+from sparkfleet.patches.stacks.editing import is_same
 from sparkfleet.patches.tree.files import ChangeSet
+from sparkfleet.patches.tree.views import Overlay, open_tree
 from sparkfleet.patches.verdicts import Outcome, Patch, Verdict
-from sparkfleet.site.lock import Pin, read_lock_if_any
+from sparkfleet.site.lock import Pin, former_pins, read_lock_if_any
+from sparkfleet.site.project import DEFAULT_STACK, stack_path
 from sparkfleet.site.stack import PatchEntry, Stack
 from sparkfleet_runtime.errors import InputError
+
+# Diffs that a command has yet to write, by their paths in the stack.
+Unsaved = Mapping[str, bytes]
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,7 @@ class Planned:
     listed: Listed
     outcome: Outcome
     diff: str
+    archive: Path  # The pinned source that it was planned against.
 
     @property
     def as_expected(self) -> bool:
@@ -38,12 +47,12 @@ class Planned:
         return verdict is not Verdict.CONFLICT and self.listed.expected in (None, verdict)
 
 
-def listed_patches(stack: Stack) -> list[Listed]:
+def listed_patches(stack: Stack, unsaved: Unsaved | None = None) -> list[Listed]:
     listed = []
     mistakes = []
     for number, entry in enumerate(stack.patches, 1):
         try:
-            listed.append(_load(stack, entry))
+            listed.append(_load(stack, entry, unsaved or {}))
         except InputError as error:
             mistakes.append(f"{stack.path}: patches[{number}]: {error}")
     if mistakes:
@@ -54,19 +63,25 @@ def listed_patches(stack: Stack) -> list[Listed]:
     return listed
 
 
-def plan_stack(stack: Stack, settings: object = None, lock: Mapping[str, Pin] | None = None) -> list[Planned]:
+def plan_stack(
+    stack: Stack,
+    settings: object = None,
+    lock: Mapping[str, Pin] | None = None,
+    unsaved: Unsaved | None = None,
+) -> list[Planned]:
     """In the stack's order. Each source's patches are one series. `lock` stands in for the stack's own."""
-    listed = listed_patches(stack)
+    listed = listed_patches(stack, unsaved)
     if lock is None:
         lock = read_lock_if_any(stack)
     packages = tuple(sorted({*lock, *map(stack.distribution, stack.sources)}))
+    archives = {}
     results = {}
     for source in dict.fromkeys(item.source for item in listed):
         patches = [item.patch for item in listed if item.source == source]
-        archive = fetch(stack, source, settings, lock)
+        archives[source] = fetch(stack, source, settings, lock)
         installation = Installation(stack.source(source).build, packages)
-        results[source] = iter(plan_cache.plan(archive, patches, stack.machine, installation))
-    return [Planned(item, *next(results[item.source])) for item in listed]
+        results[source] = iter(plan_cache.plan(archives[source], patches, stack.machine, installation))
+    return [Planned(item, *next(results[item.source]), archives[item.source]) for item in listed]
 
 
 def changes_by_source(planned: list[Planned]) -> dict[str, ChangeSet]:
@@ -76,11 +91,56 @@ def changes_by_source(planned: list[Planned]) -> dict[str, ChangeSet]:
     }
 
 
-def refusal(stack: Stack, planned: Planned) -> str:
+def tree_before(planned: Sequence[Planned], place: int) -> Overlay:
+    """The source as the patch at this place finds it."""
+    item = planned[place]
+    tree = Overlay(open_tree(item.archive))
+    for earlier in planned[:place]:
+        if earlier.listed.source == item.listed.source:
+            tree.files |= {path: edit.after for path, edit in earlier.outcome.changes.items()}
+    return tree
+
+
+def as_last_locked(stack: Stack) -> Stack:
+    """The stack without the edits that were made to its sources' versions since it was locked."""
+    lock = former_pins(stack)
+    for name, source in stack.sources.items():
+        locked = lock.get(stack.distribution(name))
+        if source.version and locked and not is_same(source.version, locked.version.partition("+")[0]):
+            stack = stack.with_source(name, locked.version)
+    return stack
+
+
+def places_of(stack: Stack, source: str) -> list[int]:
+    """Where the stack lists a source's patches."""
+    listed = listed_patches(stack)[: len(stack.patches)]
+    return [place for place, item in enumerate(listed) if item.source == source]
+
+
+def only_source(stack: Stack, source: str) -> Stack:
+    """The stack without the patches of its other sources."""
+    return stack.with_patches(stack.patches[place] for place in places_of(stack, source))
+
+
+def is_overlay(stack: Stack, entry: PatchEntry) -> bool:
+    path = stack.patch_path(entry)
+    return bool(entry.path) and path.is_dir() and not is_script(path)
+
+
+def command_for(stack: Stack, *words: str) -> str:
+    """A command on this stack, to be pasted from a message."""
+    is_found_by_name = stack_path(stack.name).absolute() == stack.path
+    which = stack.name if is_found_by_name else str(stack.path)
+    option = [] if which == DEFAULT_STACK else ["--stack", which]
+    return shlex.join(["sparkfleet", *words, *option])
+
+
+def refusal(stack: Stack, planned: Planned, with_detail: bool = True) -> str:
     """Why a deploy does not go on with this verdict, and what to do about it."""
     listed, outcome = planned.listed, planned.outcome
+    edit = command_for(stack, "patch", "edit", listed.source)
     remedy = {
-        Verdict.CONFLICT: "Update the patch, or pin a version that it fits.",
+        Verdict.CONFLICT: f"Update the patch, as with `{edit}`, or pin a version that it fits.",
         Verdict.NOT_NEEDED: 'Take it out of the stack, or set expect = "not-needed".',
         Verdict.NOT_APPLICABLE: 'Check whether its files moved; if not, set expect = "not-applicable".',
     }.get(outcome.verdict, f'If that is right, set expect = "{outcome.verdict}".')
@@ -94,10 +154,10 @@ def refusal(stack: Stack, planned: Planned) -> str:
         f"{stack.path.name}: the verdict of {outcome.name} on {listed.source} {pin} "
         f"is {outcome.verdict}{expected}: {outcome.reason.rstrip('.')}. {remedy}"
     )
-    return f"{refused}\n{indent(outcome.detail, '  ')}" if outcome.detail else refused
+    return f"{refused}\n{indent(outcome.detail, '  ')}" if with_detail and outcome.detail else refused
 
 
-def _load(stack: Stack, entry: PatchEntry) -> Listed:
+def _load(stack: Stack, entry: PatchEntry, unsaved: Unsaved) -> Listed:
     expected = Verdict(entry.expect)
     options = Options(
         subdir=entry.root,
@@ -106,10 +166,15 @@ def _load(stack: Stack, entry: PatchEntry) -> Listed:
         time_limit=entry.timeout or TIME_LIMIT,
         reverse=entry.reverse,
         accept=entry.accept,
+        replaces=entry.replaces,
     )
     if entry.path:
-        path = stack.path.parent / os.path.expanduser(entry.path)
-        patch = load_file(path, entry.path, options)
+        path = stack.patch_path(entry)
+        patch: Patch
+        if entry.path in unsaved:
+            patch = Diff.from_saved(entry.path, str(path.resolve()), unsaved[entry.path], options)
+        else:
+            patch = load_file(path, entry.path, options)
         return Listed(patch, str(entry.source), expected)
     if options != NO_OPTIONS:
         raise InputError("a bundled patch takes only source and expect. Take the other keys out.")

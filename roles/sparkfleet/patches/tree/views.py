@@ -88,6 +88,14 @@ class Tree(ABC):
     def names(self, folder: str = "") -> set[str]:
         """Those of the files and folders in a folder, or at the top. Empty if there is no such folder."""
 
+    def paths(self) -> Iterator[str]:
+        """Those of all its files."""
+        for name in sorted(self.names()):
+            if self.has_folder(name):
+                yield from (f"{name}/{path}" for path in Subtree(self, name).paths())
+            else:
+                yield name
+
     def export(self, folder: Path) -> None:
         """Copy everything into an empty folder, so that no write there can reach the original."""
         for name in self.names():
@@ -128,6 +136,9 @@ class Folder(Tree):
 
     def names(self, folder: str = "") -> set[str]:
         return set(os.listdir(self.location / folder)) - NOT_SOURCE if self.has_folder(folder) else set()
+
+    def paths(self) -> Iterator[str]:
+        return walk(self.location)
 
     def export(self, folder: Path) -> None:
         for path in walk(self.location):

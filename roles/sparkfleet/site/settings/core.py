@@ -3,6 +3,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
+from sparkfleet.site.project import DEFAULT_STACK
 from sparkfleet.site.settings.fields import (
     PER_HOST,
     CheckNames,
@@ -35,7 +36,7 @@ class CoreSettings(Section):
     root: Annotated[NodePath, AfterValidator(_own_folder)] = Path("/opt/sparkfleet")
     """The folder on each node that holds releases, artifacts and state."""
 
-    stack: Text = "gb10"
+    stack: Text = DEFAULT_STACK
     """A name in `inventories/stacks` (else among the bundled stacks), or the path of a stack file."""
 
     skip_checks: Annotated[CheckNames, PER_HOST] = ()
