@@ -226,9 +226,27 @@ def test_a_script_that_hides_its_refusal_is_a_conflict_too(root, save, monkeypat
     assert change_times(root) == before
 
 
+@pytest.mark.parametrize("site", ["/usr/lib/python3/dist-packages", "/opt/venv/lib/python3.12/site-packages"])
+def test_a_containers_path_leads_to_the_copy_for_any_user(account, site):
+    """The first is also where the system's Python has its own packages."""
+    files = {
+        "mod/run.sh": f"set -e\npython3 step.py\ncp new.py {site}/pkg/\n",
+        "mod/step.py": HEAD + f"core = Path('{site}/pkg/core.py')\n" + EDIT,
+        "mod/new.py": "NEW = 1\n",
+        "tree/pkg/core.py": CORE,
+    }
+    make_tree(account.home, files)
+    account.take_over_home()
+    done = account.run("-m", "sparkfleet", "patch", "apply", account.home / "tree", account.home / "mod")
+    assert done.returncode == 0, done.stdout + done.stderr
+    expected = {"core.py": (RAISED.encode(), 0o644), "new.py": (b"NEW = 1\n", 0o644)}
+    assert snapshot(account.home / "tree/pkg") == expected
+    assert not Path(site, "pkg").exists()
+
+
 @pytest.mark.parametrize("call", ["os.path.exists", "open"])
 def test_a_script_that_misses_the_package_at_a_fixed_path_is_a_conflict(root, save, tmp_path, call):
-    path = tmp_path / "lib/python3.12/dist-packages/pkg/core.py"
+    path = tmp_path / "elsewhere/pkg/core.py"
     [entry] = patches("check", root, save("fix.py", f"import os\n{call}('{path}')\n"))
     assert entry["verdict"] == "conflict" and f"looked for the package at {path}" in entry["reason"]
 
@@ -288,7 +306,7 @@ def test_a_script_ends_when_sparkfleet_is_killed(root, save, tmp_path):
     deadline = time.monotonic() + 60
     with subprocess.Popen(command, env={**os.environ, "TMPDIR": str(tmp_path)}) as process:
         try:
-            while not (links := [p for p in tmp_path.glob("*/root/*") if p.name == "pid"]):
+            while not (links := [p for p in tmp_path.glob("*/container/**/*-packages/*") if p.name == "pid"]):
                 assert time.monotonic() < deadline
                 time.sleep(0.05)
         finally:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sparkfleet.patches.kinds.diffs.diff import Diff
+from sparkfleet.patches.kinds.scripts.results import without_leftovers
 from sparkfleet.patches.kinds.scripts.script import Script
 from sparkfleet.patches.local.installed import Installed
 from sparkfleet.patches.planning.planner import change_set
@@ -130,8 +131,12 @@ class Ledger:
             changes = change_set(tree, script.plan(Target(tree, machine, scratch)).files)
         finally:
             scratch.discard()
-        if changes != record.changes:
-            cause = self.upgrade(record) or "it was applied with other switches, helpers or --machine"
+        # An earlier sparkfleet put a script's backups on record too.
+        wanted = without_leftovers(tree, {path: edit.after for path, edit in record.changes.items()})
+        if changes not in (record.changes, change_set(tree, wanted)):
+            cause = (
+                self.upgrade(record) or "it was applied with other switches, arguments, helpers or --machine"
+            )
             raise Conflict(
                 f"{cause}, and would now give another result. Run `sparkfleet patch revert` on it first"
             )

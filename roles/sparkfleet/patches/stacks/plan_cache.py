@@ -57,7 +57,7 @@ def _key(archive: Path, patches: Sequence[Patch], machine: str, installation: In
     inputs: list[object] = [code, sys.version, str(archive), machine, [(p.name, p.digest) for p in patches]]
     inputs.append(asdict(installation))
     scripts = [patch for patch in patches if isinstance(patch, Script)]
-    for folder in sorted({Path(script.origin).parent for script in scripts}):
+    for folder in sorted({script.file.parent for script in scripts}):
         stamps = _folder_stamps(folder)
         if stamps is None:
             return None

@@ -77,10 +77,6 @@ class Scratch:
         if stat.S_ISLNK(mode):
             raise Conflict(f"the script made {path} a symbolic link, and a patch can only carry files")
         content = (self._root / path).read_bytes()
-        if bytes(self._root) in content:
-            raise Conflict(
-                f"the script wrote its root's path into {path}, which would be wrong in the real tree"
-            )
         old = self._tree.read(path)
         if old is None:
             return File(content, plain_mode(mode))

@@ -1,1 +1,1 @@
-"""Operators' Python scripts as patches."""
+"""Operators' Python and shell scripts as patches."""

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from sparkfleet.patches.confinement.job import is_under
+from sparkfleet.patches.kinds.scripts.pretend.sparkfleet_pretend.view import SITE, View
 from sparkfleet.patches.kinds.scripts.readable import PRETEND
 from sparkfleet_runtime.node.masking import is_secret
 
@@ -34,7 +35,11 @@ def from_shell(shell: Mapping[str, str], source: str) -> tuple[dict[str, str], l
             passed[name] = value
         elif name not in named or is_secret(name, value):
             continue
-        elif _SHORT_WORD.fullmatch(value) or (os.path.isabs(value) and os.path.exists(value)):
+        elif (
+            _SHORT_WORD.fullmatch(value)
+            or SITE.match(value)
+            or (os.path.isabs(value) and os.path.exists(value))
+        ):
             passed[name] = value
         else:
             doubtful.append(name)
@@ -42,11 +47,11 @@ def from_shell(shell: Mapping[str, str], source: str) -> tuple[dict[str, str], l
 
 
 def complete(
-    switches: Mapping[str, str], root: Path, folder: Path, home: Path, machine: str, installed: Sequence[str]
+    switches: Mapping[str, str], view: View, folder: Path, home: Path, installed: Sequence[str]
 ) -> dict[str, str]:
-    """The whole environment of a script that runs in `folder` of the scratch copy `root`."""
+    """The environment of a script that runs in `folder`."""
     # A shell stops at the first program of a name, even if it may not run that one.
-    programs = []
+    programs = [view.programs]
     for entry in os.environ.get("PATH", os.defpath).split(os.pathsep):
         if is_under(os.path.realpath(entry), installed):
             programs.append(entry)
@@ -62,12 +67,10 @@ def complete(
         "TMPDIR": str(home),
         "PWD": str(folder),
         "GIT_CONFIG_NOSYSTEM": "1",
-        "GIT_CEILING_DIRECTORIES": str(root.parent),
+        "GIT_CEILING_DIRECTORIES": os.pathsep.join([os.path.dirname(view.root), os.path.dirname(view.top)]),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(PRETEND), switches.get("PYTHONPATH")])),
         "PYTHONDONTWRITEBYTECODE": "1",
         "PYTHONUNBUFFERED": "1",
         "PYTHONUTF8": "1",
         "PYTHONHASHSEED": "0",
-        "SPARKFLEET_PATCH_MACHINE": machine,
-        "SPARKFLEET_PATCH_ROOT": str(root),
     }

@@ -1,86 +1,157 @@
-"""Runs a script on a scratch copy, confined, and puts into words what it was refused."""
+"""Runs a script once on a scratch copy, confined."""
 
+import json
 import os
 import re
 import shlex
+import shutil
 import sys
-import sysconfig
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from sparkfleet.patches.confinement.job import LOOK, NETWORK, READ, WRITE, Ending, Job, Unavailable
+from sparkfleet.patches.confinement.job import Ending, Job, Unavailable
 from sparkfleet.patches.confinement.runners import run_confined, run_unconfined
-from sparkfleet.patches.kinds.scripts import environment, readable
+from sparkfleet.patches.kinds.scripts import container, environment, forms, mounts, readable
+from sparkfleet.patches.kinds.scripts.pretend.sparkfleet_pretend.view import VARIABLE, View
 from sparkfleet.patches.tree.scratch import temporary_folder
 from sparkfleet_runtime.errors import SparkfleetError
 
 # Read from sparkfleet's own environment, which no stack can set.
 ALLOWED_UNCONFINED = "SPARKFLEET_UNCONFINED_SCRIPTS"
 
-_USE_ROOT = "Make it take its root from sys.argv[1]"
+_MOST_READ = 1 << 20
 
 
 @dataclass(frozen=True)
-class Result:
-    said: str  # the script's last words
-    failure: str  # why its changes do not count, if they do not
-    astray: str  # why it may have changed nothing, if it looked for the package elsewhere
+class Call:
+    """One way to run a script."""
+
+    origin: Path  # As the operator named it: the script, or its folder.
+    script: Path
+    code: str  # Its own and its helpers', without comments.
+    tree: Path  # The real one.
+    subdir: str
+    args: tuple[str, ...] | None  # With None, it gets its root.
+    switches: Mapping[str, str]
+    machine: str
+    time_limit: float
+    mounts: dict[str, str]
+    kept: list[str]  # Paths in /tmp that mean what they say.
+    any_site: bool = True
+
+    @property
+    def is_shell(self) -> bool:
+        return forms.language(self.script) != "python"
 
 
-def run(
-    origin: Path,
-    tree: Path,
-    root: Path,
-    subdir: str,
-    switches: Mapping[str, str],
-    machine: str,
-    time_limit: float,
-) -> Result:
-    """`root` is the scratch copy of the real `tree`."""
-    script = _in_copy(origin, tree, root)
-    folder = root / subdir
+@dataclass(frozen=True)
+class Run:
+    view: View
+    ending: Ending
+    output: str
+    notes: list[list[str]]
+
+    def noted(self, kind: str) -> list[list[str]]:
+        return [words for first, *words in self.notes if first == kind]
+
+
+def run(call: Call, copy: Path) -> Run:
+    """`copy` is the scratch copy of the tree."""
+    with temporary_folder() as private, ExitStack() as stack:
+        view = _lay_out(call, private)
+        stack.enter_context(container.mounted(view, copy))
+        files = [path for path in readable.neighbours(call.script) if not path.is_relative_to(call.tree)]
+        container.add_programs(view, call.code)
+        container.add_files_by_name(view, call.code, call.script.parent, files)
+        script = _in_copy(call.script, call.tree, Path(view.root))
+        if call.is_shell and script == call.script:
+            script = Path(view.top, "mods", script.parent.name, script.name)
+            container.copy_own_folder(view, call.script, files, script.parent)
+        elif call.is_shell:
+            is_mod = script.name.lower() == forms.ENTRY
+            own_files = readable.neighbours(script) if is_mod else [script]
+            stack.enter_context(container.prepared_in_place(view, own_files or [script]))
+        job = _job(call, view, script, files, private)
+        view, ending = _start(job, view, call.origin)
+        return Run(view, ending, _tail(Path(job.output)), _notes(Path(view.notes)))
+
+
+def _lay_out(call: Call, private: Path) -> View:
+    top = private / "container"
+    folders = [private / "home", top / "tmp", top / "var/tmp", top / "mods"]
+    for folder in folders:
+        folder.mkdir(parents=True)
+    notes = private / "notes"
+    notes.touch()
+    (private / "output").touch()
+    root = str(top) + container.place_of_tree(call.mounts)
+    return View(
+        machine=call.machine,
+        top=str(top),
+        root=root,
+        mounts=call.mounts,
+        any_site=call.any_site,
+        kept=[*call.kept, *container.kept_in_tmp([private])],
+        programs=str(private / "bin"),
+        writable=[root, *map(str, folders), str(notes)],
+        notes=str(notes),
+        supervised=sys.platform == "linux",
+    )
+
+
+def _job(call: Call, view: View, script: Path, files: list[Path], private: Path) -> Job:
+    root = Path(view.root, call.subdir)
+    folder = script.parent if _runs_in_its_folder(call) else root
     installed = readable.installed()
-    granted = [*installed, str(script)]
-    listable = []
-    if script == origin and readable.has_own_folder(script):
-        granted += [str(path) for path in readable.neighbours(script) if not path.is_relative_to(tree)]
-        listable.append(str(script.parent))
-    with temporary_folder() as private:
-        home = private / "home"
-        home.mkdir()
-        output = private / "output"
-        output.touch()
-        job = Job(
-            command=[sys.executable, str(script), str(folder)],
-            cwd=str(folder),
-            env=environment.complete(switches, root, folder, home, machine, installed),
-            time_limit=time_limit,
-            output=str(output),
-            writable=[str(root), str(home)],
-            readable=granted,
-            listable=listable,
-            # Python lists each of these when it imports.
-            optional=sorted({str(script.parent), *map(os.path.realpath, sys.path)} - {str(tree)}),
-            watched=_installed_copies(root),
-        )
-        ending = _start(job, origin, home)
-        said = _last_words(output, root)
-        refused = _noticed_by_python(home) | ending.refused
-    astray = ""
-    if LOOK in refused:
-        astray = f"the script looked for the package at {refused[LOOK]}, not in its copy. {_USE_ROOT}"
-    failure = _exit(ending, time_limit, said)
-    if failure and astray:
-        failure = f"{failure}; {astray}"
-    failure = _refusal(refused, tree) or failure
-    return Result(_printable(said), _printable(failure), _printable(astray))
+    switches = {name: view.moved(value) for name, value in call.switches.items()}
+    env = environment.complete(switches, view, folder, private / "home", installed)
+    args = [str(root)] if call.args is None else [view.moved(word) for word in call.args]
+    has_folder = readable.has_own_folder(call.script) and not call.script.is_relative_to(call.tree)
+    return Job(
+        command=[*_interpreter(script, env["PATH"]), str(script), *args],
+        cwd=str(folder),
+        env=env,
+        time_limit=call.time_limit,
+        output=str(private / "output"),
+        writable=view.writable,
+        readable=[*installed, view.top, view.programs, str(script), *map(str, files)],
+        listable=[str(call.script.parent)] if has_folder else [],
+        # Python lists each of these when it imports.
+        optional=sorted({str(script.parent), *map(os.path.realpath, sys.path)} - {str(call.tree)}),
+        watched=_other_places(call, view),
+    )
 
 
-def _start(job: Job, origin: Path, home: Path) -> Ending:
-    unsupervised = replace(job, env=job.env | {"SPARKFLEET_PATCH_UNSUPERVISED": str(home)})
+def _runs_in_its_folder(call: Call) -> bool:
+    """Recipes start a run.sh in its own folder. One that needs nothing there works on the tree around it."""
+    if not call.is_shell or call.subdir:
+        return False
+    if call.script.name.lower() == forms.ENTRY and call.mounts:
+        return True
+    names = set()
+    for file in readable.neighbours(call.script):
+        names.add(file.relative_to(call.script.parent).parts[0])
+    # The tree itself may lie beside the script.
+    names = {name for name in names if not call.tree.is_relative_to(call.script.parent / name)}
+    text = forms.clean(call.script.read_bytes()).decode(errors="replace")
+    return forms.names_from_its_folder(text, names - {call.script.name})
+
+
+def _interpreter(script: Path, search_path: str) -> list[str]:
+    language = forms.language(script)
+    if language == "python":
+        return [sys.executable]
+    shell = shutil.which(language, path=search_path + os.pathsep + os.defpath)
+    if shell is None:
+        raise SparkfleetError(f"{script.name} needs {language}, which this machine lacks. Install it.")
+    return [shell, *forms.shell_options(script.read_bytes())]
+
+
+def _start(job: Job, view: View, origin: Path) -> tuple[View, Ending]:
     try:
-        return run_confined(job if sys.platform == "linux" else unsupervised)
+        return view, run_confined(_seeing(job, view))
     except Unavailable as lack:
         allowed = list(filter(None, os.environ.get(ALLOWED_UNCONFINED, "").split(os.pathsep)))
         if str(origin) not in [os.path.realpath(os.path.expanduser(path)) for path in allowed]:
@@ -90,7 +161,12 @@ def _start(job: Job, origin: Path, home: Path) -> Ending:
                 f"change and send whatever you can. If you have read it and trust it, allow it with: "
                 f"export {ALLOWED_UNCONFINED}={value}"
             ) from None
-    return run_unconfined(unsupervised)
+    view = replace(view, supervised=False)
+    return view, run_unconfined(_seeing(job, view))
+
+
+def _seeing(job: Job, view: View) -> Job:
+    return replace(job, env=job.env | {VARIABLE: json.dumps(asdict(view))})
 
 
 def _in_copy(script: Path, tree: Path, root: Path) -> Path:
@@ -102,67 +178,30 @@ def _in_copy(script: Path, tree: Path, root: Path) -> Path:
     return script
 
 
-def _installed_copies(root: Path) -> str:
-    """A pattern for the tree's packages in any Python but the script's own, which it imports from."""
-    names = "|".join(re.escape(path.name) for path in root.iterdir() if path.is_dir())
-    own = re.escape(sysconfig.get_path("purelib"))
-    return rf"^(?!{own}/)/.*/(site|dist)-packages/({names})(/|$)" if names else ""
-
-
-def _noticed_by_python(home: Path) -> dict[str, str]:
-    """Where no supervisor sees a refusal, the script's Python leaves a note: see sitecustomize.py."""
-    note = home / ".refused-write"
-    return {WRITE: os.readlink(note)} if os.path.islink(note) else {}
-
-
-def _refusal(refused: Mapping[str, str], tree: Path) -> str:
-    """A script that was refused something may have gone on without it, so its exit status says nothing."""
-    for kind in (WRITE, READ):
-        if kind in refused and Path(refused[kind]).is_relative_to(tree):
-            verb = "write" if kind == WRITE else "open, and perhaps write,"
-            return f"the script tried to {verb} {refused[kind]} in the real tree, not its copy. {_USE_ROOT}"
-    if WRITE in refused:
-        return (
-            f"the script tried to write {refused[WRITE]}, outside its copy of the tree. "
-            f"{_USE_ROOT}, and keep other files in $TMPDIR"
-        )
-    if NETWORK in refused:
-        return (
-            f"the script tried to reach {refused[NETWORK]}, and scripts have no network. "
-            "Put what it downloads beside it, and what it installs in the stack's requires"
-        )
-    if READ in refused and tree.is_relative_to(refused[READ]):
-        return f"the script tried to search {refused[READ]}, which leads to the real tree. {_USE_ROOT}"
-    if READ in refused:
-        return (
-            f"the script tried to read {refused[READ]}, outside its copy of the tree. {_USE_ROOT}. Put it "
-            "and its other files in a folder of their own, none hidden, private or named like a secret"
-        )
-    return ""
-
-
-def _exit(ending: Ending, time_limit: float, said: str) -> str:
-    if ending.status == 0:
+def _other_places(call: Call, view: View) -> str:
+    """A pattern for the tree's packages anywhere but in the copy, the script's folder and its own Python."""
+    names = "|".join(map(re.escape, mounts.packages(Path(view.root))))
+    if not names:
         return ""
-    if ending.status is None:
-        failure = f"the script was stopped at its time limit of {time_limit:g} s"
-    else:
-        failure = f"the script exited with {ending.status}"
-    return f"{failure}: {said}" if said else failure
+    own = [*filter(os.path.isabs, sys.path), str(readable.PRETEND)]
+    if readable.has_own_folder(call.script):
+        own.append(str(call.script.parent))
+    folders = "|".join(map(re.escape, own))
+    return rf"^(?!({folders})/)/.*/((site|dist)-packages/({names})(/|$)|({names})/.*\.py$)"
 
 
-def _last_words(output: Path, root: Path) -> str:
-    """The last three lines, leaving out a traceback's frames."""
+def _tail(output: Path) -> str:
     with output.open("rb") as stream:
-        stream.seek(max(0, output.stat().st_size - 4096))
-        text = stream.read().decode(errors="replace")
-    text = text.replace(f"{root}/", "").replace(str(root), ".")
-    before, _, frames = text.partition("Traceback (most recent call last):")
-    lines = before.splitlines() + [line for line in frames.splitlines() if not line.startswith(" ")]
-    return " | ".join([line.strip() for line in lines if line.strip()][-3:])
+        stream.seek(max(0, output.stat().st_size - _MOST_READ))
+        return stream.read().decode(errors="replace")
 
 
-def _printable(text: str) -> str:
-    """A script chooses its output and its paths, and could redraw the terminal with either."""
-    uncoloured = re.sub(r"\x1b\[[\d;]*m", "", text)
-    return "".join(char if char.isprintable() else " " for char in uncoloured)
+def _notes(file: Path) -> list[list[str]]:
+    """A script can write there too, so a line may hold anything."""
+    notes = []
+    file.chmod(0o600)
+    for line in _tail(file).splitlines():
+        with suppress(ValueError, TypeError, RecursionError):
+            kind, *words = map(str, json.loads(line))
+            notes.append([kind, *words, "", ""][:3])
+    return notes

@@ -1,15 +1,17 @@
-"""An operator's Python script. It runs confined on a scratch copy, and what it changed is its change set."""
+"""An operator's script. It runs confined on a scratch copy, and what it changed is its change set."""
 
 import hashlib
 import json
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from sparkfleet.patches.kinds.options import TIME_LIMIT, Options
-from sparkfleet.patches.kinds.scripts import readable, running
+from sparkfleet.patches.kinds.scripts import attempts, container, forms, mounts, readable
+from sparkfleet.patches.kinds.scripts.running import Call
 from sparkfleet.patches.tree.conflict import Conflict
 from sparkfleet.patches.tree.files import unix_lines
 from sparkfleet.patches.verdicts import Proposal, Target, Verdict
@@ -19,7 +21,8 @@ _LARGEST_HASHED = 16 << 20
 
 
 def is_script(path: Path) -> bool:
-    return path.is_file() and path.suffix.lower() == ".py"
+    """A Python or shell script, or a folder with a run.sh."""
+    return forms.entry(path) is not None
 
 
 @dataclass(frozen=True)
@@ -31,45 +34,87 @@ class Script:
     env: Mapping[str, str] = field(default_factory=dict)
     time_limit: float = TIME_LIMIT
     withheld: tuple[str, ...] = ()  # variables that it reads, and that are set but not in `env`
+    args: tuple[str, ...] | None = None
+    entry: str = ""  # The name of the run.sh, if the origin is a folder.
 
     @classmethod
     def load(cls, name: str, path: Path, options: Options) -> "Script":
-        origin = str(path.resolve())
-        return cls(name, origin, path.read_bytes(), options.subdir, options.env, options.time_limit)
+        file = forms.entry(path) or path
+        if file.stat().st_size > forms.LARGEST_TEXT:
+            raise InputError(f"{file} is larger than {forms.LARGEST_TEXT >> 20} MiB, which no script is.")
+        return cls(
+            name=name,
+            origin=str(path.resolve()),
+            text=file.read_bytes(),
+            subdir=options.subdir,
+            env=options.env,
+            time_limit=options.time_limit,
+            args=None if options.args is None else tuple(options.args),
+            entry=file.name if path.is_dir() else "",
+        )
+
+    @property
+    def file(self) -> Path:
+        return Path(self.origin, self.entry)
 
     @property
     def version(self) -> str:
         """What a journal knows it by, whatever its switches."""
-        return hashlib.sha256(self.subdir.encode() + b"\0" + unix_lines(self.text)).hexdigest()
+        text = forms.clean(self.text) if self._is_shell else unix_lines(self.text)
+        if self._is_mod:
+            # Many folders have the same run.sh, and differ only in the files beside it.
+            text += json.dumps(self._hashes).encode()
+        return hashlib.sha256(self.subdir.encode() + b"\0" + text).hexdigest()
 
     @cached_property
     def digest(self) -> str:
-        """With other switches or other helpers, the same text is another patch."""
-        hashes = {}
-        for path in self._helpers:
-            name = str(path.relative_to(Path(self.origin).parent))
-            hashes[name] = _fingerprint(path)
-        inputs = [self.version, sorted(self.env.items()), hashes]
+        """With other switches, arguments or helpers, the same text is another patch."""
+        inputs: list[object] = [self.version, sorted(self.env.items()), self._hashes]
+        if self.args is not None:
+            inputs.append(self.args)
         return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
 
     @property
     def source(self) -> str:
-        """Its text and that of the modules beside it that it names."""
+        """Its text and that of the scripts and modules beside it that it names."""
+        return "\n".join(self._sources)
+
+    @cached_property
+    def _sources(self) -> list[str]:
         texts = [self.text]
         for path in self._helpers:
-            if path.suffix == ".py" and path.parent == Path(self.origin).parent:
+            is_near = path.parent == self.file.parent
+            is_code = path.suffix in (".sh", ".bash") or (is_near and forms.language(path))
+            if is_code and path.stat().st_size <= forms.LARGEST_TEXT:
                 texts.append(path.read_bytes())
-        return b"\n".join(texts).decode(errors="replace")
+        return [forms.clean(text).decode(errors="replace") for text in texts]
+
+    @cached_property
+    def _is_shell(self) -> bool:
+        return forms.language(self.file) != "python"
+
+    @property
+    def _is_mod(self) -> bool:
+        return self.file.name.lower() == forms.ENTRY
+
+    @cached_property
+    def _hashes(self) -> dict[str, str]:
+        return {str(path.relative_to(self.file.parent)): _fingerprint(path) for path in self._helpers}
 
     @cached_property
     def _helpers(self) -> list[Path]:
-        """The files beside it that it names, or that lie in a folder that it names."""
-        script = Path(self.origin)
-        words = set(re.findall(r"\w+", self.text.decode(errors="replace")))
+        """The files beside it that it names, or that lie in a folder that it names. A run.sh has them all."""
+        text = self.text.decode(errors="replace")
+        words = set(re.findall(r"\w+", text))
         helpers = []
-        for path in readable.neighbours(script):
-            top = Path(path.relative_to(script.parent).parts[0])
-            if path != script and words.issuperset(re.findall(r"\w+", top.stem)):
+        for path in readable.neighbours(self.file):
+            top = Path(path.relative_to(self.file.parent).parts[0])
+            is_named = words.issuperset(re.findall(r"\w+", top.stem))
+            if self._is_mod:
+                is_named = top.suffix.lower() != ".md"
+            elif self._is_shell and not is_named:
+                is_named = forms.names_by_pattern(text, top.name)
+            if is_named and path != self.file:
                 helpers.append(path)
         return helpers
 
@@ -88,23 +133,48 @@ class Script:
             raise InputError(
                 f"{tree.location} holds no Python package. Give the folder that holds the package."
             )
-        result = running.run(
-            Path(self.origin), tree.location, root, self.subdir, self.env, target.machine, self.time_limit
-        )
-        try:
-            if result.failure:
-                raise Conflict(result.failure)
-            files = target.scratch.changes()
-        except Conflict:
-            target.scratch.discard()
-            raise
-        said = f": {result.said}" if result.said else ""
-        if files:
-            return Proposal(Verdict.APPLIES, f"the script ran{said}", files)
-        if result.astray:
-            raise Conflict(result.astray)
+        if self.entry and not readable.has_own_folder(self.file):
+            raise InputError(
+                f"{self.origin} is a home, a lab or an inventory, whose files are closed to scripts. "
+                f"Put {self.entry} and its files in a folder of their own."
+            )
+        call = self._call(target, root)
+        if self.args is None:
+            attempt = attempts.with_fitting_arguments(call, target)
+        else:
+            attempt = attempts.as_given(call, target)
+        if attempt.failure:
+            raise Conflict(attempt.failure)
+        said = f": {attempt.said}" if attempt.said else ""
+        if attempt.files:
+            return Proposal(Verdict.APPLIES, f"the script ran{said}", attempt.files)
         # Scripts skip for many reasons and exit with 0 for all of them, so this cannot count as applied.
         return Proposal(Verdict.NOT_APPLICABLE, f"the script changed nothing{said}")
+
+    def _call(self, target: Target, root: Path) -> Call:
+        switches = [f"{name}={value}" for name, value in self.env.items()]
+        code = "\n".join([*(self.args or ()), *switches, *map(forms.code, self._sources)])
+        diffs = []
+        for path in self._helpers:
+            if path.suffix.lower() in forms.DIFF_SUFFIXES and path.stat().st_size <= forms.LARGEST_TEXT:
+                diffs.append(forms.clean(path.read_bytes()).decode(errors="replace"))
+        real = [target.tree.location, self.file, readable.PRETEND, Path(sys.prefix), Path(sys.base_prefix)]
+        kept = container.kept_in_tmp(real)
+        found = mounts.find(code, "\n".join(diffs), root, kept)
+        kept += container.quoted_by_tree(code, root)
+        return Call(
+            origin=Path(self.origin),
+            script=self.file,
+            code=code,
+            tree=target.tree.location,
+            subdir=self.subdir,
+            args=self.args,
+            switches=self.env,
+            machine=target.machine,
+            time_limit=self.time_limit,
+            mounts=found,
+            kept=kept,
+        )
 
 
 def _fingerprint(path: Path) -> str:
