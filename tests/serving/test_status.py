@@ -75,6 +75,41 @@ def test_a_hand_edited_patch_is_drift_that_serve_repairs(fleet):
     assert status(fleet)["ok"]
 
 
+def test_a_plan_shows_in_full_only_the_patches_that_are_new_or_dropped(fleet, tmp_path):
+    serving = fleet.state()["current"]["release"]
+    folder = tmp_path / "3.0"
+    folder.mkdir()
+    added = diff_patch(folder, "vllm", {"vllm/extra.py": ("", "EXTRA = 1\n")}, name="extra.diff")
+    tables = diff_patch(folder, "vllm", TUNING) + added
+    more = str(standin_stack(tmp_path, fleet.lab.wheelhouse, "3.0", tables=tables))
+    plan = fleet.deploy("upgrade", "--dry", stack=more).stdout
+    assert (plan.count("+EXTRA = 1"), plan.count("+BLOCK = 128")) == (1, 0)
+    assert plan.count(f"change.diff applies as in release {serving}") == 1
+    drift = "\n".join(status(fleet, stack=more)["clusters"][0]["drift"])
+    assert "extra.diff, which is new" in drift and "change.diff" not in drift
+
+    # The lab no longer has the dropped patch's file.
+    (folder / "change.diff").unlink()
+    fleet.use(stack=str(standin_stack(tmp_path, fleet.lab.wheelhouse, "3.0", tables=added)))
+    limit = [f"--limit={host}" for host in HOSTS]
+
+    def release_step():
+        done = fleet.deploy("patch", "--dry", "--json", *limit, stderr=subprocess.PIPE)
+        [deploy] = json.loads(done.stdout)["sparkfleet"]["deploys"]
+        return next(step for step in deploy["steps"] if step["name"] == "Release")
+
+    _, new, dropped = release_step()["changes"]
+    assert "+EXTRA = 1" in new["diff"]
+    assert dropped["summary"].startswith("drop change.diff") and "+BLOCK = 128" in dropped["diff"]
+
+    # Once it is staged there is nothing left to do, and it is still new to the release that serves.
+    fleet.deploy("patch", *limit)
+    staged = release_step()
+    assert staged["changes"] == []
+    assert ["+EXTRA = 1" in staged["notes"][0], "+BLOCK = 128" in staged["notes"][1]] == [True, True]
+    assert "+BLOCK = 128" in fleet.deploy("serve", "--dry", *limit).stdout
+
+
 def test_a_changed_setting_is_drift(fleet):
     found = status(fleet, served_name="other")
     assert not found["ok"]

@@ -151,7 +151,7 @@ class Deploy:
 
     def _carry_out(self, run, planned):
         for note in planned[-1].notes:
-            self.say(note)
+            self.say(note.text)
         if problems := [item.message for item in run.items if isinstance(item, Problem)]:
             raise SparkfleetError("\n".join(["Nothing was changed, because:", *problems]))
         self.plan = list(dict.fromkeys(change.summary for change in planned[-1].changes))

@@ -12,13 +12,20 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from sparkfleet.builds.runtime_wheel import runtime
+from sparkfleet.cluster.patched import PlannedPatch
 from sparkfleet.packages.archives import fetch
 from sparkfleet.packages.index import Platform
 from sparkfleet.packages.locking import build_requirements
 from sparkfleet.site.lock import Pin, format_lock, load_lock
 from sparkfleet.site.stack import Stack
 from sparkfleet_runtime.node.builds.job import Edit
-from sparkfleet_runtime.node.builds.release_record import FORMAT, PatchedFiles, PatchVerdict, ReleaseRecord
+from sparkfleet_runtime.node.builds.release_record import (
+    FORMAT,
+    PatchChange,
+    PatchedFiles,
+    PatchVerdict,
+    ReleaseRecord,
+)
 
 _FUSED_BUILD = "sparkfleet_runtime/experts/fused/build.py"
 
@@ -27,7 +34,7 @@ _FUSED_BUILD = "sparkfleet_runtime/experts/fused/build.py"
 class Recipe:
     stack: Stack
     edits: Mapping[str, list[Edit]] = field(default_factory=dict)  # the change set, by source
-    patches: Sequence[PatchVerdict] = ()  # for the record
+    patches: Sequence[PlannedPatch] = ()  # for the record
     group: str = "releases"  # the folder under a node's root that holds environments of this kind
 
     @cached_property
@@ -78,10 +85,11 @@ class Recipe:
             stack=self.stack.name,
             python=self.stack.python,
             sources={name: source.pin for name, source in self.stack.sources.items()},
-            patches=list(self.patches),
+            patches=[PatchVerdict(name=p.name, source=p.source, verdict=p.verdict) for p in self.patches],
             patched=patched,
             products=sorted(self.products.values()),
             warnings=list(warnings),
+            changes=[PatchChange(digest=patch.digest, diff=patch.diff) for patch in self.patches],
         )
 
     def _compiles_on_import(self, name: str) -> bool:

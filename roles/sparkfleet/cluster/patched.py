@@ -14,6 +14,8 @@ class PlannedPatch:
     verdict: str
     reason: str
     diff: str  # empty unless it applies
+    digest: str  # of the patch itself
+    files: tuple[str, ...]  # that it changes
 
 
 @dataclass(frozen=True)

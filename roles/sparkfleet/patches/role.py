@@ -29,7 +29,13 @@ def series(run: Run) -> Iterator[Item]:
 def _described(planned: Planned) -> PlannedPatch:
     outcome = planned.outcome
     return PlannedPatch(
-        outcome.name, planned.listed.source, outcome.verdict.value, outcome.reason, planned.diff
+        name=outcome.name,
+        source=planned.listed.source,
+        verdict=outcome.verdict.value,
+        reason=outcome.reason,
+        diff=planned.diff,
+        digest=planned.listed.patch.digest,
+        files=tuple(outcome.changes),
     )
 
 

@@ -38,6 +38,7 @@ class Note:
     """A line of the printed plan that needs no action."""
 
     text: str
+    diff: str = ""
 
 
 @dataclass(frozen=True)

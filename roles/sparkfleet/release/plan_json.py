@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pyinfra.api.state import State
 
 from sparkfleet.release.deploy import Deploy
-from sparkfleet.release.plan import Change, Problem, Run
+from sparkfleet.release.plan import Change, Note, Problem, Run
 from sparkfleet.release.steps import Step
 from sparkfleet.site import secrets
 
@@ -39,10 +39,15 @@ def _step(step: Step, run: Run) -> dict[str, object]:
     problems = [item for item in step.items if isinstance(item, Problem)]
     return {
         "name": step.title,
-        "notes": [secrets.masked(note) for note in step.notes],
+        "notes": [_note(note) for note in step.notes],
         "changes": [_change(change) for change in step.changes],
         "problems": [_problem(problem, run) for problem in problems],
     }
+
+
+def _note(note: Note) -> str:
+    text = secrets.masked(note.text)
+    return f"{text}\n{secrets.without_known(note.diff)}" if note.diff else text
 
 
 def _change(change: Change) -> dict[str, object]:

@@ -8,14 +8,13 @@ from itertools import groupby
 import click
 
 from sparkfleet import console
+from sparkfleet.release.diffs import coloured
 from sparkfleet.release.plan import Change, Item, Note, Problem, Role, Run
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet.site import secrets
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.wording import grouped
-
-_DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 
 @dataclass(frozen=True)
@@ -28,9 +27,9 @@ class Step:
         return [item for item in self.items if isinstance(item, Change)]
 
     @property
-    def notes(self) -> list[str]:
-        """Each text once, though every cluster may yield it."""
-        return list(dict.fromkeys(item.text for item in self.items if isinstance(item, Note)))
+    def notes(self) -> list[Note]:
+        """Each once, though every cluster may yield it."""
+        return list(dict.fromkeys(item for item in self.items if isinstance(item, Note)))
 
     def touches(self, host: str) -> bool:
         return any(node.name == host for change in self.changes for node in change.nodes)
@@ -83,14 +82,13 @@ def describe(steps: Iterable[Step]) -> Iterator[str]:
         if step.changes or step.notes:
             yield click.style(step.title, bold=True)
         for note in step.notes:
-            yield textwrap.indent(secrets.masked(note), "  ")
+            yield textwrap.indent(secrets.masked(note.text), "  ")
+            yield from coloured(note.diff)
         alike = grouped((change, (change.summary, change.diff)) for change in step.changes)
         for (summary, diff), changes in alike.items():
             hosts = names(node for change in changes for node in change.nodes)
             yield f"  {click.style('~', fg='yellow')} {hosts}: {secrets.masked(summary)}"
-            # Not indented, so that it can be cut out and applied.
-            for line in diff.splitlines():
-                yield click.style(line, fg=_DIFF_COLOURS.get(line[:1]))
+            yield from coloured(diff)
 
 
 def problem_lines(problems: Iterable[Problem]) -> list[str]:

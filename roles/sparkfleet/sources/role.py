@@ -1,6 +1,6 @@
 """Stages each cluster's release beside whatever is serving."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
 from sparkfleet.builds import repair
@@ -8,32 +8,33 @@ from sparkfleet.builds.build import Build
 from sparkfleet.builds.recipe import Recipe
 from sparkfleet.builds.supply import Supply
 from sparkfleet.cluster.cluster import Cluster
-from sparkfleet.cluster.patched import Patched, PlannedPatch
+from sparkfleet.cluster.observed import Observed
+from sparkfleet.cluster.patched import Patched
 from sparkfleet.cluster.values import StagedRelease
 from sparkfleet.release.plan import Change, Item, Note, Run, role
 from sparkfleet.remote.node import Node
+from sparkfleet.sources import news
 from sparkfleet_runtime.errors import InputError
 from sparkfleet_runtime.node.builds import releases
-from sparkfleet_runtime.node.builds.release_record import PatchVerdict
 
 
 @role("Release")
 def release(run: Run) -> Iterator[Item]:
     # Clusters that want the same release build it together, and all draw on one another's compiled results.
-    alike: dict[str, tuple[Recipe, Patched, list[Cluster]]] = {}
+    alike: dict[str, tuple[Recipe, list[Cluster]]] = {}
     for cluster in run.clusters:
         patched = _patched(run, cluster)
-        verdicts = [PatchVerdict(name=p.name, source=p.source, verdict=p.verdict) for p in patched.patches]
-        recipe = Recipe(cluster.stack, patched.edits, verdicts)
-        alike.setdefault(recipe.id, (recipe, patched, []))[2].append(cluster)
+        recipe = Recipe(cluster.stack, patched.edits, patched.patches)
+        alike.setdefault(recipe.id, (recipe, []))[1].append(cluster)
     supply = Supply()
-    builds = [Build(r, [n for c in clusters for n in c.nodes], supply) for r, _, clusters in alike.values()]
-    for build, (recipe, patched, clusters) in zip(builds, alike.values(), strict=True):
+    builds = [Build(r, [n for c in clusters for n in c.nodes], supply) for r, clusters in alike.values()]
+    for build, (recipe, clusters) in zip(builds, alike.values(), strict=True):
         yield from _repairs(run, build)
         yield from build.problems()
-        yield from _building(run, build, patched.patches)
+        yield from _building(run, build)
         yield from _kept_warnings(build)
         for cluster in clusters:
+            yield from _patch_lines(cluster, build, _patched(run, cluster))
             repaired = any(_is_repaired(build, node) for node in cluster.nodes)
             yield StagedRelease(cluster, recipe.id, repaired=repaired)
 
@@ -45,18 +46,40 @@ def _patched(run: Run, cluster: Cluster) -> Patched:
     return found or Patched(cluster, (), {})
 
 
-def _building(run: Run, build: Build, patches: Sequence[PlannedPatch]) -> Iterator[Item]:
+def _building(run: Run, build: Build) -> Iterator[Item]:
     if not build.lacking:
         return
     summary = f"build release {build.recipe.id}: {build.summary()}"
     yield Change(build.lacking, summary, partial(_build, run, build), disk_bytes=build.disk_bytes())
-    for patch in patches:
-        if patch.diff:
-            # The build applies it. On a line of its own, it prints once for all releases that have it.
-            summary = f"patch {patch.source} with {patch.name}: {patch.reason}"
-            yield Change(build.lacking, summary, lambda: None, diff=patch.diff)
+
+
+def _patch_lines(cluster: Cluster, build: Build, patched: Patched) -> Iterator[Item]:
+    building = [node for node in cluster.nodes if node in build.lacking]
+    current = Observed(cluster).state["current"]
+    serving = current["release"] if current else None
+    if not building and serving in (None, build.recipe.id):
+        return
+    for line in _compared(cluster, serving, build.recipe.id, patched):
+        if line.is_news and building:
+            # The build does it. On a line of its own, it prints once for all releases that have it.
+            yield Change(building, line.text, lambda: None, diff=line.diff)
+        elif line.is_news:
+            # It is staged, so nothing is left to do here, but a switch would bring it.
+            yield Note(f"Staged in release {build.recipe.id}: {line.text}", line.diff)
         else:
-            yield Note(f"{patch.name} is {patch.verdict}: {patch.reason}")
+            yield Note(line.text)
+
+
+def _compared(cluster: Cluster, serving: str | None, wanted: str, patched: Patched) -> list[news.Line]:
+    if serving is None:
+        return news.in_full(patched)
+    if serving == wanted:
+        return news.unchanged(patched, serving)
+    for node in cluster.nodes:
+        if record := node.call(releases.record_of, serving):
+            return news.since(record, patched)
+    unknown = news.Line(f"No node has the record of release {serving}, so every patch is shown in full")
+    return [unknown, *news.in_full(patched)]
 
 
 def _build(run: Run, build: Build) -> None:

@@ -1,7 +1,7 @@
 """An environment's release.json, which says what it was built from."""
 
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from sparkfleet_runtime.node import records
 
@@ -13,6 +13,11 @@ class PatchVerdict(TypedDict):
     name: str
     source: str
     verdict: str
+
+
+class PatchChange(TypedDict):
+    digest: str  # of the patch itself
+    diff: str  # empty unless it applies
 
 
 class PatchedFiles(TypedDict):
@@ -30,6 +35,8 @@ class ReleaseRecord(TypedDict):
     patched: dict[str, PatchedFiles]  # by source
     products: list[str]  # the store's keys of what was compiled for it
     warnings: list[str]
+    # One for each of `patches`. An older sparkfleet recorded none.
+    changes: NotRequired[list[PatchChange]]
 
 
 def read(folder: Path) -> ReleaseRecord | None:

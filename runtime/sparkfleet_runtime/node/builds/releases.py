@@ -37,6 +37,10 @@ def is_built(layout: Layout, id: str) -> bool:
     return _finished_record(layout, layout.release(id)) is not None
 
 
+def record_of(layout: Layout, id: str) -> ReleaseRecord | None:
+    return _finished_record(layout, layout.release(id))
+
+
 def inspect(layout: Layout, id: str) -> Condition:
     return _condition(layout, layout.release(id))
 
