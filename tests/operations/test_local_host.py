@@ -157,6 +157,15 @@ def test_a_conflict_is_an_error_of_the_host_that_can_be_ignored(project, root, t
     assert snapshot(root) == before
 
 
+def test_an_overlay_is_held_to_what_it_replaces_and_its_conflict_shows_the_detail(project, root):
+    make_tree(project.folder, {"overlay/pkg/core.py": RAISED})
+    project.write(operation("overlay", root, replaces={"pkg/core.py": "0" * 16}))
+    [fingerprint] = re.findall(r'"pkg/core.py" = "(\w+)"', project.run("-y", status=1))
+    project.write(operation("overlay", root, replaces={"pkg/core.py": fingerprint}))
+    project.run("-y")
+    assert core(root) == RAISED
+
+
 def test_a_host_may_have_an_old_python(project, root, tmp_path):
     folders = [*os.get_exec_path(), *glob(os.path.expanduser("~/.pyenv/versions/3.8*/bin"))]
     found = filter(None, (shutil.which("python3.8", path=folder) for folder in folders))

@@ -65,6 +65,16 @@ def test_under_sudo_owners_and_modes_stay_and_a_conflict_stops_only_its_host(lab
     assert lab.on("spark-1", LISTING.format(SITE)).stdout == before
 
 
+def test_hosts_run_a_script_side_by_side_also_through_a_labs_own_connector(lab, project):
+    tree = "/srv/both"
+    lab.each(lambda host: lab.on(host.name, MAKE.format(tree, "root"), input=f"{CORE}HOST = '{host.name}'\n"))
+    project.write(operation(str(project.folder / "scripts/note.py"), tree, env={"NOTE": ""}, _sudo=True))
+    lab.deploy(str(project.folder / "deploy.py"), "-y")
+    for host in ("spark-1", "spark-2"):
+        patched = f"{CORE}HOST = '{host}'\nNOTE = '{platform.machine()} 0'\n"
+        assert lab.on(host, f"cat {tree}/pkg/core.py").stdout == patched
+
+
 def test_it_needs_no_root_and_takes_passwords(lab, project):
     lab.on("spark-1", "useradd -m owner && chpasswd", input="owner:of-owner\nspark:of-spark\n")
     lab.on("spark-1", "echo 'spark ALL=(ALL) PASSWD: ALL' > /etc/sudoers.d/zz-password")

@@ -1,7 +1,7 @@
 """Plans one patch operation for one host. Nothing here writes to it."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from pyinfra.api.host import Host
@@ -10,9 +10,10 @@ from sparkfleet.operations.errands import Errands
 from sparkfleet.operations.forecast import Forecast, memory_of
 from sparkfleet.operations.host_tree import HostTree
 from sparkfleet.patches.kinds.diffs.diff import Diff
+from sparkfleet.patches.kinds.overlay import OverlayFolder
 from sparkfleet.patches.local.actions import Update, open_ledger, plan_apply, plan_revert
 from sparkfleet.patches.local.journal import Journal
-from sparkfleet.patches.local.ledger import Record, inputs_of
+from sparkfleet.patches.local.ledger import Record, inputs_of, version_of
 from sparkfleet.patches.planning.planner import MACHINES, Series
 from sparkfleet.patches.tree.views import Overlay, Tree
 from sparkfleet.patches.verdicts import Outcome, Patch
@@ -45,8 +46,7 @@ def plan(host: Host, path: str, patch: Patch, present: bool) -> Plan:
     tree.fetch(_likely_paths(patch, journal.records))
     machine = MACHINES.get(tree.machine, tree.machine)
 
-    memory = memory_of(host)
-    forecast = Forecast() if host.state.is_executing else memory.forecast
+    forecast = Forecast() if host.state.is_executing else memory_of(host).forecast
     view = forecast.view(tree.root, journal.view())
     records = forecast.records.get(tree.root, journal.records)
     is_interrupted = journal.unfinished is not None and tree.root not in forecast.records
@@ -54,9 +54,7 @@ def plan(host: Host, path: str, patch: Patch, present: bool) -> Plan:
     def work_out() -> Update:
         if not present:
             return plan_revert(view, records, [patch], machine)
-        # Two operations with one file and other options would take each other out at every run.
-        operation = str(host.current_op_hash)
-        is_first_use = memory.first_use.setdefault((tree.root, patch.origin), operation) == operation
+        is_first_use = _claim(host, tree.root, patch)
         update = plan_apply(view, records, [patch], machine)
         if not update.series.fits and is_first_use and _is_outdated(view, records, patch, machine):
             return _plan_replacement(view, records, patch, machine)
@@ -67,6 +65,14 @@ def plan(host: Host, path: str, patch: Patch, present: bool) -> Plan:
     if update.series.fits and (is_due or is_interrupted):
         forecast.add(tree.root, update)
     return Plan(tree.root, journal, update, is_due, is_interrupted)
+
+
+def _claim(host: Host, root: str, patch: Patch) -> bool:
+    """Only a patch's first operation may replace it. Two would take each other out at every run."""
+    operation = str(host.current_op_hash)
+    first_use = memory_of(host).first_use
+    owners = {first_use.setdefault((root, key), operation) for key in (patch.origin, version_of(patch))}
+    return owners == {operation}
 
 
 def _is_outdated(tree: Tree, records: Sequence[Record], patch: Patch, machine: str) -> bool:
@@ -95,9 +101,15 @@ def _likely_paths(patch: Patch, records: Sequence[Record]) -> Iterator[str]:
     """Files that the plan will read. A wrong guess costs only time."""
     for record in records:
         yield from record.changes
-    if not isinstance(patch, Diff):
-        return
-    for header in _HEADER.findall(patch.text.decode(errors="replace")):
-        parts = header.split("/")
+    if isinstance(patch, OverlayFolder):
+        yield from _endings(patch.files, patch.subdir)
+    if isinstance(patch, Diff):
+        yield from _endings(_HEADER.findall(patch.text.decode(errors="replace")), patch.subdir)
+
+
+def _endings(paths: Iterable[str], subdir: str) -> Iterator[str]:
+    """Each path, without any number of its leading folders."""
+    for path in paths:
+        parts = path.split("/")
         for depth in range(len(parts)):
-            yield "/".join(filter(None, [patch.subdir, *parts[depth:]]))
+            yield "/".join(filter(None, [subdir, *parts[depth:]]))

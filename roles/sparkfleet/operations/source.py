@@ -35,6 +35,7 @@ def patch(
     timeout: float = TIME_LIMIT,
     reverse: bool = False,
     accept: Sequence[str] = (),
+    replaces: Mapping[str, str] | None = None,
 ) -> Commands:
     """
     Apply a patch to a tree on the host, or take it out.
@@ -48,6 +49,7 @@ def patch(
     + timeout: seconds that a script may run
     + reverse: whether the diff is meant for ``patch -R``
     + accept: ids of the placements with fuzz to accept, as a conflict shows them
+    + replaces: for a folder of whole files, the fingerprints of the files that it may replace
 
     The patch is planned on the controller, where a script runs confined, and ``--dry`` prints its
     diff. The host gets all of the change or none, and needs only ``python3`` 3.8 or later. The
@@ -84,6 +86,7 @@ def patch(
             time_limit=arguments.seconds(timeout),
             reverse=arguments.boolean("reverse", reverse),
             accept=tuple(id.strip().lower() for id in arguments.words("accept", accept)),
+            replaces=arguments.texts("replaces", replaces),
         )
         loaded = arguments.load(src, host.state.cwd, options)
         root = arguments.path_text("path", path)
