@@ -341,6 +341,12 @@ def test_an_allowed_script_is_still_kept_from_the_real_tree_by_its_python(root, 
     assert (root / "pkg/core.py").read_text() == CORE
 
 
+def test_an_allowed_folder_is_led_to_the_copy_without_a_supervisor(root, save):
+    folder = save("mod/run.sh", "sed -i s/1/2/ /opt/venv/lib/python3.12/site-packages/pkg/core.py\n").parent
+    assert without_landlock("patch", "apply", root, folder, allowed=folder).returncode == 0
+    assert (root / "pkg/core.py").read_text() == RAISED
+
+
 def test_an_allowed_script_is_confined_wherever_that_is_possible(root, save, monkeypatch):
     script = save("fix.py", HEAD + f"subprocess.run(['rm', '{root}/pkg/core.py'])\n")
     monkeypatch.setenv("SPARKFLEET_UNCONFINED_SCRIPTS", str(script))

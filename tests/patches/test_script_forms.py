@@ -10,8 +10,11 @@ from sparkfleet.patches.kinds.catalog import load_file
 from sparkfleet.patches.kinds.options import Options
 from sparkfleet.patches.kinds.scripts.script import is_script
 from sparkfleet.patches.stacks import plan_cache
+from sparkfleet.patches.stacks.series import changes_by_source, plan_stack
+from sparkfleet.site.stack import load_stack
 from tests.patches import releases
 from tests.patches.support import CORE, RAISE, RAISED, diff, make_tree, patches, snapshot, verdicts
+from tests.sources.tiny import write_stack, write_wheel
 
 SITE = "/usr/local/lib/python3.12/dist-packages"
 VENV = "/opt/venv/lib/python3.11/site-packages"
@@ -68,6 +71,7 @@ SHELL = {
     "sudo": f'[ "$(uname -m)" = aarch64 ]\nsudo -E {SED} {SITE}/pkg/core.py',
     "backups": f"cd {SITE}/pkg\ncp core.py core.py.before_fix\nsed -i.bak s/1/2/ core.py\n"
     "python3 -m compileall .",
+    "cache": f"CACHE=/root/.cache/vllm\n[[ $CACHE != /r??t/* ]]\n{SED} {SITE}/pkg/core.py",
     "tmp": f"cat > /tmp/limit.diff <<'END'\n{RAISE}END\npatch -b -p1 -d {SITE} < /tmp/limit.diff",
 }
 MODS = {
@@ -166,6 +170,22 @@ def test_a_shell_script_in_the_tree_finds_its_way_from_there(root):
     raises_the_limit(root, root / "tools/fix.sh")
 
 
+def test_a_folder_beside_a_script_is_not_taken_for_the_package(root, save):
+    save("pkg/core.py", CORE)
+    raises_the_limit(root, save("fix.sh", SHELL["cwd"]))
+
+
+def test_a_stack_takes_a_folder_and_a_script_with_arguments(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARKFLEET_CACHE", str(tmp_path / "cache"))
+    wheel = write_wheel(tmp_path, "pkg", "1.0", {"pkg/__init__.py": "", "pkg/core.py": CORE})
+    folder = mod(tmp_path, MODS["patch"]).parent
+    make_tree(folder, {"add.sh": 'echo "B = 1" >> "$1"\n'})
+    tables = '[[patches]]\npath = "mod"\nsource = "pkg"\n'
+    tables += f'[[patches]]\npath = "add.sh"\nsource = "pkg"\nargs = ["{SITE}/pkg/core.py"]\n'
+    planned = plan_stack(load_stack(write_stack(folder, [wheel], tables=tables)))
+    assert changes_by_source(planned)["pkg"]["pkg/core.py"].after.content.decode() == RAISED + "B = 1\n"
+
+
 def test_what_is_no_script(save):
     assert not is_script(save("fix.patch", "#!/bin/sh\n" + RAISE))
     assert not is_script(save("overlay/pkg/core.py", CORE).parents[1])
@@ -225,7 +245,7 @@ def test_folders_with_the_same_run_sh_are_different_patches(root, tmp_path):
         ("wget -q https://host.invalid/a || true", "sparkfleet patch add URL"),
         ("git clone https://host.invalid/a.git || true", "needs the network for `git clone"),
         ("uv pip install -q ray >/dev/null 2>&1 || true", "`uv pip install ray`"),
-        ("python3 -m pip install ray || true", "the stack's requires"),
+        ("python3 -u -m pip install ray || true", "the stack's requires"),
         ("sudo /usr/bin/apt-get install -y jq || true", "in its packages"),
         (f"echo 'DATA = \"{SITE}/pkg/data\"' >> {SITE}/pkg/other.py", "its root's path into pkg/other.py"),
         (f"echo \"DATA = '$HOME'\" >> {SITE}/pkg/other.py", "a temporary path into pkg/other.py"),

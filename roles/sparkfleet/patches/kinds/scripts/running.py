@@ -103,7 +103,7 @@ def _lay_out(call: Call, private: Path) -> View:
 
 def _job(call: Call, view: View, script: Path, files: list[Path], private: Path) -> Job:
     root = Path(view.root, call.subdir)
-    folder = script.parent if _runs_in_its_folder(call) else root
+    folder = script.parent if _runs_in_its_folder(call, root) else root
     installed = readable.installed()
     switches = {name: view.moved(value) for name, value in call.switches.items()}
     env = environment.complete(switches, view, folder, private / "home", installed)
@@ -124,7 +124,7 @@ def _job(call: Call, view: View, script: Path, files: list[Path], private: Path)
     )
 
 
-def _runs_in_its_folder(call: Call) -> bool:
+def _runs_in_its_folder(call: Call, root: Path) -> bool:
     """Recipes start a run.sh in its own folder. One that needs nothing there works on the tree around it."""
     if not call.is_shell or call.subdir:
         return False
@@ -135,6 +135,9 @@ def _runs_in_its_folder(call: Call) -> bool:
         names.add(file.relative_to(call.script.parent).parts[0])
     # The tree itself may lie beside the script.
     names = {name for name in names if not call.tree.is_relative_to(call.script.parent / name)}
+    if not call.mounts:
+        # A folder beside it may be named like the package, which it has no other way to reach.
+        names -= set(os.listdir(root))
     text = forms.clean(call.script.read_bytes()).decode(errors="replace")
     return forms.names_from_its_folder(text, names - {call.script.name})
 

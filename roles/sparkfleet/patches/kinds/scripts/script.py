@@ -84,7 +84,9 @@ class Script:
         texts = [self.text]
         for path in self._helpers:
             is_near = path.parent == self.file.parent
-            is_code = path.suffix in (".sh", ".bash") or (is_near and forms.language(path))
+            is_code = is_near and path.suffix == ".py"
+            if self._is_shell:
+                is_code = path.suffix in (".sh", ".bash") or (is_near and bool(forms.language(path)))
             if is_code and path.stat().st_size <= forms.LARGEST_TEXT:
                 texts.append(path.read_bytes())
         return [forms.clean(text).decode(errors="replace") for text in texts]

@@ -9,6 +9,7 @@ from itertools import pairwise
 
 from .view import MISFIT, View
 
+_REVERSE = {"-R", "--reverse"}
 _HEADER = re.compile(rb"^(?:\+\+\+|---) (\S+)", re.M)
 
 
@@ -40,7 +41,9 @@ def _run(view: View, command: list[str], piped: bytes, trial: list[str]) -> int:
     done = subprocess.run(command, input=piped, stdout=subprocess.PIPE, close_fds=False)
     sys.stdout.buffer.write(done.stdout)
     # A trial that fails counts too, since the script then skips the diff.
-    if done.returncode == 0 or _is_there(command, piped, trial):
+    # One in reverse only asks whether the diff is there.
+    is_question = not _REVERSE.isdisjoint(command) and trial[0] in command
+    if done.returncode == 0 or is_question or _is_there(command, piped, trial):
         return done.returncode
     if not before:
         view.note(MISFIT)
@@ -53,7 +56,7 @@ def _run(view: View, command: list[str], piped: bytes, trial: list[str]) -> int:
 
 def _is_there(command: list[str], piped: bytes, trial: list[str]) -> bool:
     """Whether the diff failed only because the tree has its result."""
-    opposite = [word for word in command if word not in ("-R", "--reverse")]
+    opposite = [word for word in command if word not in _REVERSE]
     if opposite == command:
         opposite.append("-R")
     return subprocess.run([*opposite, *trial], input=piped, capture_output=True).returncode == 0

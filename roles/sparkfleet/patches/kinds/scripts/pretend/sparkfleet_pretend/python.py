@@ -16,8 +16,8 @@ def pretend() -> None:
     target = os.uname_result((*os.uname()[:4], view.machine))
     os.uname = lambda: target
     _install_copy(view.root)
-    if sys.orig_argv[1:3] == ["-m", "pip"]:
-        status = programs.pip(view, "pip", sys.orig_argv[3:])
+    if sys.argv[0] == "-m" and sys.orig_argv[-len(sys.argv)] in ("pip", "-mpip"):
+        status = programs.pip(view, "pip", sys.argv[1:])
         sys.stdout.flush()
         os._exit(status)
     files.redirect(view)

@@ -19,6 +19,8 @@ LACKS = "lacks"  # It used a module of the package that cannot be imported here.
 
 SITE = re.compile(r"(?:/[^/]+)+?/(?:site|dist)-packages(?=/|$)")
 TEMPORARY = re.compile(r"/(?:var/)?tmp(?:/[^/]+|/?$)")
+# Recipes clear these after patching a kernel. They are the container's, and never the controller's.
+_COMPILE_CACHE = re.compile(r"/root/\.(triton|cache/(vllm|flashinfer|torch_extensions))(/|$)")
 # An absolute path in a script's text. What follows a variable, a pattern or a closing quote is none.
 PATH = re.compile(
     r"""(?:(?<=:-)|(?<=\b[fr]["'])|(?<![\w./})*?~\]$-])(?<![\w})]["']))"""
@@ -54,6 +56,8 @@ class View:
         return ""
 
     def is_temporary(self, path: str) -> bool:
+        if _COMPILE_CACHE.match(path):
+            return True
         found = TEMPORARY.match(path)
         return found is not None and found[0] not in self.kept and path not in self.kept
 
