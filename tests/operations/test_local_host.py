@@ -268,6 +268,26 @@ with (root / "pkg/core.py").open("a") as file:
     assert not any("heavy/" in arguments or "_C.so" in arguments for arguments in fetched)
 
 
+def test_a_recipes_forms_work_on_a_large_tree(project, root):
+    make_tree(root, {"heavy/_C.so": bytes(SMALL_TREE + 1), "pkg/wait.py": "POLL = 1\nTRIES = 3\n"})
+    before = snapshot(root)
+    site = "/usr/local/lib/python3.12/dist-packages"
+    imports = "import pkg.wait as w\nopen(w.__file__, 'a').write('SEEN = 1\\n')\n"
+    forms = {
+        "shell/poll.sh": f"#!/bin/bash\nsed -i 's/POLL = 1/POLL = 2/' {site}/pkg/wait.py\n",
+        "mod/run.sh": f"#!/bin/bash\npatch -p1 -d {site} < fix.diff\n",
+        "mod/fix.diff": diff("pkg/core.py", CORE, RAISED),
+        "python/imports.py": imports,
+    }
+    make_tree(project.folder, forms)
+    names = ["shell/poll.sh", "mod", "python/imports.py"]
+    project.write(*(operation(name, root) for name in names))
+    project.run("-y")
+    assert (core(root), (root / "pkg/wait.py").read_text()) == (RAISED, "POLL = 2\nTRIES = 3\nSEEN = 1\n")
+    assert verdicts("revert", root, *(project.folder / name for name in names)) == ["applied"] * 3
+    assert snapshot(root) == before
+
+
 def test_what_changed_while_the_question_stood_is_shown_before_it_is_written(project, root):
     project.write(operation("patches/raise.diff", root))
     with project.start() as process:

@@ -1,6 +1,7 @@
 """A tree on a host, read piece by piece as a patch asks for it."""
 
-from collections.abc import Iterable
+import posixpath
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pyinfra.connectors.local import LocalConnector
@@ -115,5 +116,13 @@ class HostTree(Tree):
         if not self.has_folder(folder):
             return {}
         if folder not in self._listings:
-            self._listings |= self._errands.call(reading.listings, self.root, folder, _UNLISTED)
+            # Others come along, so that a walk through the whole tree takes only a few calls.
+            folders = [folder, *(other for other in self._unlisted() if other != folder)]
+            self._listings |= self._errands.call(reading.listings, self.root, folders, _UNLISTED)
         return self._listings[folder]
+
+    def _unlisted(self) -> Iterator[str]:
+        for folder, entries in self._listings.items():
+            for name, kind in entries.items():
+                if kind == "folder" and (path := posixpath.join(folder, name)) not in self._listings:
+                    yield path

@@ -29,7 +29,9 @@ SMALL_TREE = 8 << 20
 # A larger file is mostly a compiled library, and does not come along with its package.
 _SMALL_FILE = 1 << 20
 _BATCH = 16 << 20
-# After so many runs, a script that still finds new packages gets all of them.
+# Whatever reads in more packages than this is searching, and has no use for their other files.
+_MOST_PACKAGES = 4
+# After so many runs, a script that still finds new packages gets that type of file from all of them.
 _SPARING_RUNS = 6
 
 # Hosts mostly hold the same files, and pyinfra plans twice. So a run fetches each content once.
@@ -123,11 +125,18 @@ class SparseCopy:
         if not missed or self._inventory is None:
             return False
         packages = set(map(top_folder, missed))
+        if len(packages) > _MOST_PACKAGES:
+            packages = set()
+        suffixes = set(map(_suffix, missed)) if runs >= _SPARING_RUNS else set()
         self._needed.update(missed)
         for path, (size, _) in self._inventory["files"].items():
-            if size <= _SMALL_FILE and (runs >= _SPARING_RUNS or top_folder(path) in packages):
+            if size <= _SMALL_FILE and (top_folder(path) in packages or _suffix(path) in suffixes):
                 self._needed.add(path)
         return True
+
+
+def _suffix(path: str) -> str:
+    return os.path.splitext(path)[1]
 
 
 def _make_unread(path: str) -> None:

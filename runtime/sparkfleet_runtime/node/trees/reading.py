@@ -52,18 +52,18 @@ def open_tree(path: Path) -> Opened | None:
     return Opened(root=str(root), machine=platform.machine(), state=state)
 
 
-def listings(root: Path, folder: str, ignored: list[str]) -> dict[str, dict[str, Kind]]:
-    """Lists a folder, and the nearest of those below it."""
+def listings(root: Path, folders: list[str], ignored: list[str]) -> dict[str, dict[str, Kind]]:
+    """Lists the first folder, and then as many as it may of the others and of those below them."""
     found: dict[str, dict[str, Kind]] = {}
-    pending = deque([folder])
+    pending = deque(folders)
     count = 0
     while pending and count < _MOST_NAMES:
         current = pending.popleft()
         try:
             found[current] = _entries(root / current, ignored)
-        except PermissionError:
+        except OSError:
             # It matters only if the patch looks there.
-            if current == folder:
+            if current == folders[0]:
                 raise
             continue
         count += len(found[current])
