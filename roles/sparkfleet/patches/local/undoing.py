@@ -98,8 +98,11 @@ def undo_unrecorded(patch: Patch, ledger: Ledger, tree: Tree, machine: str) -> O
 
 
 def _reversed(diff: Diff, tree: Tree) -> ChangeSet:
+    """Raises Conflict only if the tree has the diff, and the diff cannot give the originals."""
     try:
-        found = diff.against(tree, undo=True)
-        return change_set(tree, found.files, found.exact) if found.verdict is Verdict.APPLIED else {}
+        if diff.against(tree).verdict is not Verdict.APPLIED:
+            return {}
     except Conflict:
         return {}
+    found = diff.against(tree, undo=True)
+    return change_set(tree, found.files, found.exact)

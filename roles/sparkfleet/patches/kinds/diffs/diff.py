@@ -1,15 +1,17 @@
-"""An operator's unified diff. It gives the tree that `git am` would, or a conflict."""
+"""An operator's unified diff. It gives the tree that `git am` or GNU patch would, or a conflict."""
 
 import hashlib
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from sparkfleet.patches.kinds.diffs.acceptance import Acceptance
 from sparkfleet.patches.kinds.diffs.commits import paths_of
 from sparkfleet.patches.kinds.diffs.depth import commits_for
 from sparkfleet.patches.kinds.diffs.judging import judge
 from sparkfleet.patches.kinds.diffs.reconstruction import reconstruct
 from sparkfleet.patches.kinds.diffs.scope import Scope, scope_of
-from sparkfleet.patches.kinds.diffs.text import clean, read_pieces
+from sparkfleet.patches.kinds.diffs.showing import printable
+from sparkfleet.patches.kinds.diffs.text import check_ending, clean, read_pieces
 from sparkfleet.patches.kinds.options import NO_OPTIONS, Options
 from sparkfleet.patches.tree.conflict import Conflict
 from sparkfleet.patches.tree.files import ChangeSet
@@ -27,19 +29,31 @@ class Diff:
     text: bytes
     subdir: str = ""
     reverse: bool = False
+    accept: tuple[str, ...] = ()
 
     @classmethod
     def from_saved(cls, name: str, origin: str, saved: bytes, options: Options = NO_OPTIONS) -> "Diff":
         """Parses the text at once, so that a broken diff is refused before any source is fetched."""
-        diff = cls(name, origin, clean(name, saved), options.subdir, options.reverse)
-        read_pieces(name, diff.text)
+        diff = cls(name, origin, clean(name, saved), options.subdir, options.reverse, options.accept)
+        check_ending(name, saved, read_pieces(name, diff.text))
         return diff
 
     @property
+    def version(self) -> str:
+        """Like the digest, but the same whichever placements are accepted."""
+        # Journals hold this hash of plain diffs, so it must stay. No subfolder starts with a slash.
+        return hashlib.sha256(self._direction + self.subdir.encode() + b"\0" + self.text).hexdigest()
+
+    @property
     def digest(self) -> str:
-        # Journals hold the digests of plain diffs, so those must stay. No subfolder starts with a slash.
-        direction = b"/reverse/" if self.reverse else b""
-        return hashlib.sha256(direction + self.subdir.encode() + b"\0" + self.text).hexdigest()
+        """Covers all that the verdict depends on, since cached plans are found by it."""
+        if not self.accept:
+            return self.version
+        return hashlib.sha256(" ".join([self.version, *sorted(set(self.accept))]).encode()).hexdigest()
+
+    @property
+    def _direction(self) -> bytes:
+        return b"/reverse/" if self.reverse else b""
 
     def plan(self, target: Target) -> Proposal:
         return self.against(target.tree)
@@ -47,17 +61,18 @@ class Diff:
     def against(self, tree: Tree, undo: bool = False) -> Proposal:
         """Plans the diff for a tree. With `undo`, an `applied` verdict brings the files as they were."""
         root = self._root_in(tree)
-        scope = self._scope_in(root)
-
-        # Whatever the verdict is, the operator should hear what it does not cover.
+        acceptance = Acceptance(self._direction + self.text, self.accept)
         remark = ""
-        if scope.left_out:
-            remark = f"; left out, as no installed package uses them: {', '.join(scope.left_out)}"
         try:
-            proposal = judge(root, scope, undo)
+            scope = self._scope_in(root)
+            # Whatever the verdict is, the operator should hear what it does not cover.
+            if scope.left_out:
+                remark = f"; left out, as no installed package uses them: {', '.join(scope.left_out)}"
+            proposal = judge(root, scope, acceptance, undo)
         except Conflict as conflict:
-            raise Conflict(f"{conflict}{remark}", conflict.detail) from None
-        return replace(proposal, reason=proposal.reason + remark, files=self._from_top(proposal.files))
+            raise Conflict(printable(f"{conflict}{remark}"), conflict.detail) from None
+        reason = printable(proposal.reason + remark)
+        return replace(proposal, reason=reason, files=self._from_top(proposal.files))
 
     def reconstruct(self, tree: Tree) -> ChangeSet:
         """The base and one side of a three-way merge, for a diff that conflicts with the tree.

@@ -45,7 +45,7 @@ class Draft:
         return self._file([line for line in self.lines if line.in_before], self.original.mode)
 
     def after(self) -> File:
-        return self._file(self._current(), self.mode)
+        return self._file(self.current(), self.mode)
 
     def overwrite(self, content: bytes) -> None:
         for line in self.lines:
@@ -54,7 +54,7 @@ class Draft:
 
     def take(self, path: str, hunks: list[Hunk], whole: bool = False) -> list[Finding]:
         """Applies the hunks, by force where they do not fit. With `whole`, they hold all of the file."""
-        current = self._current()
+        current = self.current()
         texts = [line.text for line in current]
         if whole and hunks:
             state = State.FITS if texts == hunks[0].old else State.MISFIT
@@ -77,7 +77,7 @@ class Draft:
         self.lines = woven + inserted.get(None, [])
         return findings
 
-    def _current(self) -> list[Line]:
+    def current(self) -> list[Line]:
         return [line for line in self.lines if line.in_after]
 
     def _file(self, lines: list[Line], mode: int) -> File:

@@ -14,20 +14,22 @@ class Fit:
     """Tries one history on a tree: forwards to see if it applies, and backwards to see if it is there.
 
     Repeated code can fit both ways. The way that is nearer to what the diff states is then the true one.
+    With `loose`, hunks may also land where the operator would have to accept them.
     """
 
-    def __init__(self, tree: Tree, history: list[Commit], left_out: set[str]) -> None:
-        self._history = history
+    def __init__(self, tree: Tree, history: list[Commit], left_out: set[str], loose: bool = False) -> None:
+        self.history = history
+        self._loose = loose
         self._left_out = left_out
         self.files = {path: tree.read(path) for path in paths_of(history)}  # None stands for a missing one.
 
     @cached_property
     def forward(self) -> Replay:
-        return forwards(self._history, self.files)
+        return forwards(self.history, self.files, self._loose)
 
     @cached_property
     def backward(self) -> Replay:
-        return backwards(self._history, self.files, self._left_out)
+        return backwards(self.history, self.files, self._left_out, self._loose)
 
     @property
     def can_apply(self) -> bool:

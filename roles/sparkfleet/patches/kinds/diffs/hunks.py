@@ -1,10 +1,15 @@
-"""git applies one section's hunks to one file's content. It never sees the real path."""
+"""Applies one section's hunks to one file's content: with git, and failing that by GNU patch's rules.
+
+git never sees the real path.
+"""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from sparkfleet.patches.kinds.diffs.lines import Hunk, read_hunks
+from sparkfleet.patches.kinds.diffs.placing import MAY_BE_CUT_OFF, Landing, Misfit, place
 from sparkfleet.patches.kinds.diffs.sections import Kind, Section
 from sparkfleet.patches.tree.conflict import Conflict
 from sparkfleet.patches.tree.files import keep_endings, unix_lines
@@ -18,24 +23,67 @@ _SHA256_DIGITS = 64
 class Patched:
     content: bytes
     offset: int = 0  # In lines, from where the hunks say that they belong.
+    doubtful: tuple[Landing, ...] = ()  # The operator must accept these.
 
 
-def apply_hunks(section: Section, content: bytes | None, reverse: bool) -> Patched:
-    """None stands for a file that is not there, and a deleted file comes back empty. Raises Conflict."""
+def apply_hunks(section: Section, content: bytes | None, reverse: bool, loose: bool = False) -> Patched:
+    """None stands for a file that is not there, and a deleted file comes back empty. Raises Conflict.
+
+    Only with `loose` may a hunk land where the operator would have to accept it.
+    """
     if not section.hunks:
         return Patched(content or b"")
     try:
-        return _git_apply(section, section.hunks, content, reverse)
+        return _apply(section, content, reverse, loose=False)
     except Conflict:
-        if not content or section.is_binary or b"\r\n" not in content + section.hunks:
+        if not content or section.is_binary:
             raise
-    # The diff and the file differ in their line endings, and the file's count.
-    unix_hunks = section.hunks.replace(b"\r\n", b"\n")
-    patched = _git_apply(section, unix_hunks, unix_lines(content), reverse)
-    return Patched(keep_endings(content, patched.content), patched.offset)
+        has_crlf = b"\r\n" in content + section.hunks
+        if not has_crlf and not loose:
+            raise
+    # The diff and the file may differ in their line endings, and the file's count.
+    unix_section = replace(section, hunks=section.hunks.replace(b"\r\n", b"\n"))
+    patched = _apply(unix_section, unix_lines(content), reverse, loose)
+    return replace(patched, content=keep_endings(content, patched.content))
 
 
-def _git_apply(section: Section, hunks: bytes, content: bytes | None, reverse: bool) -> Patched:
+def _apply(section: Section, content: bytes | None, reverse: bool, loose: bool) -> Patched:
+    if content is None or section.is_binary or section.kind in (Kind.CREATE, Kind.DELETE):
+        return _git_apply(section, content, reverse)
+    hunks = read_hunks(section.hunks)
+    if reverse:
+        hunks = [hunk.reversed() for hunk in hunks]
+    # git refuses a short hunk, and would put an insertion without context at the file's end.
+    if any(hunk.lost or (hunk.old_start and not hunk.old) for hunk in hunks):
+        return _place(section, hunks, content, reverse, loose)
+    try:
+        return _git_apply(section, content, reverse)
+    except Conflict:
+        # A hunk that was made for an empty file fits no other.
+        if not all(hunk.old for hunk in hunks):
+            raise
+    return _place(section, hunks, content, reverse, loose)
+
+
+def _place(section: Section, hunks: list[Hunk], content: bytes, reverse: bool, loose: bool) -> Patched:
+    try:
+        result, landings = place(hunks, content, undoing=reverse)
+    except Misfit as misfit:
+        raise Conflict(f"{section.old.path}: {misfit}") from None
+    if hunks[-1].lost and not reverse and _misses_its_result(section, content, result):
+        landings[-1] = replace(landings[-1], doubt=MAY_BE_CUT_OFF)
+    doubtful = tuple(landing for landing in landings if landing.doubt)
+    if doubtful and not loose:
+        raise Conflict(f"{section.old.path}: {Misfit(doubtful[0].hunk)}")
+    return Patched(result, sum(abs(landing.offset) for landing in landings), doubtful)
+
+
+def _misses_its_result(section: Section, content: bytes, result: bytes) -> bool:
+    """Whether the file is the very one that the diff was made for, and still does not become what it says."""
+    return section.old.has_content(content) and not section.new.has_content(result)
+
+
+def _git_apply(section: Section, content: bytes | None, reverse: bool) -> Patched:
     with TemporaryDirectory(prefix="sparkfleet-diff-") as name:
         folder = Path(name)
         file = folder / _FILE
@@ -45,7 +93,7 @@ def _git_apply(section: Section, hunks: bytes, content: bytes | None, reverse: b
             # git checks a binary file against its blob ids, in the format of the repository.
             init(folder, "sha256" if len(section.old.blob) == _SHA256_DIGITS else "sha1")
         options = ["--verbose", "--whitespace=nowarn", *(["--reverse"] if reverse else [])]
-        done = git(folder, "apply", *options, stdin=_header(section) + hunks, check=False)
+        done = git(folder, "apply", *options, stdin=_header(section) + section.hunks, check=False)
         said = done.stderr.decode(errors="replace")
         if done.returncode:
             raise Conflict(f"{section.old.path}: {_cause(section, said)}")

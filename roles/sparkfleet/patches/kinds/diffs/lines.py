@@ -41,7 +41,8 @@ class Hunk:
     @property
     def index(self) -> int:
         """Where it says that its old text starts, counted from 0."""
-        return max(self.old_start - 1, 0)
+        # A hunk without old text names the line that it follows.
+        return max(self.old_start - 1, 0) if self.old else self.old_start
 
     def reversed(self) -> "Hunk":
         lines = tuple((_OPPOSITE[mark], text) for mark, text in self.lines)

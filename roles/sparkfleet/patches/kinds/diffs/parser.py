@@ -4,10 +4,10 @@ import re
 from collections import deque
 from dataclasses import replace
 
+from sparkfleet.patches.kinds.diffs.lines import HUNK_HEADER, NO_NEWLINE, read_hunks
 from sparkfleet.patches.kinds.diffs.names import NO_FILE, header_names, read_name
 from sparkfleet.patches.kinds.diffs.sections import Kind, Section, Side
 
-_HUNK = re.compile(rb"@@ -(\d{1,9})(?:,(\d{1,9}))? \+\d{1,9}(?:,(\d{1,9}))? @@")
 _GIT_FIELD = re.compile(
     rb"(old mode|new mode|new file mode|deleted file mode|rename from|rename to|copy from|copy to"
     rb"|similarity index|dissimilarity index|index|---|\+\+\+) (.*)"
@@ -27,6 +27,7 @@ _RECURSIVE = re.compile(rb"^diff (?:-\S+ )*(?:-[a-zA-Z]*r|--recursive)", re.MULT
 _ONLY_IN_TRANSLATED = re.compile(rb"(?:\S+ ){1,3}([^/ ]*/\S*) ?: (\S+)")
 _DIFFER_TRANSLATED = re.compile(rb"(?!diff )(?:\S+ ){1,4}[^/ ]+/(\S+) \S+ (?P<path>[^/ ]+/\1)(?: .*)?")
 _LONGEST_REMARK = 4096
+_USUAL_CONTEXT = 3
 _LITTER = re.compile(
     rb"/(?:__pycache__|\.git|\.\w+_cache)(?:/|$)|(?:\.(?:pyc|orig|rej|swp|egg-info|DS_Store)|~)$"
 )
@@ -52,7 +53,7 @@ def parse(text: bytes) -> list[Section]:
             raise Malformed("it shows a merge against several parents")
         elif line.startswith(b"*** ") and _next(lines).startswith(b"--- "):
             raise Malformed("it is a context diff, as from `diff -c`")
-        elif _HUNK.match(line):
+        elif HUNK_HEADER.match(line):
             raise Malformed(f"the hunk {_shown(line)} follows neither a file's header nor a whole hunk")
         elif path := _named_only(line[:_LONGEST_REMARK], recursive):
             obstacle = "the diff only names it. Make it with `diff -ruN` or `git diff --binary`"
@@ -91,9 +92,9 @@ def _plain_section(old_header: bytes, new_header: bytes, lines: _Lines) -> Secti
         raise Malformed(f"no hunk follows the header of {new}")
     ranges = hunks.partition(b"\n")[0]
     if old == NO_FILE or (_EPOCH.search(old_header) and ranges.startswith(b"@@ -0,0 ")):
-        return Section(Kind.CREATE, Side(new), Side(new), hunks)
+        return Section(Kind.CREATE, Side(new if old == NO_FILE else old), Side(new), hunks)
     if new == NO_FILE or (_EPOCH.search(new_header) and b" +0,0 @@" in ranges):
-        return Section(Kind.DELETE, Side(old), Side(old), hunks)
+        return Section(Kind.DELETE, Side(old), Side(old if new == NO_FILE else new), hunks)
     return Section(Kind.EDIT, Side(old), Side(new), hunks)
 
 
@@ -201,14 +202,16 @@ def _binary_hunks(lines: _Lines) -> bytes:
 
 def _hunks(path: str, lines: _Lines) -> bytes:
     taken = []
-    while header := _HUNK.match(_next(lines)):
+    while header := HUNK_HEADER.match(_next(lines)):
         hunk = f"the hunk {_shown(header[0])} of {path}"
-        old_count, new_count = int(header[2] or 1), int(header[3] or 1)
+        old_count, new_count = int(header[2] or 1), int(header[4] or 1)
         # git would put such lines at the file's end without a word.
         if old_count == 0 and int(header[1]):
             raise Malformed(f"{hunk} has no context, so its place cannot be checked; -U3 gives some")
-        taken.append(lines.popleft())
-        taken += _hunk_body(hunk, old_count, new_count, lines)
+        own = [lines.popleft(), *_hunk_body(hunk, old_count, new_count, lines)]
+        if not lines and not _lacks_only_context(own):
+            raise Malformed(f"{hunk} is shorter than its @@ line says")
+        taken += own
         if _STRAY_LINE.match(_after_context(lines)):
             raise Malformed(f"{hunk} is longer than its @@ line says")
     return b"".join(line + b"\n" for line in taken)
@@ -217,6 +220,9 @@ def _hunks(path: str, lines: _Lines) -> bytes:
 def _hunk_body(hunk: str, old_count: int, new_count: int, lines: _Lines) -> list[bytes]:
     body = []
     while old_count or new_count or _next(lines).startswith(b"\\"):
+        # Context counts on both sides, so that may be all that the diff's last hunk lacks.
+        if not lines and old_count == new_count:
+            break
         # Editors trim the space that marks an empty line of context.
         mark = _next(lines)[:1] or b" "
         if not lines or mark not in b" +-\\":
@@ -229,8 +235,18 @@ def _hunk_body(hunk: str, old_count: int, new_count: int, lines: _Lines) -> list
             raise Malformed(f"{hunk} has other lines than its @@ line says")
         line = lines.popleft()
         # This remark comes in the language of whoever made the diff.
-        body.append(b"\\ No newline at end of file" if mark == b"\\" else line)
+        body.append(NO_NEWLINE if mark == b"\\" else line)
     return body
+
+
+def _lacks_only_context(lines: list[bytes]) -> bool:
+    """A lost change would have had context after it, so more would be missing than one side's context."""
+    [hunk] = read_hunks(b"\n".join(lines) + b"\n")
+    if not hunk.lost:
+        return True
+    has_a_change = hunk.leading < len(hunk.lines)
+    width = hunk.leading if hunk.index else _USUAL_CONTEXT
+    return has_a_change and bool(hunk.old and hunk.new) and hunk.lost <= min(width, _USUAL_CONTEXT)
 
 
 def _after_context(lines: _Lines) -> bytes:

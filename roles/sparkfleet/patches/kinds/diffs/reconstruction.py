@@ -6,7 +6,7 @@ from sparkfleet.patches.kinds.diffs.commits import Commit
 from sparkfleet.patches.kinds.diffs.drafts import Draft, Finding
 from sparkfleet.patches.kinds.diffs.fit import Fit
 from sparkfleet.patches.kinds.diffs.hunks import apply_hunks
-from sparkfleet.patches.kinds.diffs.lines import read_hunks
+from sparkfleet.patches.kinds.diffs.lines import CONTEXT, Hunk, read_hunks
 from sparkfleet.patches.kinds.diffs.scope import Scope
 from sparkfleet.patches.kinds.diffs.sections import Kind, Section
 from sparkfleet.patches.kinds.diffs.sites import State
@@ -108,4 +108,8 @@ class Reconstruction:
         if in_the_way is not None and in_the_way is not draft:
             # The diff did not expect a file here, so both sides have added one.
             self._before.pop(path, None)
+            added = Hunk(1, 1, tuple((CONTEXT, line.text) for line in draft.current()))
+            is_same = draft.after().content == in_the_way.after().content
+            state = State.MERGED if is_same else State.IN_THE_WAY
+            self.findings.append(Finding(path, added, state, in_the_way.current()))
         self._after[path] = draft

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from sparkfleet.patches.kinds.diffs.commits import Commit
 from sparkfleet.patches.kinds.diffs.hunks import apply_hunks
+from sparkfleet.patches.kinds.diffs.placing import Landing
 from sparkfleet.patches.kinds.diffs.sections import Kind, Section, Side
 from sparkfleet.patches.tree.conflict import Conflict
 from sparkfleet.patches.tree.files import File, with_execute_bit
@@ -23,35 +24,43 @@ class Replay:
     error: str = ""
     blob_mismatches: int = 0  # So many sections met other content than their blob ids name.
     offset: int = 0  # The hunks were found so many lines, in all, from where they say that they belong.
+    doubtful: tuple[tuple[str, Landing], ...] = ()  # The landings that need accepting, with their paths.
 
     @property
-    def distance(self) -> tuple[int, int]:
-        """How far the files were from those that the diff was made for. Blob ids count before lines."""
-        return self.blob_mismatches, self.offset
+    def distance(self) -> tuple[int, int, int]:
+        """How far the files were from those that the diff was made for: in fuzz, blob ids, then lines."""
+        fuzz = sum(1 + landing.fuzz for _, landing in self.doubtful)
+        return fuzz, self.blob_mismatches, self.offset
 
     @property
     def is_exact(self) -> bool:
-        return self.blob_mismatches == 0 and self.offset == 0
+        return not any(self.distance)
 
 
-def forwards(commits: list[Commit], files: Mapping[str, File | None]) -> Replay:
-    replayer = _Replayer(files, left_out=(), reverse=False)
+def forwards(commits: list[Commit], files: Mapping[str, File | None], loose: bool) -> Replay:
+    replayer = _Replayer(files, left_out=(), reverse=False, loose=loose)
     return replayer.replay(commits)
 
 
-def backwards(commits: list[Commit], files: Mapping[str, File | None], left_out: Collection[str]) -> Replay:
+def backwards(
+    commits: list[Commit], files: Mapping[str, File | None], left_out: Collection[str], loose: bool
+) -> Replay:
     """Undoes the commits. A path in `left_out` may be missing, since this tree would not carry it."""
-    replayer = _Replayer(files, left_out, reverse=True)
+    replayer = _Replayer(files, left_out, reverse=True, loose=loose)
     return replayer.replay(commits[::-1])
 
 
 class _Replayer:
     """A section reads its source and writes its target. In reverse, its new side is the source."""
 
-    def __init__(self, files: Mapping[str, File | None], left_out: Collection[str], reverse: bool) -> None:
+    def __init__(
+        self, files: Mapping[str, File | None], left_out: Collection[str], reverse: bool, loose: bool
+    ) -> None:
         self._files = dict(files)
         self._left_out = left_out
         self._reverse = reverse
+        self._loose = loose
+        self._doubtful: list[tuple[str, Landing]] = []
         self._blob_mismatches = 0
         self._offset = 0
 
@@ -61,7 +70,12 @@ class _Replayer:
                 self._apply_commit(commit)
         except Conflict as conflict:
             return Replay({}, error=str(conflict))
-        return Replay(self._files, blob_mismatches=self._blob_mismatches, offset=self._offset)
+        return Replay(
+            self._files,
+            blob_mismatches=self._blob_mismatches,
+            offset=self._offset,
+            doubtful=tuple(self._doubtful),
+        )
 
     def _apply_commit(self, commit: Commit) -> None:
         # All is read before anything is written, since one commit may swap two files.
@@ -151,7 +165,8 @@ class _Replayer:
 
         if not source.has_content(file.content):
             self._blob_mismatches += 1
-        patched = apply_hunks(section, file.content, self._reverse)
+        patched = apply_hunks(section, file.content, self._reverse, self._loose)
+        self._doubtful += [(source.path, landing) for landing in patched.doubtful]
         self._offset += patched.offset
         return replace(file, content=patched.content)
 

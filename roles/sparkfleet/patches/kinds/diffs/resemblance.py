@@ -4,6 +4,7 @@ Lines that the hunk and the file share are anchors. The best chain of anchors, i
 marks the place. The hunk's added lines count too, since the file may have a part of the change.
 """
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from heapq import nsmallest
@@ -36,8 +37,8 @@ class _Chain:
 def most_alike(text: Text, hunk: Hunk, guess: int, rooms: list[range]) -> range:
     """The place lies within one of `rooms`. If nothing is like the hunk, it is empty and near `guess`."""
     found = []
-    for room in rooms:
-        for chain in _chains(_anchors(text, hunk, guess, room)):
+    for room, anchors in _by_room(_anchors(text, hunk, guess), rooms).items():
+        for chain in _chains(anchors):
             if chain.score >= _LEAST_SCORE:
                 found.append((chain, room))
     if not found:
@@ -57,16 +58,24 @@ def _count_old(lines: tuple[tuple[bytes, bytes], ...]) -> int:
     return sum(mark != ADDED for mark, _ in lines)
 
 
-def _anchors(text: Text, hunk: Hunk, guess: int, room: range) -> list[_Anchor]:
+def _anchors(text: Text, hunk: Hunk, guess: int) -> list[_Anchor]:
     anchors = []
     for in_hunk, (_, line) in enumerate(hunk.lines):
         if not line.strip():
             continue
         everywhere = text.similar(line)
-        inside = [index for index in everywhere if index in room]
-        for in_file in nsmallest(_MOST_ANCHORS_OF_A_LINE, inside, key=lambda index: abs(index - guess)):
+        for in_file in nsmallest(_MOST_ANCHORS_OF_A_LINE, everywhere, key=lambda index: abs(index - guess)):
             anchors.append(_Anchor(in_file, in_hunk, len(everywhere) ** -0.5))
     return sorted(anchors, key=lambda anchor: anchor.in_file)
+
+
+def _by_room(anchors: list[_Anchor], rooms: list[range]) -> dict[range, list[_Anchor]]:
+    by_room: dict[range, list[_Anchor]] = {}
+    for anchor in anchors:
+        room = rooms[bisect_right(rooms, anchor.in_file, key=lambda room: room.start) - 1]
+        if anchor.in_file in room:
+            by_room.setdefault(room, []).append(anchor)
+    return by_room
 
 
 def _chains(anchors: list[_Anchor]) -> list[_Chain]:

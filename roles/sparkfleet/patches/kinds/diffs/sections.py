@@ -31,7 +31,7 @@ class Side:
 
 @dataclass(frozen=True)
 class Section:
-    """A created or deleted file has its path on both sides."""
+    """Once its paths are read for a tree, only a rename or a copy has two different ones."""
 
     kind: Kind
     old: Side

@@ -11,6 +11,7 @@ class State(Enum):
     FITS = auto()
     MERGED = auto()  # The file has the hunk's result.
     MISFIT = auto()
+    IN_THE_WAY = auto()  # The diff adds the file, and the tree has another of that name.
 
 
 @dataclass(frozen=True)
@@ -74,5 +75,5 @@ def _to_the_edges(hunk: Hunk, place: range, room: range) -> range:
     """A hunk that lacks context on one side says that the file starts or ends there."""
     after = hunk.trailing + hunk.lost
     at_start = hunk.index == 0 and not hunk.leading
-    at_end = not after and (hunk.leading > 0 or not hunk.old)
+    at_end = not after and (hunk.leading > 0 or hunk.old_start == 0)
     return range(room.start if at_start else place.start, room.stop if at_end else place.stop)

@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from sparkfleet.patches.kinds.diffs.commits import Piece
+from sparkfleet.patches.kinds.diffs.lines import read_hunks
 from sparkfleet.patches.kinds.diffs.parser import Malformed, parse
 from sparkfleet.patches.tree.git import git
 from sparkfleet_runtime.errors import InputError
@@ -27,6 +28,18 @@ def clean(name: str, saved: bytes) -> bytes:
     if _CRLF_HEADER.search(text):
         text = text.replace(b"\r\n", b"\n")
     return text if text.endswith(b"\n") else text + b"\n"
+
+
+def check_ending(name: str, saved: bytes, pieces: list[Piece]) -> None:
+    """A download that broke off in a changed line looks like a hunk that lacks only its last context."""
+    last = pieces[-1].sections[-1]
+    if saved.endswith(b"\n") or last.is_binary or not last.hunks:
+        return
+    hunk = read_hunks(last.hunks)[-1]
+    if hunk.lost and not hunk.trailing:
+        raise InputError(
+            f"{name} is not a whole unified diff (it breaks off in a changed line). Get it again."
+        )
 
 
 @lru_cache(maxsize=64)
