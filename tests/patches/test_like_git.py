@@ -99,7 +99,7 @@ def test_so_does_the_output_of_gnu_diff(tmp_path, seed):
 
 
 @pytest.mark.parametrize("seed", seeds(3, 40))
-def test_on_a_tree_that_has_moved_on_it_applies_exactly_when_git_am_does(tmp_path, seed):
+def test_on_a_tree_that_has_moved_on_it_gives_what_git_does(tmp_path, seed):
     history = History(seed, tmp_path)
     mails = history.mails(*history.rng.choice([(), FIND_COPIES, ("-B", "-M")]))
     repository = history.repository
@@ -115,6 +115,12 @@ def test_on_a_tree_that_has_moved_on_it_applies_exactly_when_git_am_does(tmp_pat
         assert (outcome.verdict, files_of(root)) == (Verdict.APPLIES, repository.files()), outcome.reason
     elif outcome.verdict is Verdict.CONFLICT:
         assert files_of(root) == moved_on
+    elif "left out" not in outcome.reason:
+        # git also stops at a hunk that has moved down from the first line, which GNU patch takes.
+        repository.git("am", "--abort")
+        for step in history.steps():
+            repository.git("apply", "--unidiff-zero", stdin=step)
+        assert (outcome.verdict, files_of(root)) == (Verdict.APPLIES, repository.files())
     else:
         # git also stops at a test that has gone.
         left_out = outcome.reason.partition("uses them: ")[2].split(", ")

@@ -10,6 +10,7 @@ from itertools import takewhile
 HUNK_HEADER = re.compile(rb"@@ -(\d{1,9})(?:,(\d{1,9}))? \+(\d{1,9})(?:,(\d{1,9}))? @@")
 NO_NEWLINE = b"\\ No newline at end of file"
 CONTEXT, REMOVED, ADDED = b" ", b"-", b"+"
+_MOST_PAIRS_OF_LINES = 5000**2
 _OPPOSITE = {CONTEXT: CONTEXT, REMOVED: ADDED, ADDED: REMOVED}
 
 
@@ -99,6 +100,10 @@ def join_lines(lines: Sequence[bytes]) -> bytes:
 
 def common_lines(one: list[bytes], other: list[bytes]) -> dict[int, int]:
     """For each line of `one` that `other` has in the same order, its index there."""
+    if len(one) * len(other) > _MOST_PAIRS_OF_LINES:
+        # A full comparison could take minutes, so only lines at the same index count.
+        pairs = enumerate(zip(one, other, strict=False))
+        return {index: index for index, (line, other_line) in pairs if line == other_line}
     common = {}
     for start, other_start, size in SequenceMatcher(None, one, other).get_matching_blocks():
         for step in range(size):
