@@ -62,6 +62,18 @@ def test_a_link_brings_no_other_file_into_the_diff(root, tmp_path):
     assert "is a symbolic link" in refused("patch", "diff", root, folder)
 
 
+def test_after_an_upgrade_it_does_not_undo_what_upstream_changed(root, tmp_path):
+    folder = make_tree(tmp_path / "overlay", {"pkg/core.py": RAISED})
+    assert verdicts("apply", root, folder) == ["applies"]
+    make_tree(root, {"pkg/core.py": CORE})
+    assert verdicts("apply", root, folder) == ["applies"]
+    make_tree(root, {"pkg/core.py": CORE + "FIXED = True\n"})
+    [found] = patches("apply", root, folder)
+    assert (found["verdict"], "changed underneath" in found["reason"]) == ("conflict", True)
+    make_tree(folder, {"pkg/core.py": RAISED + "FIXED = True\n"})
+    assert verdicts("apply", root, folder) == ["applies"]
+
+
 NEWER = WAIT.replace("TRIES = 3", "TRIES = 4")
 OVERLAY = {"overlay/vllm/wait.py": FAST, "overlay/vllm/new.py": "A = 1\n", "overlay/vllm/__init__.py": ""}
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sparkfleet.patches.kinds.diffs.diff import Diff
+from sparkfleet.patches.kinds.overlay import OverlayFolder, fingerprint
 from sparkfleet.patches.kinds.scripts.results import without_leftovers
 from sparkfleet.patches.kinds.scripts.script import Script
 from sparkfleet.patches.local.installed import Installed
@@ -15,6 +16,7 @@ from sparkfleet.patches.tree.git import unified_diff
 from sparkfleet.patches.tree.scratch import Scratch
 from sparkfleet.patches.tree.views import STATE_FOLDER, Overlay, Tree
 from sparkfleet.patches.verdicts import Patch, Proposal, Target, Verdict
+from sparkfleet_runtime.wording import some
 
 START_AFRESH = f"reinstall the package and delete {STATE_FOLDER}"
 
@@ -95,6 +97,8 @@ class Ledger:
                 self._check_nothing_is_left(record, changed)
                 return None
         elif changed or upgraded:
+            if isinstance(patch, OverlayFolder) and record.digest == patch.digest:
+                self._check_underneath(record)
             return None
         if record.digest != version_of(patch):
             raise Conflict("another version of it is applied. Run `sparkfleet patch revert` on it first")
@@ -116,6 +120,19 @@ class Ledger:
             raise Conflict(
                 f"it was applied here, but {suspect[0]} has changed since, and a second run could apply "
                 f"it twice. Revert it, or {START_AFRESH}"
+            )
+
+    def _check_underneath(self, record: Record) -> None:
+        """An overlay's copies were made from the files that it replaced, and would undo any later change."""
+        newer = []
+        for path, edit in record.changes.items():
+            now = fingerprint(self._unpatched.read(path))
+            if now not in (fingerprint(edit.before), fingerprint(edit.after)):
+                newer.append(path)
+        if newer:
+            raise Conflict(
+                f"{some(newer)} changed underneath it, and replacing would undo that. "
+                "Take that change into your copies"
             )
 
     def _is_original(self, record: Record, path: str) -> bool:
