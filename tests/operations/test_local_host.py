@@ -166,6 +166,15 @@ def test_an_overlay_is_held_to_what_it_replaces_and_its_conflict_shows_the_detai
     assert core(root) == RAISED
 
 
+def test_a_diff_goes_in_reverse_and_with_the_fuzz_that_was_accepted(project, root):
+    make_tree(root, {"pkg/core.py": RAISED.replace("import os", "import os, sys")})
+    project.write(operation("patches/raise.diff", root, reverse=True))
+    placement = re.search(r"accept\W+([0-9a-f]{8,})", project.run("--dry", status=1))[1]
+    project.write(operation("patches/raise.diff", root, reverse=True, accept=[placement]))
+    project.run("-y")
+    assert core(root) == CORE.replace("import os", "import os, sys")
+
+
 def test_a_host_may_have_an_old_python(project, root, tmp_path):
     folders = [*os.get_exec_path(), *glob(os.path.expanduser("~/.pyenv/versions/3.8*/bin"))]
     found = filter(None, (shutil.which("python3.8", path=folder) for folder in folders))
