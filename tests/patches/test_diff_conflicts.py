@@ -101,6 +101,8 @@ def test_an_accepted_placement_applies_once_and_reverts_exactly(root, fuzzy, jou
     if not journal:
         shutil.rmtree(root / ".sparkfleet-patches")
         assert "accept" not in conflict(root, fuzzy)["detail"]
+    else:
+        assert verdicts("apply", root, fuzzy) == ["applied"]
     assert verdicts("apply", root, fuzzy, *accept) == ["applied"]
     assert (root / PATH).read_bytes() == moved_on(MINE).replace("\n", ending).encode()
     assert verdicts("revert", root, fuzzy, *accept) == ["applied"]

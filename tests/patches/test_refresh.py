@@ -154,6 +154,21 @@ def test_diffs_for_an_unknown_version_are_merged_by_their_own_context(lab):
     assert lab.deployed() == {"vllm/wait.py": sooner}
 
 
+def test_a_placement_with_fuzz_is_accepted_for_one_version_at_a_time(lab):
+    def accept(said):
+        ids.append(re.search(r'accept = \["(\w+)"\]', said)[1])
+        lab.stack.write_text(HEAD + entry("poll.diff", f"accept = {json.dumps(ids)}\n"))
+
+    ids = []
+    lab.carry({"poll.diff": POLL.replace(" import time", " import os, time")})
+    accept(lab.run("stack", "check", "gb10", status=1))
+    assert lab.deployed() == {"vllm/wait.py": FAST}
+    lab.release("2.0", {"vllm/wait.py": WAIT + "NEW = 1\n"})
+    accept(lab.run("bump", "vllm==2.0", "--write", status=1))
+    lab.run("bump", "vllm==2.0", "--write")
+    assert lab.deployed() == {"vllm/wait.py": FAST + "NEW = 1\n"}
+
+
 def test_a_diff_that_holds_more_than_the_wheel_is_not_overwritten(lab):
     whole = POLL + diff("tests/test_wait.py", None, "A = 1\n")
     lab.carry({"pr.diff": whole})

@@ -35,7 +35,7 @@ class Record:
 
 
 def version_of(patch: Patch) -> str:
-    return patch.version if isinstance(patch, Script) else patch.digest
+    return patch.version if isinstance(patch, Script | Diff) else patch.digest
 
 
 def inputs_of(patch: Patch, machine: str) -> str:

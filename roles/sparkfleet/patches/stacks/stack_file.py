@@ -4,6 +4,7 @@ import codecs
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
+from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from packaging.requirements import Requirement
 from tomlkit.items import Array, InlineTable
 
 from sparkfleet.patches.stacks.editing import LISTS, is_same
-from sparkfleet.patches.tree.files import keep_endings, unix_lines
+from sparkfleet.patches.tree.files import keep_endings
 from sparkfleet.site.files import Snapshot
 from sparkfleet.site.stack import PatchEntry, Stack
 from sparkfleet_runtime.errors import SparkfleetError
@@ -30,14 +31,14 @@ def write(
     """`others`, such as the lock, are written with the stack or not at all."""
     snapshot.require_unchanged()
     old = snapshot.content(stack.path)
-    text = unix_lines(old).decode("utf-8-sig")
-    text = _with_pins(text, stack)
+    old_text = TextIOWrapper(BytesIO(old), encoding="utf-8-sig").read()
+    text = _with_pins(old_text, stack)
     text = _with_patches(text, stack, range(len(stack.patches)) if places is None else places)
     new = keep_endings(old, text.encode())
     if old.startswith(codecs.BOM_UTF8):
         new = codecs.BOM_UTF8 + new
     contents = dict(others)
-    if new != old:
+    if text != old_text:
         contents[stack.path] = new
     for path in contents:
         path.parent.mkdir(exist_ok=True)
