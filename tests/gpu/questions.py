@@ -6,6 +6,8 @@ from tests.gpu import wide_margins
 from tests.gpu.wide_margins import drafter_knows, successor
 
 TOKENS = 12
+# The mean of `moves` that is allowed: twice what 8 bits and rounding cause at twelve layers.
+ALLOWED_MOVE = 0.07
 # The lengths of prompts sent together. Graphs pad three and seven, and 2,500 rows take int8's long path.
 _BATCHES = [[5], [20, 21, 22], [30, 31, 32, 33, 34, 35, 36], [2500]]
 _LONE_PROMPT, _LONE_TOKENS = 9, 30

@@ -10,6 +10,7 @@ from sparkfleet_runtime.node.serving import api, logprobs
 from tests.gpu import launches, wide_margins
 from tests.gpu.cluster import SHARING_THE_GPU, Cluster
 from tests.gpu.questions import (
+    ALLOWED_MOVE,
     TOKENS,
     accepted_drafts,
     answers_of,
@@ -60,7 +61,7 @@ def test_rejected_drafts_leave_no_trace_in_the_other_logprobs(answers):
     moved = moves(*answers)
     print(f"{len(moved)} logprobs moved by {statistics.mean(moved):.3f}, and at most by {max(moved):.3f}")
     assert len(moved) > 3 * TOKENS * len(answers[0])
-    assert statistics.mean(moved) < 0.1
+    assert statistics.mean(moved) < ALLOWED_MOVE
 
 
 def test_a_lone_request_gets_two_drafts_and_keeps_those_that_the_drafter_knows(clusters):

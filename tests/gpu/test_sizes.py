@@ -8,7 +8,15 @@ import pytest
 
 from tests.gpu import launches, wide_margins
 from tests.gpu.cluster import SHARING_THE_GPU, Cluster
-from tests.gpu.questions import TOKENS, accepted_drafts, answers_of, expected_drafts, moves, successors
+from tests.gpu.questions import (
+    ALLOWED_MOVE,
+    TOKENS,
+    accepted_drafts,
+    answers_of,
+    expected_drafts,
+    moves,
+    successors,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -72,8 +80,7 @@ def test_it_answers_as_one_rank_does(tmp_path, model_of, yardsticks, case):
     for last_token, choice in answers:
         assert choice["token_ids"] == successors(last_token, TOKENS)
     assert len(moved) > 3 * TOKENS * len(answers)
-    # Rounding adds up from layer to layer.
-    assert statistics.mean(moved) < 0.02 * case.layers
+    assert statistics.mean(moved) < ALLOWED_MOVE
     assert "The 8-bit layers run on" in log
     assert drafted > 0
     # Random EXL3 experts know no successors.

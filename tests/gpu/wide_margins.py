@@ -4,7 +4,7 @@ In a random model the likeliest tokens are nearly tied, and bf16 alone makes two
 favours each token's successor by several nats, while the other logits still depend on the whole context.
 
 The routers have wide margins too. Where two experts are nearly tied, rounding sends a token to the other one,
-and that tips more routers further on: at twelve layers, logprobs would move as far as a fault moves them.
+and that tips more routers further on: at twelve layers, a change of batch alone would move logprobs by 0.14.
 
 The MTP layer knows the successors of some tokens, so drafts are both accepted and rejected. It keeps that
 knowledge in its routed experts: it drafts well only if they are loaded, and run on the right rows.
