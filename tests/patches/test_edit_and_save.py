@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+from sparkfleet.packages.archives import fetch
+from sparkfleet.patches.workspace import opening
 from tests.patches.labs import ENGINE, FAST, HEAD, WAIT, edit, entry, publish
 from tests.patches.support import diff, make_tree, snapshot
 from tests.sources.repositories import commit
@@ -143,6 +145,21 @@ def test_unsaved_work_outlives_another_edit_and_a_change_to_the_stack(lab):
     lab.git("cherry-pick", "earlier-1")
     lab.run("patch", "save")
     assert lab.deployed() == {"vllm/wait.py": FAST.replace("0.01", "0.5"), "vllm/new.py": "NEW = 1\n"}
+
+
+@pytest.mark.parametrize("command", [("edit", "vllm"), ("save",)])
+def test_a_file_that_is_saved_while_a_command_runs_is_kept(lab, monkeypatch, command):
+    def slow_fetch(*args):
+        make_tree(lab.tree, {"vllm/wait.py": FAST})
+        return fetch(*args)
+
+    lab.carry({})
+    lab.run("patch", "edit", "vllm")
+    if command == ("save",):
+        make_tree(lab.tree, {"vllm/new.py": "NEW = 1\n"})
+    monkeypatch.setattr(opening, "fetch", slow_fetch)
+    assert "on the branch earlier-1" in lab.run("patch", *command)
+    assert lab.git("show", "earlier-1:vllm/wait.py") == FAST
 
 
 def test_a_look_at_upstream_drops_no_patch(lab):

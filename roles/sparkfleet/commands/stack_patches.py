@@ -78,11 +78,10 @@ def edit(words: tuple[str, ...], name: str, made_for: str, restart: bool) -> Non
     else:
         heading = f"Opened {source} {opened.pin}, with the patches of {stack.path}."
     picks = table((pick.patch.name, pick.state) for pick in opened.picks or [])
-    set_aside = opened.set_aside and f"Your earlier work is on the branch {opened.set_aside}."
     left = merging.what_is_left(opened.workspace.repository)
     work = "resolve the conflicts" if left else "edit, and commit if you like"
     steps = f"  cd {shlex.quote(str(folder))}\n  # {work}\n  sparkfleet patch save"
-    _print(heading, picks, set_aside, left, steps)
+    _print(heading, picks, _set_aside(opened.set_aside), left, steps)
     raise SystemExit(1 if left else 0)
 
 
@@ -110,7 +109,7 @@ def save(source: str | None, name: str | None, message: str, into: str) -> None:
     else:
         ending = f"Nothing to save in {workspace.folder}."
     bump = bump_report.as_text(saved.bump) if saved.bump else ""
-    _print(bump, table(saved.changes), left_out if ignored else "", ending)
+    _print(bump, table(saved.changes), left_out if ignored else "", _set_aside(saved.set_aside), ending)
     raise SystemExit(1 if saved.bump and not saved.is_written else 0)
 
 
@@ -122,6 +121,10 @@ def _workspace(source: str | None, name: str | None) -> Workspace:
     if here and source in (None, here.record.source):
         return here
     return choose(edits_folder(lab_stacks() or Path.cwd()), None, source)
+
+
+def _set_aside(branch: str) -> str:
+    return f"Work that is not saved is on the branch {branch}." if branch else ""
 
 
 def _print(*parts: str) -> None:

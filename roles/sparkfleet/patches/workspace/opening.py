@@ -55,9 +55,12 @@ def open_source(
     pins: Sequence[str] = (),
     made_for: str = "",
     restart: bool = False,
-    is_saved: bool = False,
+    saved_state: str = "",
 ) -> Opened:
-    """With `pins`, it opens that bump. `made_for` is the version that the patches last fitted."""
+    """With `pins`, it opens that bump. `made_for` is the version that the patches last fitted.
+
+    `saved_state` is that of a repository whose work has just been saved, and may be replaced.
+    """
     stack = only_source(with_records(stack), source)
     candidate = editing.with_pins(stack, editing.parse_pins(pins))
     pin = candidate.sources[source].pin
@@ -72,7 +75,7 @@ def open_source(
     inputs = inputs_hash(stack, source, listed_patches(stack)[: len(stack.patches)])
 
     workspace = Workspace.of(stack, source)
-    has_work = not is_saved and _has_work(workspace)
+    has_work = not saved_state and _has_work(workspace)
     if has_work and not restart:
         record = workspace.record
         if record.inputs == inputs and list(pins) in ([], record.pins) and not made_for:
@@ -82,13 +85,19 @@ def open_source(
             f"`{command_for(stack, 'patch', 'save', source)}`, or add --restart, which keeps it on a branch."
         )
 
+    repository = workspace.repository
+    is_new = not workspace.exists
+    state = "" if is_new else saved_state or repository.state()
     picks = _picks(candidate, former, source)
     tree = open_tree(fetch(candidate, source))
-    repository = workspace.repository
-    set_aside = repository.set_aside() if has_work else ""
-    if not workspace.exists:
+    if is_new:
         _create(workspace)
     upstream = repository.import_commit(f"{source} {pin}\n", _files(tree, picks))
+    commits = [_commit(repository, pick) for pick in picks]
+
+    # The download and the planning take a while, and an editor may have saved a file meanwhile.
+    has_work = has_work or (not is_new and repository.state() != state)
+    set_aside = repository.set_aside() if has_work else ""
     record = Record(
         stack=os.path.relpath(stack.path, workspace.folder),
         source=source,
@@ -99,7 +108,7 @@ def open_source(
         partial=[pick.patch.name for pick in picks if _is_partial(pick)],
     )
     workspace.remember(record)
-    repository.start_series(upstream, [_commit(repository, pick) for pick in picks])
+    repository.start_series(upstream, commits)
     workspace.remember(replace(record, head=repository.head))
     return Opened(workspace, pin, picks, set_aside)
 

@@ -89,6 +89,11 @@ class Repository:
         self._git("add", "--all")
         return self._git("commit-tree", self._git("write-tree"), "-p", "HEAD", "-m", message)
 
+    def state(self) -> str:
+        """Changes with any commit and any edit. It stages all files, conflicted ones too."""
+        self._git("add", "--all")
+        return f"{self.head} {self._git('write-tree')}"
+
     def set_aside(self) -> str:
         """Keeps all that is there, committed or not, on a new branch."""
         tip = self.uncommitted("Uncommitted work") if self.is_dirty else self.head

@@ -27,6 +27,7 @@ class Saved:
     changes: list[tuple[str, str]] = field(default_factory=list)  # Each patch's name, and what became of it.
     bump: Bump | None = None
     is_written: bool = False
+    set_aside: str = ""  # The branch that holds what was edited while this ran.
 
 
 def save(workspace: Workspace, message: str = "", into: str = "") -> Saved:
@@ -47,6 +48,7 @@ def save(workspace: Workspace, message: str = "", into: str = "") -> Saved:
         )
 
     commits = _commits(workspace, reopen, message, into)
+    state = workspace.repository.state()
     candidate = editing.with_pins(stack, editing.parse_pins(record.pins))
     conversion = Conversion(stack, candidate, source, listed, record.partial)
     conversion.take(commits)
@@ -67,8 +69,8 @@ def save(workspace: Workspace, message: str = "", into: str = "") -> Saved:
         return Saved(whole)
     # The new commits get the names of their patches, so that work can go on in the same tree.
     saved = load_stack(stack.path)
-    open_source(saved, source, is_saved=True)
-    return Saved(saved, _described(conversion), bump, is_written=True)
+    opened = open_source(saved, source, saved_state=state)
+    return Saved(saved, _described(conversion), bump, is_written=True, set_aside=opened.set_aside)
 
 
 def _commits(workspace: Workspace, reopen: str, message: str, into: str) -> list[Commit]:
