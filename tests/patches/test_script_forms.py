@@ -84,8 +84,24 @@ MODS = {
     "helpers": 'bash "$(dirname "${BASH_SOURCE[0]}")/step.sh"',
     "python-helper": "python3 step.py",
     "image-folder": f"git -C {SITE} apply /opt/recipe/fix.patch",
+    "image-variable": f'FILES=/opt/recipe/files\npatch -p1 -d {SITE} < "$FILES/fix.patch"',
+    "image-pattern": f"cd {SITE}\npatch -p1 < /workspace/patches/fi*.patch",
+    "image-helper": "bash /opt/recipe/step.sh",
     "second-way": f"patch -p3 --batch -d {SITE} < fix.patch || patch -p1 -d {SITE} < fix.patch",
     "twice": f"for n in 1 2; do patch -N -p1 -d {SITE} < fix.patch || echo already; done",
+}
+# These rely on the files beside them, and some on starting in their own folder.
+PYTHON_WITH_FILES = {
+    "copy": f"shutil.copy('files/pkg/core.py', '{SITE}/pkg')",
+    "import": "import pkg\nshutil.copy('./files/pkg/core.py', pkg.__path__[0])",
+    "root": "shutil.copy('files/pkg/core.py', sys.argv[1] + '/pkg')",
+    "optional": f"open('{SITE}/pkg/core.py', 'a').close()\nopen('notes.log', 'w')\n"
+    f"if os.path.isdir('files'):\n    shutil.copytree('files', '{SITE}', dirs_exist_ok=True)",
+    "pattern": f"for name in glob.glob('fi*.patch'):\n    os.system('patch -p1 -d {SITE} <' + name)",
+    "shell-helper": "subprocess.run(['bash', 'step.sh'], check=True)",
+    "shell-helper-by-file": "subprocess.run(['sh', Path(__file__).with_name('step.sh')], check=True)",
+    "tree-and-file": "shutil.copy(Path(__file__).parent / 'files/pkg/core.py', 'pkg/core.py')",
+    "only-mentions": f"print('like fix.patch, in {SITE}')\ncore = 'pkg/core.py'{EDIT}",
 }
 BESIDE = {
     "fix.patch": RAISE,
@@ -147,6 +163,50 @@ def test_a_folder_with_a_run_sh_is_one_patch(root, tmp_path, form):
     before = snapshot(folder)
     raises_the_limit(root, folder)
     assert snapshot(folder) == before
+
+
+@pytest.mark.parametrize("form", PYTHON_WITH_FILES)
+def test_a_python_script_finds_the_files_beside_it(root, tmp_path, form):
+    folder = make_tree(tmp_path / "mod", {"main.py": HEAD + PYTHON_WITH_FILES[form], **BESIDE})
+    before = snapshot(folder)
+    raises_the_limit(root, folder / "main.py")
+    assert snapshot(folder) == before
+
+
+def test_a_python_script_in_the_tree_starts_its_shell_helper(root):
+    script = HEAD + PYTHON_WITH_FILES["shell-helper-by-file"]
+    make_tree(root, {"tools/main.py": script, "tools/step.sh": BESIDE["step.sh"]})
+    raises_the_limit(root, root / "tools/main.py")
+
+
+def test_a_python_script_that_goes_on_after_its_shell_helper_failed_is_a_conflict(root, tmp_path):
+    files = {"main.py": f"{HEAD}os.system('bash step.sh')\ncore = '{SITE}/pkg/core.py'{EDIT}"}
+    files["step.sh"] = f"{SED} {SITE}/pkg/moved.py\n"
+    assert "can't read pkg/moved.py" in conflict(root, make_tree(tmp_path / "mod", files) / "main.py")
+
+
+def test_a_failure_is_not_covered_by_another_try_without_its_files(root, tmp_path):
+    step = f"if os.path.exists('misfit.patch'):\n    os.system('patch -p1 -d {SITE} < misfit.patch')\n"
+    files = {"main.py": f"{HEAD}{step}core = '{SITE}/pkg/core.py'{EDIT}", "misfit.patch": MISFIT}
+    assert "does not fit pkg/other.py" in conflict(root, make_tree(tmp_path / "mod", files) / "main.py")
+
+
+def test_a_conflict_names_what_the_tree_lacks_and_not_the_file_beside_the_script(root, tmp_path):
+    script = f"{HEAD}open('fix.patch')\nopen(sys.argv[1] + '/pkg/moved.py')"
+    folder = make_tree(tmp_path / "mod", {"main.py": script, **BESIDE})
+    assert "pkg/moved.py" in conflict(root, folder / "main.py")
+
+
+def test_what_the_package_logs_on_import_is_not_taken_for_its_path(root, save):
+    logs = "import logging, sys\nlogging.basicConfig(stream=sys.stdout)\nlogging.warning('no GPU')\n"
+    make_tree(root, {"pkg/__init__.py": logs})
+    raises_the_limit(root, save("fix.sh", f"set -e\n{SHELL['import']}\n"))
+
+
+def test_a_script_that_needs_a_file_as_its_argument_is_told_how_to_get_it(root, save):
+    script = save("fix.py", f"{HEAD}core = sys.argv[1]{EDIT}")
+    assert "Give its own with `args` or --arg" in conflict(root, script)
+    raises_the_limit(root, script, "--arg", "pkg/core.py")
 
 
 def test_a_run_sh_that_names_no_place_works_on_the_tree_around_it(root, tmp_path):

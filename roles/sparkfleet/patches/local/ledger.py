@@ -145,7 +145,7 @@ class Ledger:
         tree = self._before(record)
         scratch = Scratch(tree)
         try:
-            changes = change_set(tree, script.plan(Target(tree, machine, scratch)).files)
+            changes = change_set(tree, script.run(Target(tree, machine, scratch)).files)
         finally:
             scratch.discard()
         # An earlier sparkfleet put a script's backups on record too.

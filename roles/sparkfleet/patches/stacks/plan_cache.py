@@ -54,9 +54,10 @@ def _key(archive: Path, patches: Sequence[Patch], machine: str, installation: In
     # With this package's own code in the key, no verdict of another version is ever reused.
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     code = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
-    inputs: list[object] = [code, sys.version, str(archive), machine, [(p.name, p.digest) for p in patches]]
-    inputs.append(asdict(installation))
+    inputs: list[object] = [code, sys.version, str(archive), machine, asdict(installation)]
+    inputs.append([(patch.name, patch.digest) for patch in patches])
     scripts = [patch for patch in patches if isinstance(patch, Script)]
+    inputs.append([sorted(script.accept) for script in scripts])
     for folder in sorted({script.file.parent for script in scripts}):
         stamps = _folder_stamps(folder)
         if stamps is None:
@@ -80,19 +81,27 @@ def _folder_stamps(folder: Path) -> list[object] | None:
 
 
 def _encode(outcome: Outcome, diff: str) -> dict[str, object]:
-    files = {
-        path: [
-            file and [base64.b64encode(file.content).decode(), file.mode]
-            for file in (edit.before, edit.after)
-        ]
-        for path, edit in outcome.changes.items()
-    }
+    files = {}
+    for path, edit in outcome.changes.items():
+        files[path] = [_encode_file(edit.before), _encode_file(edit.after)]
     return outcome.as_json() | {"files": files, "diff": diff}
 
 
+def _encode_file(file: File | None) -> tuple[str, int] | None:
+    if file is None:
+        return None
+    return base64.b64encode(file.content).decode(), file.mode
+
+
 def _decode(data: dict[str, Any]) -> tuple[Outcome, str]:
-    changes = {
-        path: Edit(*(state and File(base64.b64decode(state[0]), state[1]) for state in states))
-        for path, states in data["files"].items()
-    }
+    changes = {}
+    for path, (before, after) in data["files"].items():
+        changes[path] = Edit(_decode_file(before), _decode_file(after))
     return Outcome(data["name"], Verdict(data["verdict"]), data["reason"], changes), data["diff"]
+
+
+def _decode_file(data: tuple[str, int] | None) -> File | None:
+    if data is None:
+        return None
+    content, mode = data
+    return File(base64.b64decode(content), mode)

@@ -65,8 +65,11 @@ class Scratch:
     def _survey(self) -> dict[str, _Stamp]:
         if not self._root.is_dir():
             raise Conflict("the script removed its root")
-        found = {path: (self._root / path).lstat() for path in walk(self._root)}
-        return {path: (s.st_ino, s.st_mode, s.st_size, s.st_ctime_ns) for path, s in found.items()}
+        stamps = {}
+        for path in walk(self._root):
+            found = (self._root / path).lstat()
+            stamps[path] = (found.st_ino, found.st_mode, found.st_size, found.st_ctime_ns)
+        return stamps
 
     def _read(self, path: str, stamp: _Stamp | None) -> File | None:
         if stamp is None:

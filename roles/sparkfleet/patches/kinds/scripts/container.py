@@ -7,14 +7,16 @@ import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from sparkfleet.patches.confinement.job import is_under
 from sparkfleet.patches.kinds.scripts import forms, readable
-from sparkfleet.patches.kinds.scripts.mounts import USUAL_SITE
+from sparkfleet.patches.kinds.scripts.mounts import USUAL_SITE, expanded
 from sparkfleet.patches.kinds.scripts.pretend.sparkfleet_pretend.programs import PROGRAMS
 from sparkfleet.patches.kinds.scripts.pretend.sparkfleet_pretend.view import (
     PATH,
+    RECIPE_FOLDERS,
     TEMPORARY,
     View,
 )
@@ -100,15 +102,33 @@ def add_programs(view: View, text: str) -> None:
 def add_files_by_name(view: View, text: str, folder: Path, files: Sequence[Path]) -> None:
     """An image has the recipe's files in a folder such as /opt/patches. They are those beside the script."""
     beside = {f"/{file.relative_to(folder)}": file for file in files}
-    for path in set(PATH.findall(text)):
-        tails = [tail for tail in beside if path.endswith(tail) and path != tail]
-        is_recipes = path.startswith(("/opt/", "/tmp/", "/workspace/", "/app/", "/patches/", "/mods/"))
-        if not tails or not is_recipes or view.mount_of(path) or is_under(path, view.kept):
+    copies = {}
+    for named in sorted(set(PATH.findall(f"{text}\n{expanded(text)}"))):
+        if not named.startswith(RECIPE_FOLDERS) or view.mount_of(named) or is_under(named, view.kept):
             continue
-        target = Path(view.top + path)
-        if os.path.realpath(target) == str(target) and not any(map(os.path.isfile, target.parents)):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(beside[max(tails, key=len)], target)
+        for path, file in _meant_by(named, beside).items():
+            target = Path(view.top + path)
+            if os.path.realpath(target) == str(target) and not any(map(os.path.isfile, target.parents)):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(file, target)
+                target.chmod(target.stat().st_mode | 0o600)
+                copies[target] = file
+    # Only now are the paths by which they name each other known.
+    for target, file in copies.items():
+        if target.is_file():
+            target.write_bytes(as_run(view, file))
+
+
+def _meant_by(path: str, beside: Mapping[str, Path]) -> dict[str, Path]:
+    """The files beside the script for which a container's path, or a pattern such as *.patch, stands."""
+    parent, name = os.path.split(path)
+    if "*" in name and name.strip("*") and not re.search(r"[*$]", parent):
+        nearest = [tail for tail in beside if tail.count("/") == 1]
+        return {parent + tail: beside[tail] for tail in nearest if fnmatchcase(tail[1:], name)}
+    tails = [tail for tail in beside if path.endswith(tail) and path != tail]
+    if not tails:
+        return {}
+    return {path: beside[max(tails, key=len)]}
 
 
 def copy_own_folder(view: View, script: Path, files: Sequence[Path], target: Path) -> None:

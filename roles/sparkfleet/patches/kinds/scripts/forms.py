@@ -1,7 +1,9 @@
 """Which files are scripts, in which language, and which of the files beside them they use."""
 
+import ast
 import codecs
 import re
+import warnings
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -53,6 +55,18 @@ def code(text: str) -> str:
     return re.sub(r"(?m)(^|\s)#.*", "", text)
 
 
+def strings(source: bytes) -> str:
+    """A Python module's strings, one on a line and without its docstrings."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return source.decode(errors="replace")
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    constants = [node.value for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
+    return "\n".join(map(str, constants))
+
+
 def names_by_pattern(text: str, name: str) -> bool:
     """Whether a shell pattern in the text, such as *.patch, matches the name."""
     patterns = re.findall(r"[\w.-]*\*[\w.*-]*", text)
@@ -60,7 +74,7 @@ def names_by_pattern(text: str, name: str) -> bool:
 
 
 def names_from_its_folder(text: str, names: set[str]) -> bool:
-    """Whether a shell script expects one of the names in its working directory."""
+    """Whether a shell's text, or a Python script's strings, expect one of the names where it runs."""
     commands = re.sub(r"(?m)^\s*(echo|printf) [^>|&;\n]*$", "", code(text))
     commands = re.sub(r"""(?<![\w./])\./|(\$PWD|\$\{PWD\}|\$\(pwd\))"?/""", " ", commands)
     words = set(re.findall(r"""(?:^|[\s<=(])["']?([\w*][\w.*+-]*)""", commands))

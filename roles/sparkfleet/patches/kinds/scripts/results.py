@@ -1,13 +1,11 @@
 """Makes a change set of what a script left in its copy, or finds that it is not whole."""
 
-import ast
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 
-from sparkfleet.patches.kinds.scripts import mounts
+from sparkfleet.patches.kinds.scripts import forms, mounts
 from sparkfleet.patches.kinds.scripts.pretend.sparkfleet_pretend.view import ABSENT, MISFIT, USED
 from sparkfleet.patches.kinds.scripts.running import Call, Run
 from sparkfleet.patches.tree.conflict import Conflict
@@ -21,6 +19,7 @@ _BACKUP = re.compile(r"(.+?\.\w+?)(~|[._-](?:orig|bak|backup|old|pre)(?:[._-][^/
 _FAILED_STEP = re.compile(
     r"^(?:(?:sed|cp|mv|install|cat|awk|perl|tee): (?!warning).*|.*: (?:command )?not found"
     r"|.*: (?:line )?\d+: .*(?:No such file.*|can't cd.*|cannot open.*|Permission denied)|.*can't open file.*"
+    r"|(?:ba)?sh: .*: No such file.*"
     r"|Traceback \(most recent call last\):\n(?: .*\n)+(?!ModuleNotFound|.*_Unfinished)\S.*)$",
     re.M,
 )
@@ -29,7 +28,7 @@ _NO_PACKAGES = ("tests", "docs", "examples", "benchmarks", "csrc", "__pycache__"
 
 def mounts_used(call: Call, run: Run) -> list[str]:
     """Python notes each that it goes to. Of a shell, only the text tells."""
-    named = list(call.mounts) if call.is_shell else []
+    named = list(call.mounts) if call.uses_shell else []
     return list(dict.fromkeys([*named, *(mount for mount, _ in run.noted(USED))]))
 
 
@@ -44,7 +43,7 @@ def check_whole(call: Call, run: Run, tree: Tree, files: Files) -> None:
         # The script may have had another diff, or another way, for that file.
         if (file.sha256 if file else "") == fingerprint:
             raise Conflict(f"a diff that the script applies does not fit {path}, and the script went on")
-    if not call.is_shell:
+    if not call.uses_shell:
         return
     output = "\n".join(line[:500] for line in run.output.splitlines())
     for step in _FAILED_STEP.finditer(output):
@@ -58,7 +57,7 @@ def check_packages(call: Call, run: Run, tree: Tree, files: Files) -> None:
     present = {*tree.names(), *(path.partition("/")[0] for path in files), *_NO_PACKAGES}
     words = set(re.findall(r"\w+", call.code))
     sought = [name for name, _ in run.noted(ABSENT) if name in words]
-    if call.is_shell:
+    if call.uses_shell:
         sought += re.findall(r"(?:site|dist)-packages/([a-z_]\w*)/", mounts.expanded(call.code))
     for name in sought:
         if name not in present:
@@ -126,19 +125,7 @@ def _uses(path: str, file: File | None, place: str, names: set[str] | None) -> i
     """How often the file's code names the place, or one of these names in it. Comments do no harm."""
     if file is None or place.encode() not in file.content or path.endswith((".md", ".rst")):
         return 0
-    text = _strings(file.content) if path.endswith(".py") else file.content.decode(errors="replace")
+    text = forms.strings(file.content) if path.endswith(".py") else file.content.decode(errors="replace")
     code = re.sub(r"(?m)^\s*(#|//).*", "", text)
     below = re.findall(rf"{re.escape(place)}(?![\w-])(?:/([\w.-]+))?", code)
     return len([name for name in below if names is None or not name or name in names])
-
-
-def _strings(source: bytes) -> str:
-    """Those of a module that are no docstrings."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            nodes = list(ast.walk(ast.parse(source)))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return source.decode(errors="replace")
-    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
-    constants = [node.value for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
-    return "\n".join(map(str, constants))

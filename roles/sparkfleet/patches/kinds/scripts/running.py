@@ -13,7 +13,7 @@ from pathlib import Path
 
 from sparkfleet.patches.confinement.job import Ending, Job, Unavailable
 from sparkfleet.patches.confinement.runners import run_confined, run_unconfined
-from sparkfleet.patches.kinds.scripts import container, environment, forms, mounts, readable
+from sparkfleet.patches.kinds.scripts import container, environment, forms, fuzz, mounts, readable
 from sparkfleet.patches.kinds.scripts.pretend.sparkfleet_pretend.view import VARIABLE, View
 from sparkfleet.patches.tree.scratch import temporary_folder
 from sparkfleet_runtime.errors import SparkfleetError
@@ -39,11 +39,17 @@ class Call:
     time_limit: float
     mounts: dict[str, str]
     kept: list[str]  # Paths in /tmp that mean what they say.
+    shell_helpers: tuple[Path, ...]  # The shell scripts beside a Python script that it names.
+    in_own_folder: bool = False  # It starts there, and not in its root.
     any_site: bool = True
 
     @property
     def is_shell(self) -> bool:
         return forms.language(self.script) != "python"
+
+    @property
+    def uses_shell(self) -> bool:
+        return self.is_shell or bool(self.shell_helpers)
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,7 @@ class Run:
     ending: Ending
     output: str
     notes: list[list[str]]
+    patch_calls: list[fuzz.PatchCall]
 
     def noted(self, kind: str) -> list[list[str]]:
         return [words for first, *words in self.notes if first == kind]
@@ -66,16 +73,30 @@ def run(call: Call, copy: Path) -> Run:
         container.add_programs(view, call.code)
         container.add_files_by_name(view, call.code, call.script.parent, files)
         script = _in_copy(call.script, call.tree, Path(view.root))
-        if call.is_shell and script == call.script:
+        if script != call.script:
+            stack.enter_context(container.prepared_in_place(view, _shell_files_in_tree(call, view, script)))
+        elif call.uses_shell or call.in_own_folder:
             script = Path(view.top, "mods", script.parent.name, script.name)
             container.copy_own_folder(view, call.script, files, script.parent)
-        elif call.is_shell:
-            is_mod = script.name.lower() == forms.ENTRY
-            own_files = readable.neighbours(script) if is_mod else [script]
-            stack.enter_context(container.prepared_in_place(view, own_files or [script]))
         job = _job(call, view, script, files, private)
         view, ending = _start(job, view, call.origin)
-        return Run(view, ending, _tail(Path(job.output)), _notes(Path(view.notes)))
+        return Run(
+            view=view,
+            ending=ending,
+            output=_tail(Path(job.output)),
+            notes=_notes(Path(view.notes)),
+            patch_calls=fuzz.read_log(Path(view.patch_log)),
+        )
+
+
+def _shell_files_in_tree(call: Call, view: View, script: Path) -> list[Path]:
+    """For a script that lies in the tree: the files in the copy that a shell will read."""
+    if not call.is_shell:
+        helpers = [_in_copy(helper, call.tree, Path(view.root)) for helper in call.shell_helpers]
+        return [helper for helper in helpers if helper.is_relative_to(view.root)]
+    if script.name.lower() == forms.ENTRY:
+        return readable.neighbours(script) or [script]
+    return [script]
 
 
 def _lay_out(call: Call, private: Path) -> View:
@@ -84,8 +105,9 @@ def _lay_out(call: Call, private: Path) -> View:
     for folder in folders:
         folder.mkdir(parents=True)
     notes = private / "notes"
-    notes.touch()
-    (private / "output").touch()
+    patch_log = private / "patch-log"
+    for file in (notes, patch_log, private / "output"):
+        file.touch()
     root = str(top) + container.place_of_tree(call.mounts)
     return View(
         machine=call.machine,
@@ -95,15 +117,16 @@ def _lay_out(call: Call, private: Path) -> View:
         any_site=call.any_site,
         kept=[*call.kept, *container.kept_in_tmp([private])],
         programs=str(private / "bin"),
-        writable=[root, *map(str, folders), str(notes)],
+        writable=[root, *map(str, folders), str(notes), str(patch_log)],
         notes=str(notes),
+        patch_log=str(patch_log),
         supervised=sys.platform == "linux",
     )
 
 
 def _job(call: Call, view: View, script: Path, files: list[Path], private: Path) -> Job:
     root = Path(view.root, call.subdir)
-    folder = script.parent if _runs_in_its_folder(call, root) else root
+    folder = script.parent if call.in_own_folder else root
     installed = readable.installed()
     switches = {name: view.moved(value) for name, value in call.switches.items()}
     env = environment.complete(switches, view, folder, private / "home", installed)
@@ -122,24 +145,6 @@ def _job(call: Call, view: View, script: Path, files: list[Path], private: Path)
         optional=sorted({str(script.parent), *map(os.path.realpath, sys.path)} - {str(call.tree)}),
         watched=_other_places(call, view),
     )
-
-
-def _runs_in_its_folder(call: Call, root: Path) -> bool:
-    """Recipes start a run.sh in its own folder. One that needs nothing there works on the tree around it."""
-    if not call.is_shell or call.subdir:
-        return False
-    if call.script.name.lower() == forms.ENTRY and call.mounts:
-        return True
-    names = set()
-    for file in readable.neighbours(call.script):
-        names.add(file.relative_to(call.script.parent).parts[0])
-    # The tree itself may lie beside the script.
-    names = {name for name in names if not call.tree.is_relative_to(call.script.parent / name)}
-    if not call.mounts:
-        # A folder beside it may be named like the package, which it has no other way to reach.
-        names -= set(os.listdir(root))
-    text = forms.clean(call.script.read_bytes()).decode(errors="replace")
-    return forms.names_from_its_folder(text, names - {call.script.name})
 
 
 def _interpreter(script: Path, search_path: str) -> list[str]:

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from sparkfleet.patches.kinds.diffs.acceptance import Acceptance
 from sparkfleet.patches.kinds.options import TIME_LIMIT, Options
-from sparkfleet.patches.kinds.scripts import attempts, container, forms, mounts, readable
+from sparkfleet.patches.kinds.scripts import attempts, container, forms, fuzz, mounts, readable
 from sparkfleet.patches.kinds.scripts.running import Call
 from sparkfleet.patches.tree.conflict import Conflict
 from sparkfleet.patches.tree.files import unix_lines
@@ -36,6 +37,7 @@ class Script:
     withheld: tuple[str, ...] = ()  # variables that it reads, and that are set but not in `env`
     args: tuple[str, ...] | None = None
     entry: str = ""  # The name of the run.sh, if the origin is a folder.
+    accept: tuple[str, ...] = ()  # It is no part of the digest, since it changes no result.
 
     @classmethod
     def load(cls, name: str, path: Path, options: Options) -> "Script":
@@ -51,6 +53,7 @@ class Script:
             time_limit=options.time_limit,
             args=None if options.args is None else tuple(options.args),
             entry=file.name if path.is_dir() else "",
+            accept=tuple(options.accept),
         )
 
     @property
@@ -84,12 +87,27 @@ class Script:
         texts = [self.text]
         for path in self._helpers:
             is_near = path.parent == self.file.parent
-            is_code = is_near and path.suffix == ".py"
             if self._is_shell:
                 is_code = path.suffix in (".sh", ".bash") or (is_near and bool(forms.language(path)))
+            else:
+                is_code = (is_near and path.suffix == ".py") or path in self._shell_helpers
             if is_code and path.stat().st_size <= forms.LARGEST_TEXT:
                 texts.append(path.read_bytes())
         return [forms.clean(text).decode(errors="replace") for text in texts]
+
+    @cached_property
+    def _shell_helpers(self) -> tuple[Path, ...]:
+        """The shell scripts beside a Python script that it names in its code."""
+        if self._is_shell:
+            return ()
+        strings = forms.strings(self.text)
+        words = set(re.findall(r"[\w.+-]+", strings))
+        helpers = []
+        for path in self._helpers:
+            is_named = path.name in words or forms.names_by_pattern(strings, path.name)
+            if is_named and forms.language(path) in ("bash", "sh"):
+                helpers.append(path)
+        return tuple(helpers)
 
     @cached_property
     def _is_shell(self) -> bool:
@@ -111,16 +129,33 @@ class Script:
         helpers = []
         for path in readable.neighbours(self.file):
             top = Path(path.relative_to(self.file.parent).parts[0])
-            is_named = words.issuperset(re.findall(r"\w+", top.stem))
             if self._is_mod:
                 is_named = top.suffix.lower() != ".md"
-            elif self._is_shell and not is_named:
-                is_named = forms.names_by_pattern(text, top.name)
+            elif words.issuperset(re.findall(r"\w+", top.stem)):
+                is_named = True
+            else:
+                # In Python, *.py is a pattern for the package's files.
+                by_pattern = self._is_shell or top.suffix.lower() in (".sh", *forms.DIFF_SUFFIXES)
+                is_named = by_pattern and forms.names_by_pattern(text, top.name)
             if is_named and path != self.file:
                 helpers.append(path)
         return helpers
 
     def plan(self, target: Target) -> Proposal:
+        attempt = self.run(target)
+        said = f": {attempt.said}" if attempt.said else ""
+        if not attempt.files:
+            # Scripts skip for many reasons and exit with 0 for all of them, so this cannot count as applied.
+            return Proposal(Verdict.NOT_APPLICABLE, f"the script changed nothing{said}")
+        reason = "the script ran"
+        if attempt.doubts:
+            acceptance = Acceptance(self.version.encode(), self.accept)
+            placement_id = fuzz.accepted_id(attempt.doubts, target.tree, attempt.files, acceptance)
+            reason += f", and its hunks land where that was accepted ({placement_id})"
+        return Proposal(Verdict.APPLIES, reason + said, attempt.files)
+
+    def run(self, target: Target) -> attempts.Attempt:
+        """What it does to the tree, whether or not its fuzz is accepted. Raises Conflict if it fails."""
         tree = target.tree
         if self.subdir and not tree.has_folder(self.subdir):
             raise InputError(f"{tree.location} has no folder {self.subdir}, which {self.name} is to run in.")
@@ -140,18 +175,10 @@ class Script:
                 f"{self.origin} is a home, a lab or an inventory, whose files are closed to scripts. "
                 f"Put {self.entry} and its files in a folder of their own."
             )
-        call = self._call(target, root)
-        if self.args is None:
-            attempt = attempts.with_fitting_arguments(call, target)
-        else:
-            attempt = attempts.as_given(call, target)
+        attempt = attempts.best(self._call(target, root), target, root)
         if attempt.failure:
             raise Conflict(attempt.failure)
-        said = f": {attempt.said}" if attempt.said else ""
-        if attempt.files:
-            return Proposal(Verdict.APPLIES, f"the script ran{said}", attempt.files)
-        # Scripts skip for many reasons and exit with 0 for all of them, so this cannot count as applied.
-        return Proposal(Verdict.NOT_APPLICABLE, f"the script changed nothing{said}")
+        return attempt
 
     def _call(self, target: Target, root: Path) -> Call:
         switches = [f"{name}={value}" for name, value in self.env.items()]
@@ -176,6 +203,7 @@ class Script:
             time_limit=self.time_limit,
             mounts=found,
             kept=kept,
+            shell_helpers=self._shell_helpers,
         )
 
 

@@ -4,6 +4,7 @@ import os
 import symtable
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import NoReturn
@@ -52,7 +53,9 @@ class _Loader(SourceFileLoader):
         """A module that stops for want of a library keeps its file, and what it has defined until then."""
         self._finder.depth += 1
         try:
-            super().exec_module(module)
+            # vLLM logs to stdout that it finds no GPU, where a script reads the path that it has asked for.
+            with redirect_stdout(sys.stderr):
+                super().exec_module(module)
         except Exception as error:
             if not self._is_our_lack(error):
                 raise

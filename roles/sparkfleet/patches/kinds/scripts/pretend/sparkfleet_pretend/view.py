@@ -1,5 +1,6 @@
 """Where a container's paths lead while a script runs."""
 
+import glob
 import json
 import os
 import re
@@ -19,11 +20,14 @@ LACKS = "lacks"  # It used a module of the package that cannot be imported here.
 
 SITE = re.compile(r"(?:/[^/]+)+?/(?:site|dist)-packages(?=/|$)")
 TEMPORARY = re.compile(r"/(?:var/)?tmp(?:/[^/]+|/?$)")
+# An image keeps the files of its recipe in such folders.
+RECIPE_FOLDERS = ("/opt/", "/tmp/", "/workspace/", "/app/", "/patches/", "/mods/")
 # Recipes clear these after patching a kernel. They are the container's, and never the controller's.
 _COMPILE_CACHE = re.compile(r"/root/\.(triton|cache/(vllm|flashinfer|torch_extensions))(/|$)")
 # An absolute path in a script's text. What follows a variable, a pattern or a closing quote is none.
+# It may be joined to an option, as in `patch -d/opt`.
 PATH = re.compile(
-    r"""(?:(?<=:-)|(?<=\b[fr]["'])|(?<![\w./})*?~\]$-])(?<![\w})]["']))"""
+    r"""(?:(?<=:-)|(?<=\s-[dCit])|(?<=\b[fr]["'])|(?<![\w./})*?~\]$-])(?<![\w})]["']))"""
     r"(?:/(?:\$?\{[\w.\[\]]+\}|[\w.*?+@$\[\]-])+)+"
 )
 
@@ -39,6 +43,7 @@ class View:
     programs: str  # The folder of the stand-ins for pip, sudo and the like.
     writable: list[str]
     notes: str
+    patch_log: str  # What each run of `patch` or `git apply` did.
     supervised: bool
 
     @classmethod
@@ -70,7 +75,15 @@ class View:
             return path
         if self.is_temporary(path) or self._leads_to_the_tree(path) or os.path.isfile(self.top + path):
             return self.top + path
+        if f"{path}/".startswith(RECIPE_FOLDERS) and self._holds_recipe_files(path):
+            return self.top + path
         return path
+
+    def _holds_recipe_files(self, path: str) -> bool:
+        """Whether it is a folder that was made for the files beside the script, or a pattern for them."""
+        if path in ("/opt", "/tmp", "/mods") or path in self.kept:
+            return False
+        return bool(glob.glob(glob.escape(self.top) + path))
 
     def _leads_to_the_tree(self, path: str) -> bool:
         """Whether it lies in a mount, or on the way to one. A variable may stand for any name."""
