@@ -63,6 +63,8 @@ SHELL = {
     "version": "V=$(python3 -c 'import sys; print(sys.version_info[1])')\n"
     f"{SED} /usr/local/lib/python3.$V/dist-packages/pkg/core.py",
     "find": f"{SED} \"$(find / -path '*/pkg/core.py' 2>/dev/null | head -1)\"",
+    "find-in-several": f"{SED} $(find /opt /usr/local/lib /usr/lib -path '*/pkg/core.py')",
+    "find-in-a-venv": f"{SED} $(find -L /opt/venv -path '*/pkg/core.py')",
     "checkout": f"cd /workspace/pkg\n{SED} pkg/core.py",
     "import": f"{SED} \"$(/usr/bin/python3 -c 'import pkg; print(pkg.__path__[0])')/core.py\"",
     "pip-show": f"{SED} \"$(pip show pkg | awk '/^Location/ {{print $2}}')/pkg/core.py\"",

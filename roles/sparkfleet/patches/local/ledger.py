@@ -57,7 +57,8 @@ class Ledger:
         copies = [record for record in self.records if record.digest == version_of(patch)]
         own = [record for record in copies if record.origin == patch.origin]
         earlier = [record for record in self.records if record.origin == patch.origin]
-        return next(reversed(own or copies or earlier), None)
+        found = own or copies or earlier
+        return found[-1] if found else None
 
     def after(self, record: Record) -> list[Record]:
         return self.records[self.records.index(record) + 1 :]
@@ -91,7 +92,7 @@ class Ledger:
         changed = [path for path in record.changes if not self._stands(record, path)]
         upgraded = self.upgrade(record)
         if upgraded:
-            changed = [p for p in record.changes if p in changed or self.is_upstreams(record, p)]
+            changed = [path for path in record.changes if path in changed or self.is_upstreams(record, path)]
         if isinstance(patch, Script):
             if changed and (upgraded or not self._survives_edits(record)):
                 self._check_nothing_is_left(record, changed)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -127,7 +127,10 @@ def _common_end(one: str, other: str) -> int:
 
 def _retrace(sections: list[list[Hunk]], before: bytes, after: bytes) -> list[Landing]:
     """Where the hunks went. It is empty unless those places give exactly what the script got."""
-    for direction in _both_directions(sections):
+    backwards = []
+    for hunks in sections:
+        backwards.append([hunk.reversed() for hunk in hunks])
+    for direction in (sections, backwards):
         content = before
         landings = []
         with suppress(Misfit):
@@ -137,11 +140,6 @@ def _retrace(sections: list[list[Hunk]], before: bytes, after: bytes) -> list[La
             if content == after:
                 return landings
     return []
-
-
-def _both_directions(sections: list[list[Hunk]]) -> Iterator[list[list[Hunk]]]:
-    yield sections
-    yield [[hunk.reversed() for hunk in hunks] for hunks in sections]
 
 
 def _is_doubtful(landing: Landing) -> bool:

@@ -19,15 +19,21 @@ _WARNING = re.compile(r"(?im)^.*\b(warn(ing)?|error|fail(ed)?|not found|missing)
 
 def refusal(call: Call, run: Run) -> str:
     """A script that was refused something may have gone on without it, so its exit status says nothing."""
-    for command, _ in run.noted(INSTALLS):
+    if installs := run.noted(INSTALLS):
+        command, _ = installs[0]
         return (
             f"the script runs `{command}`, and scripts install no packages and have no network. Take that "
             "out, and name Python packages in the stack's requires or exclude, and apt's in its packages"
         )
-    for command, _ in run.noted(DOWNLOADS):
+    if downloads := run.noted(DOWNLOADS):
+        command, _ = downloads[0]
         return (
             f"the script needs the network for `{command}`, and scripts have none. {_INSTEAD_OF_DOWNLOADING}"
         )
+    return _refused_access(call, run)
+
+
+def _refused_access(call: Call, run: Run) -> str:
     refused = dict(run.ending.refused)
     for path, _ in run.noted(WROTE):
         refused.setdefault(WRITE, path)
@@ -65,11 +71,10 @@ def astray(run: Run, changed: Collection[str]) -> str:
             if any(sought.endswith(f"/{part}") for part in [file, *file.parents[:-1]]):
                 return ""
         return f"the script looked for the package at {path}, not in its copy. {_USE_ROOT}"
-    if not changed or run.ending.status:
-        for name, cause in run.noted(LACKS):
-            return (
-                f"the script uses {name}, which cannot be imported on this machine ({cause}). Take that out"
-            )
+    lacks = run.noted(LACKS)
+    if lacks and (not changed or run.ending.status):
+        name, cause = lacks[0]
+        return f"the script uses {name}, which cannot be imported on this machine ({cause}). Take that out"
     return ""
 
 

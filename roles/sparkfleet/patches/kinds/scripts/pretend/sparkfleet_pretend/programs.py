@@ -6,11 +6,14 @@ import shutil
 import signal
 import sys
 from collections.abc import Callable
+from itertools import takewhile
 
 from . import patching
 from .view import DOWNLOADS, INSTALLS, View
 
 _GIT_DOWNLOADS = ("clone", "fetch", "pull", "ls-remote", "submodule")
+# Images install Python packages under these. The controller's own are of no use to a script.
+_INSTALL_FOLDER = re.compile(r"(/opt(/\w*(env|conda)\w*(/lib)?)?|/usr(/local)?/lib(64|/python3[\d.]*)?)/?")
 _QUESTIONS = ("--version", "-V", "--help", "-h")
 
 
@@ -87,7 +90,8 @@ def _refuse(view: View, kind: str, name: str, args: list[str]) -> int:
 def _git(view: View, name: str, args: list[str]) -> int:
     place = 0
     while place < len(args) and args[place].startswith("-"):
-        place += 2 if args[place] in ("-C", "-c") else 1
+        takes_a_value = args[place] in ("-C", "-c")
+        place += 2 if takes_a_value else 1
     command = args[place] if place < len(args) else ""
     if command in _GIT_DOWNLOADS:
         return _download(view, name, args)
@@ -104,12 +108,19 @@ def _patch(view: View, name: str, args: list[str]) -> int:
 
 def _find(view: View, name: str, args: list[str]) -> int:
     """A search from / or /usr is one for the package."""
-    for place, word in enumerate(args):
-        if word.startswith("-") and word not in ("-H", "-L", "-P"):
-            break
-        if word.startswith("/") and os.path.isdir(view.top + word):
-            args[place] = view.top + word.rstrip("/")
-    return _become(_real(view, name), args)
+    options = list(takewhile(lambda word: word in ("-H", "-L", "-P"), args))
+    named = list(takewhile(lambda word: not word.startswith(("-", "(", "!")), args[len(options) :]))
+    expression = args[len(options) + len(named) :]
+    starts = []
+    for folder in named:
+        if folder.startswith("/") and os.path.isdir(view.top + folder):
+            starts.append(view.top + folder.rstrip("/"))
+        elif not _INSTALL_FOLDER.fullmatch(folder):
+            starts.append(folder)
+    if named and not starts:
+        # It looks only where other images have their packages.
+        starts = [view.root]
+    return _become(_real(view, name), [*options, *starts, *expression])
 
 
 def _sudo(view: View, name: str, args: list[str]) -> int:
