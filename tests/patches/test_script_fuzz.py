@@ -78,6 +78,12 @@ def test_fuzz_in_a_file_that_is_moved_into_the_tree_shows_as_the_whole_change(ro
     assert verdicts("check", root, folder, "--accept", placement) == ["applies"]
 
 
+def test_fuzz_in_a_copy_beside_the_file_is_seen(root, tmp_path):
+    body = f"cd {SITE}/pkg\ncp core.py next.py\npatch next.py $OLDPWD/fix.patch\nmv next.py core.py"
+    _, entry = offered(root, mod(tmp_path, body))
+    assert "It would land at line 2" in entry["detail"]
+
+
 def test_a_python_script_that_calls_patch_is_held_to_it_too(root, save):
     call = f"subprocess.run(['patch', '-p1'], input={FIX!r}, text=True, capture_output=True, check=True)"
     _, entry = offered(root, save("fix.py", f"import subprocess\n{call}\n"))

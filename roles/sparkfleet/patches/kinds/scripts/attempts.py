@@ -168,5 +168,5 @@ def _attempt(call: Call, target: Target) -> Attempt:
         misused=_WRONG_ARGUMENTS.search(run.output[-4096:]) is not None,
         mounts=mounts,
         reached_the_tree=bool(files or mounts or run.noted(MISFIT)),
-        doubts=fuzz.find_doubts(run.patch_calls, files),
+        doubts=fuzz.find_doubts(run.patch_calls, target.tree, files),
     )

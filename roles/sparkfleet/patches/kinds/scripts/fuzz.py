@@ -55,13 +55,13 @@ def read_log(file: Path) -> list[PatchCall]:
     return calls
 
 
-def find_doubts(calls: list[PatchCall], changed: Collection[str]) -> Doubts:
+def find_doubts(calls: list[PatchCall], tree: Tree, changed: Collection[str]) -> Doubts:
     """`changed` are the files of the script's change set. What it took back again does not count."""
     doubts = Doubts()
     for call in calls:
         settled = []
         for path, (before, after) in call.contents.items():
-            if path not in changed:
+            if path not in changed and tree.read(path):
                 settled.append(path)
                 continue
             landings = _retrace(_hunks_for(path, call), before, after)
