@@ -11,9 +11,9 @@ from sparkfleet.operations.forecast import Forecast, memory_of
 from sparkfleet.operations.host_tree import HostTree
 from sparkfleet.patches.kinds.diffs.diff import Diff
 from sparkfleet.patches.kinds.overlay import OverlayFolder
-from sparkfleet.patches.local.actions import Update, open_ledger, plan_apply, plan_revert
+from sparkfleet.patches.local.actions import Update, plan_apply, plan_revert
 from sparkfleet.patches.local.journal import Journal
-from sparkfleet.patches.local.ledger import Record, inputs_of, version_of
+from sparkfleet.patches.local.ledger import Ledger, Record, inputs_of, version_of
 from sparkfleet.patches.planning.planner import MACHINES, Series
 from sparkfleet.patches.tree.views import Overlay, Tree
 from sparkfleet.patches.verdicts import Outcome, Patch
@@ -77,7 +77,7 @@ def _claim(host: Host, root: str, patch: Patch) -> bool:
 
 def _is_outdated(tree: Tree, records: Sequence[Record], patch: Patch, machine: str) -> bool:
     """Whether the tree has this patch from before it was edited, or with other options."""
-    record = open_ledger(tree, records).find(patch)
+    record = Ledger(records, tree).find(patch)
     return record is not None and record.inputs != inputs_of(patch, machine)
 
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from sparkfleet.patches.local.installed import Installed
 from sparkfleet.patches.local.journal import Journal, OnDisk, new_folders, vacated_folders
 from sparkfleet.patches.local.ledger import Ledger, Record, inputs_of, version_of
 from sparkfleet.patches.local.undoing import undo_recorded, undo_unrecorded
@@ -53,7 +52,7 @@ def revert(root: Path, patches: Sequence[Patch], machine: str) -> Series:
 
 
 def plan_apply(tree: Tree, records: Sequence[Record], patches: Sequence[Patch], machine: str) -> Update:
-    ledger = open_ledger(tree, records)
+    ledger = Ledger(records, tree)
     series = plan_series(tree, patches, machine, partial(ledger.recall, machine))
     kept = list(records)
     new = []
@@ -77,7 +76,7 @@ def plan_apply(tree: Tree, records: Sequence[Record], patches: Sequence[Patch], 
 
 def plan_revert(tree: Tree, records: Sequence[Record], patches: Sequence[Patch], machine: str) -> Update:
     reverted = Overlay(tree)
-    ledger = open_ledger(tree, records)
+    ledger = Ledger(records, tree)
     outcomes = []
     folders: set[str] = set()
     for patch in _last_applied_first(patches, ledger):
@@ -95,13 +94,6 @@ def plan_revert(tree: Tree, records: Sequence[Record], patches: Sequence[Patch],
         reverted.files |= {path: edit.after for path, edit in outcome.changes.items()}
         outcomes.append(outcome)
     return Update(Series(tuple(outcomes)), ledger.records, folders)
-
-
-def open_ledger(tree: Tree, records: Sequence[Record]) -> Ledger:
-    ledger = Ledger(records, tree)
-    # The tree need not lie on this machine.
-    ledger.installed = Installed(tree)
-    return ledger
 
 
 def _carry_out(plan: Planner, root: Path, patches: Sequence[Patch], machine: str) -> Series:

@@ -7,11 +7,10 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 
 from sparkfleet.patches.tree.conflict import Conflict
 from sparkfleet.patches.tree.files import File
-from sparkfleet.patches.tree.views import Folder, Tree
+from sparkfleet.patches.tree.views import Tree
 
 # Where a tree without installer's records states a version. The braces take the package's folder.
 _VERSION_FILES = ("{}/_version.py", "{}/version.py", "{}/__init__.py", "PKG-INFO", "pyproject.toml")
@@ -21,8 +20,8 @@ _VERSION = re.compile(
 
 
 class Installed:
-    def __init__(self, tree: Tree | Path) -> None:
-        self._tree = Folder(tree) if isinstance(tree, Path) else tree
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
         self._owners: dict[str, dict[str, dict[str, str]]] = {}
 
     def versions(self, tree: Tree, paths: Iterable[str]) -> dict[str, str]:

@@ -8,9 +8,10 @@ from typing import Protocol
 from sparkfleet.patches.local import state
 from sparkfleet.patches.local.ledger import Record
 from sparkfleet.patches.tree.files import ChangeSet, Edit, File
-from sparkfleet.patches.tree.views import STATE_FOLDER, Folder, Overlay, Tree
+from sparkfleet.patches.tree.views import Folder, Overlay, Tree
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 from sparkfleet_runtime.node.trees import writing
+from sparkfleet_runtime.node.trees.access import STATE_FOLDER
 from sparkfleet_runtime.node.trees.writing import Content, Stamp, Step, Transaction
 
 

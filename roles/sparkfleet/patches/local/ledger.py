@@ -14,8 +14,9 @@ from sparkfleet.patches.tree.conflict import Conflict
 from sparkfleet.patches.tree.files import ChangeSet, File
 from sparkfleet.patches.tree.git import unified_diff
 from sparkfleet.patches.tree.scratch import Scratch
-from sparkfleet.patches.tree.views import STATE_FOLDER, Overlay, Tree
+from sparkfleet.patches.tree.views import Overlay, Tree
 from sparkfleet.patches.verdicts import Patch, Proposal, Target, Verdict
+from sparkfleet_runtime.node.trees.access import STATE_FOLDER
 from sparkfleet_runtime.wording import some
 
 START_AFRESH = f"reinstall the package and delete {STATE_FOLDER}"
@@ -47,7 +48,7 @@ class Ledger:
 
     def __init__(self, records: Sequence[Record], tree: Tree) -> None:
         self.records = list(records)
-        self.installed = Installed(tree.location)
+        self.installed = Installed(tree)
         self._tree = tree
         # A patch may itself change a version number, which is no upgrade.
         self._unpatched = self._without(self.records)

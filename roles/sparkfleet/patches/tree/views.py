@@ -19,10 +19,10 @@ from typing import Generic, NamedTuple, TypeVar
 from sparkfleet.patches.tree.conflict import Conflict
 from sparkfleet.patches.tree.files import File, plain_mode, unix_lines
 from sparkfleet_runtime.errors import InputError
+from sparkfleet_runtime.node.trees.access import STATE_FOLDER, Linked, locate
 
 T = TypeVar("T")
 
-STATE_FOLDER = ".sparkfleet-patches"
 NOT_SOURCE = frozenset({".git", "__pycache__", STATE_FOLDER})
 LARGEST_ARCHIVE = 8 << 30
 _CHUNK = 1 << 20
@@ -120,12 +120,10 @@ class Folder(Tree):
 
     def locate(self, path: str) -> Path:
         check_path(path)
-        target = self.location / path
-        if not Path(os.path.realpath(target)).is_relative_to(self.location):
-            raise Conflict(f"{path} leads out of {self.location} through a symbolic link")
-        if target.is_symlink():
-            raise Conflict(f"{path} is a symbolic link; patch the file that it points to")
-        return target
+        try:
+            return locate(self.location, path)
+        except Linked as link:
+            raise Conflict(str(link)) from None
 
     def read(self, path: str) -> File | None:
         target = self.locate(path)
