@@ -62,4 +62,6 @@ def _sources() -> dict[str, Path]:
     """By their names in the zip."""
     package = Path(sparkfleet_runtime.__file__).parent
     paths = sorted(path for part in _PARTS for path in package.glob(part))
+    # The patch operation sends this code itself, and the agent never runs it.
+    paths = [path for path in paths if not path.is_relative_to(package / "node/trees")]
     return {path.relative_to(package.parent).as_posix(): path for path in paths}
