@@ -9,6 +9,7 @@ from collections import Counter
 
 import pytest
 
+from sparkfleet.remote.bundle import compiled_bundle
 from sparkfleet.sandbox import wiring
 from sparkfleet_runtime.wording import amount
 from tests.artifact.plain import write_plain
@@ -37,6 +38,11 @@ def copies(moved, model):
     return [round(moved[host] / size_of(model), 1) for host in HOSTS]
 
 
+def without_agent(moved):
+    """Each run sends the agent, which is large enough to show beside so small a model."""
+    return {host: count - len(compiled_bundle()) for host, count in moved.items()}
+
+
 def test_a_controller_folder_enters_once_and_later_only_changes_move(site, lab, model):
     plan = site.sync(model, "--dry").stdout
     assert f"copy {len(hashes(model))} files ({amount(size_of(model))})" in plan
@@ -45,7 +51,7 @@ def test_a_controller_folder_enters_once_and_later_only_changes_move(site, lab, 
     with traffic(lab) as moved:
         assert "uploading slowly" not in site.sync(model).stdout
     site.assert_holds(model)
-    assert copies(moved["management"], model) == [1, 0, 0, 0]
+    assert copies(without_agent(moved["management"]), model) == [1, 0, 0, 0]
     assert copies(moved["fabric"], model) == [0, 1, 1, 1]
     assert not any(listening(lab, host) for host in HOSTS)
     assert "No changes." in site.sync(model).stdout
@@ -89,7 +95,7 @@ def test_a_node_folder_and_copies_of_other_users_are_reused_and_never_altered(si
         site.sync("spark-2:~/glm 5.3", hosts=hosts)
     site.assert_holds(model)
     assert look() == before
-    assert copies(moved["management"], model) == [0, 0, 0, 0]
+    assert copies(without_agent(moved["management"]), model) == [0, 0, 0, 0]
     assert copies(moved["fabric"], model)[:3] == [1, 0, 1]
     assert 6 * MIB < moved["fabric"]["spark-4"] < 7 * MIB
     assert "No changes." in site.sync("spark-2:~/glm 5.3", hosts=hosts).stdout
@@ -201,5 +207,5 @@ def test_a_ring_is_filled_through_neighbours(new_lab, model, tmp_path):
     with traffic(lab) as moved:
         site.sync(model)
     site.assert_holds(model)
-    assert copies(moved["management"], model) == [1, 0, 0, 0]
+    assert copies(without_agent(moved["management"]), model) == [1, 0, 0, 0]
     assert copies(moved["fabric"], model) == [0, 1, 1, 1]
