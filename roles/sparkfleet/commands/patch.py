@@ -11,7 +11,13 @@ from pathlib import Path
 import click
 
 from sparkfleet.commands.options import json_option
-from sparkfleet.patches.kinds.catalog import bundled_names, load_bundled, load_file, switched_on
+from sparkfleet.patches.kinds.catalog import (
+    bundled_names,
+    load_bundled,
+    load_file,
+    means_bundled,
+    switched_on,
+)
 from sparkfleet.patches.kinds.options import TIME_LIMIT, Options
 from sparkfleet.patches.kinds.scripts import environment
 from sparkfleet.patches.kinds.scripts.script import Script
@@ -130,7 +136,7 @@ def _variables(words: tuple[str, ...]) -> dict[str, str]:
 
 def _load(text: str, options: Options) -> Patch:
     path = Path(os.path.expanduser(text))
-    if text.lower() in bundled_names() or not (path.suffix or "/" in text or path.exists()):
+    if means_bundled(text, path):
         return load_bundled(text)
     loaded = load_file(path, text, options)
     if not isinstance(loaded, Script):

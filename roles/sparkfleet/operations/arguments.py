@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 from pyinfra.api.hiddenvalue import HiddenValue
 
-from sparkfleet.patches.kinds.catalog import bundled_names, load_bundled, load_file
+from sparkfleet.patches.kinds.catalog import load_bundled, load_file, means_bundled
 from sparkfleet.patches.kinds.options import NO_OPTIONS, Options
 from sparkfleet.patches.verdicts import Patch
 from sparkfleet_runtime.errors import InputError
@@ -34,7 +34,7 @@ def load(src: str | os.PathLike[str], folder: str | None, options: Options) -> P
     """A relative `src` starts from `folder`."""
     name = path_text("src", src)
     path = Path(folder or "", os.path.expanduser(name))
-    if name.lower() in bundled_names() or not (path.suffix or "/" in name or path.exists()):
+    if means_bundled(name, path):
         bundled = load_bundled(name)
         if options != NO_OPTIONS:
             raise InputError(f"{name} is a bundled patch, which takes only path and present.")

@@ -57,6 +57,11 @@ def bundled_names() -> list[str]:
     return sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(bundled.__path__))
 
 
+def means_bundled(name: str, path: Path) -> bool:
+    """A bare word that names no file is taken for a bundled name, so that a misspelt one gets a hint."""
+    return name.lower() in bundled_names() or not (path.suffix or "/" in name or path.exists())
+
+
 def load_bundled(name: str) -> Bundled:
     names = bundled_names()
     if name.lower() not in names:

@@ -47,7 +47,8 @@ class Planned:
         return verdict is not Verdict.CONFLICT and self.listed.expected in (None, verdict)
 
 
-def listed_patches(stack: Stack, unsaved: Unsaved | None = None) -> list[Listed]:
+def own_patches(stack: Stack, unsaved: Unsaved | None = None) -> list[Listed]:
+    """One for each of the stack's entries."""
     listed = []
     mistakes = []
     for number, entry in enumerate(stack.patches, 1):
@@ -57,6 +58,12 @@ def listed_patches(stack: Stack, unsaved: Unsaved | None = None) -> list[Listed]
             mistakes.append(f"{stack.path}: patches[{number}]: {error}")
     if mistakes:
         raise InputError("\n".join(mistakes))
+    return listed
+
+
+def listed_patches(stack: Stack, unsaved: Unsaved | None = None) -> list[Listed]:
+    """The stack's own, and then those that a variable turns on."""
+    listed = own_patches(stack, unsaved)
     for patch in switched_on():
         if patch.package in stack.sources and all(item.patch != patch for item in listed):
             listed.append(Listed(patch, patch.package, None))
@@ -113,8 +120,7 @@ def as_last_locked(stack: Stack) -> Stack:
 
 def places_of(stack: Stack, source: str) -> list[int]:
     """Where the stack lists a source's patches."""
-    listed = listed_patches(stack)[: len(stack.patches)]
-    return [place for place, item in enumerate(listed) if item.source == source]
+    return [place for place, item in enumerate(own_patches(stack)) if item.source == source]
 
 
 def only_source(stack: Stack, source: str) -> Stack:

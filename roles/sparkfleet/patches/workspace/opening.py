@@ -15,8 +15,8 @@ from sparkfleet.patches.stacks.series import (
     Planned,
     as_last_locked,
     command_for,
-    listed_patches,
     only_source,
+    own_patches,
     plan_stack,
     tree_before,
 )
@@ -72,7 +72,7 @@ def open_source(
         pins = [f"{source}=={pin}"]
     if made_for:
         former = stack.with_source(source, made_for)
-    inputs = inputs_hash(stack, source, listed_patches(stack)[: len(stack.patches)])
+    inputs = inputs_hash(stack, source, own_patches(stack))
 
     workspace = Workspace.of(stack, source)
     has_work = not saved_state and _has_work(workspace)
@@ -144,10 +144,11 @@ def _picks(candidate: Stack, former: Stack, source: str) -> list[Pick]:
     picks = []
     for place, item in enumerate(planned):
         patch, outcome = item.listed.patch, item.outcome
-        tree = tree_before(planned, place)
         if _fits(item):
             picks.append(Pick(patch, outcome.changes, outcome.verdict))
-        elif has_result(tree, before[place].outcome.changes):
+            continue
+        tree = tree_before(planned, place)
+        if has_result(tree, before[place].outcome.changes):
             picks.append(Pick(patch, {}, "upstream has its result"))
         elif changes := before[place].outcome.changes:
             picks.append(Pick(patch, changes, f"to be merged from {former.sources[source].pin}"))

@@ -8,7 +8,7 @@ from sparkfleet.patches.kinds.options import LARGEST_PATCH
 from sparkfleet.patches.stacks import editing, stack_file
 from sparkfleet.patches.stacks.bumps import Bump, try_bump
 from sparkfleet.patches.stacks.overlays import with_records
-from sparkfleet.patches.stacks.series import command_for, listed_patches, only_source, places_of
+from sparkfleet.patches.stacks.series import command_for, only_source, own_patches, places_of
 from sparkfleet.patches.workspace import merging
 from sparkfleet.patches.workspace.conversion import Conversion
 from sparkfleet.patches.workspace.messages import patch_named
@@ -37,11 +37,12 @@ def save(workspace: Workspace, message: str = "", into: str = "") -> Saved:
     whole = with_records(load_stack(workspace.stack_path))
     source = whole.source_name(record.source)
     stack = only_source(whole, source)
-    listed = listed_patches(stack)[: len(stack.patches)]
-    if not workspace.has_work and not record.pins and record.inputs != inputs_hash(stack, source, listed):
+    listed = own_patches(stack)
+    is_outdated = record.inputs != inputs_hash(stack, source, listed)
+    if is_outdated and not workspace.has_work and not record.pins:
         return Saved(whole)
     reopen = command_for(stack, "patch", "edit", *(record.pins or [source]))
-    if record.inputs != inputs_hash(stack, source, listed):
+    if is_outdated:
         raise SparkfleetError(
             f"{source} or its patches have changed in {stack.path.name} since {workspace.folder} was opened. "
             f"Run `{reopen} --restart`, which keeps your work on a branch to cherry-pick from."
