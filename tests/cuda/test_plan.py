@@ -7,6 +7,8 @@ import pytest
 from sparkfleet import cuda
 from sparkfleet.cluster.values import Cell
 from sparkfleet.cuda.wants import GRUB, PINS, RDMA, TUNING
+from sparkfleet.release.plan import Change
+from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.cuda.setup import to_hold
 from tests.spark.planning import Plan
 
@@ -28,6 +30,7 @@ PROVISIONED = {
     "dgx": "7.5.0",
     "kernel": "6.17.0-1021-nvidia",
     "flags": ["ro"],
+    "next_boot": None,
     "cma_miscounted": False,
     "on_bus": True,
     "gpu": smi(),
@@ -44,7 +47,17 @@ NO_DRIVER = {"gpu": smi("missing"), "module": None, "packages": {}, "held": []}
 BARE = NO_DRIVER | {"dgx": None, "kernel": "6.14.0-30-generic", "toolkit": None, "has_repository": False}
 NO_TOOLKIT = {"toolkit": None, "packages": DRIVER | dict.fromkeys(RDMA, "50.0")}
 KHO = {"kernel": "7.0.0-1019-nvidia"}
+LOOP = {"kernel": "7.0.0-1025-nvidia", "flags": ["initcall_blacklist=tegra234_cbb_init"]}
+NO_LOOP = "initcall_blacklist=power_wrap_init"
 UPGRADED = {"module": "580.95.05", "gpu": smi("failed", error="Driver/library version mismatch")}
+
+
+def next_boot(kernel, *flags, is_default=True):
+    return {"next_boot": {"kernel": kernel, "flags": list(flags), "is_default": is_default}}
+
+
+def written(flag):
+    return {"files": PROVISIONED["files"] | {GRUB: f'GRUB_CMDLINE_LINUX="$GRUB_CMDLINE_LINUX {flag}"\n'}}
 
 
 def prepared(*hosts, **settings):
@@ -67,7 +80,10 @@ FAULTS = [
     ({"kernel": "6.14.0-30-generic"}, "kernel", "needs NVIDIA's"),
     ({"kernel": "6.8.0-1020-nvidia"}, "kernel", "from 6.11 on"),
     (KHO, "kho", "unless booted with kho=off"),
-    ({"kernel": "7.0.0-1024-nvidia", "cma_miscounted": True}, "kho", "7.0.0-1024-nvidia breaks RDMA"),
+    ({"kernel": "7.0.0-1020-nvidia", "cma_miscounted": True}, "kho", "7.0.0-1020-nvidia breaks RDMA"),
+    (LOOP, "reboot-loop", f"7.0.0-1025-nvidia may reboot in a loop unless booted with {NO_LOOP}"),
+    ({"kernel": "7.0.0-1024-nvidia"} | written("kho=off"), "reboot-loop", "or set sparkfleet_reboot"),
+    (next_boot(LOOP["kernel"]) | written(NO_LOOP), "reboot-loop", "yet GRUB's menu lacks it"),
     (KHO | {"files": PROVISIONED["files"] | {GRUB: "kho=off"}}, "kho", "yet this boot lacks it"),
     ({"toolkit": "12.8"}, "toolkit", "Set sparkfleet_cuda_home: /usr/local/cuda-13.0"),
     ({"toolkit": None}, "toolkit", "/usr/local/cuda/bin/nvcc is missing"),
@@ -86,7 +102,15 @@ def test_each_fault_has_one_message_and_can_be_skipped(host, check, words):
 
 
 @pytest.mark.parametrize(
-    "host", [{}, KHO | {"flags": ["kho=off"]}, {"kernel": "7.0.0-1024-nvidia"}, {"dgx": None}]
+    "host",
+    [
+        {},
+        KHO | {"flags": ["kho=off"]},
+        LOOP | {"flags": ["initcall_blacklist=tegra234_cbb_init,power_wrap_init"]},
+        LOOP | {"flags": [*LOOP["flags"], NO_LOOP]},
+        next_boot(LOOP["kernel"], NO_LOOP),
+        {"dgx": None},
+    ],
 )
 def test_a_provisioned_host_needs_nothing(host):
     found = plan(host, reboot=True)
@@ -119,6 +143,13 @@ def test_drift_names_who_has_what():
         (KHO, {"reboot": True}, ["boot with kho=off,", "reboot, for kho=off", "check"]),
         (KHO, {"reboot": True, "skip_checks": "kho"}, []),
         (UPGRADED, {"reboot": True}, ["reboot, for the driver", "check"]),
+        (LOOP | written("kho=off"), {"reboot": True}, [f"boot with {NO_LOOP},", "reboot, for", "check"]),
+        (next_boot(LOOP["kernel"]), {}, [f"boot with {NO_LOOP},"]),
+        (next_boot(LOOP["kernel"]), {"reboot": True}, [f"boot with {NO_LOOP},"]),
+        (next_boot(LOOP["kernel"]), {"skip_checks": "reboot-loop"}, []),
+        (KHO | next_boot(LOOP["kernel"]), {"reboot": True}, [f"kho=off {NO_LOOP},", "reboot", "check"]),
+        (UPGRADED | next_boot(KHO["kernel"]), {}, ["boot with kho=off,", "stop"]),
+        (UPGRADED | next_boot("7.0.0-30-generic", is_default=False), {"reboot": True}, ["reboot", "check"]),
     ],
 )
 def test_the_steps_and_their_order(host, settings, steps):
@@ -126,6 +157,28 @@ def test_the_steps_and_their_order(host, settings, steps):
     assert not found.problems
     assert len(found.changes()) == len(steps), found.changes()
     assert all(words in summary for words, summary in zip(steps, found.changes(), strict=True))
+
+
+def test_no_host_is_rebooted_into_a_stray_kernel():
+    found = plan(UPGRADED | next_boot("7.0.0-30-generic"), reboot=True)
+    assert found.checks == {"kernel"}
+    assert "a reboot would start the kernel 7.0.0-30-generic" in found.problems
+
+
+def test_no_host_is_rebooted_if_the_flag_has_not_reached_the_menu():
+    host = UPGRADED | next_boot(LOOP["kernel"])
+    reboot = next(c for c in plan(host, reboot=True).items(Change) if c.summary.startswith("reboot"))
+    host.update(written(NO_LOOP))
+    with pytest.raises(SparkfleetError, match="GRUB's menu lacks it"):
+        reboot.action()
+
+
+@pytest.mark.parametrize("other", [{"kernel": "6.11.0-1016-nvidia"}, {"gpu": smi(driver="590.48.01")}])
+def test_a_remedy_by_apt_names_the_holds_that_are_in_its_way(other):
+    assert all("apt-mark unhold" in line for line in plan({}, other).problems.splitlines())
+    loose = plan({"held": []}, other | {"held": []}).problems
+    assert "differ" in loose
+    assert "unhold" not in loose
 
 
 def test_only_our_own_unfinished_install_is_finished():

@@ -18,7 +18,8 @@ def build(folder):
     """Fills `ubuntu` and `cuda` in the folder, and returns the fingerprint of the latter's key."""
     ubuntu, cuda = folder / "ubuntu", folder / "cuda"
     _driver(ubuntu, DRIVER, "0ubuntu0.24.04.1")
-    _package(ubuntu, META, "6.17.0-1032.32", {f"boot/vmlinuz-{KERNEL}": ""})
+    image = {f"boot/vmlinuz-{KERNEL}": "", "DEBIAN/postinst": "#!/bin/sh\nupdate-grub\n"}
+    _package(ubuntu, META, "6.17.0-1032.32", image)
     fits = f"nvidia-kernel-common-580 (= {DRIVER}-0ubuntu0.24.04.1)"
     _package(ubuntu, MODULES, "6.17.0-1032.32", {f"usr/lib/modules/{KERNEL}/nvidia.ko": DRIVER}, fits)
     for name in ("rdma-core", "ibverbs-providers", "ibverbs-utils"):

@@ -11,7 +11,7 @@ from sparkfleet.sandbox.wiring import Interface
 from tests.sandbox.snapshot import Snapshot
 from tests.serving.fleet import VARIABLES, small_model, standin_stack
 from tests.spark import repositories
-from tests.spark.host.firmware import PORTS
+from tests.spark.host.firmware import BLACKLIST, PORTS
 from tests.spark.repositories import HOST
 
 P0, P1 = ([name for name in PORTS if name.endswith(socket)] for socket in ("p0", "p1"))
@@ -113,6 +113,9 @@ class Sparks:
         host.add_file("/boot/vmlinuz-6.14.0-30-generic", "")
         host.add_file("/boot/grub/flags", "quiet\n")
         host.add_file("/usr/sbin/update-grub", (HOST / "update-grub").read_text(), 0o755)
+        host.add_file("/usr/local/sbin/modprobe", (HOST / "modprobe").read_text(), 0o755)
+        if not self.dgx_os:
+            host.add_file(str(BLACKLIST), "blacklist sbsa_gwdt\n")
         host.add_file(FIRMWARE, (HOST / "firmware.py").read_text())
         for name, (order, kind, verb) in _UNITS.items():
             service = f"[Service]\n{kind}\nExecStart=python3 {FIRMWARE} {verb}\n"

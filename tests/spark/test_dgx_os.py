@@ -33,9 +33,8 @@ def sparks(new_module_lab, tmp_path_factory):
 def boot_with(sparks, host, kernel, driver):
     sparks.write(host, "/usr/bin/nvidia-smi", nvidia_smi(driver))
     module = f"mkdir -p /usr/lib/modules/{kernel} && echo {driver} > /usr/lib/modules/{kernel}/nvidia.ko"
-    sparks.on(
-        host, f"rm /boot/vmlinuz-* && touch /boot/vmlinuz-{kernel} && {module} && python3 {FIRMWARE} boot"
-    )
+    image = f"rm /boot/vmlinuz-* && touch /boot/vmlinuz-{kernel} && update-grub"
+    sparks.on(host, f"{image} && {module} && python3 {FIRMWARE} boot")
 
 
 def configure_by_hand(sparks, host, mtu):

@@ -11,6 +11,8 @@ from tests.spark.simulation import FIRMWARE, HARDWARE, P0, P1, Sparks, switch
 
 BOOT = "cat /proc/sys/kernel/random/boot_id"
 DISK = "find /etc /opt /boot /var/lib/dpkg/status -type f -printf '%p %T@\\n' | sort | sha256sum"
+WATCHDOG_DRIVER = "/sys/bus/platform/devices/sbsa-gwdt.0/driver"
+NOTE_DRIVER = f'APT::Update::Pre-Invoke {{ "test -e {WATCHDOG_DRIVER}; echo $? >> /run/apt-calls"; }};\n'
 WHERE = """
 from sparkfleet.release.apply import apply
 from sparkfleet.release.plan import Note, role
@@ -56,6 +58,7 @@ def provisioned(sparks, bare):
     """After a deploy that meets the package lock and may not reboot, and another that may."""
     sparks.at(bare)
     boots = sparks.everywhere(BOOT)
+    sparks.write("spark-4", "/etc/apt/apt.conf.d/note-driver", NOTE_DRIVER)
     sparks.write("spark-1", "/run/hold.py", HOLD_LOCK)
     sparks.on("spark-1", "systemd-run python3 /run/hold.py")
     wait_until(lambda: sparks.on("spark-1", "ls /run/locked", check=False))
@@ -67,6 +70,7 @@ def provisioned(sparks, bare):
         waited=waited,
         returncode=deploy.returncode,
         output=output,
+        apt_calls=sparks.on("spark-4", "cat /run/apt-calls").split(),
         boots_before=boots,
         boots_after=sparks.everywhere(BOOT),
         drivers=sparks.everywhere("dpkg-query --show --showformat='${Version}' nvidia-driver-580-open"),
@@ -98,6 +102,7 @@ def test_a_dry_run_shows_the_plan_and_writes_nothing(sparks, bare):
     for step in ("add the signed repository", "nvidia-driver-580-open", "cuda-toolkit-13-0", "for a switch"):
         assert step in output
     assert sparks.everywhere(DISK) == before
+    assert not sparks.on("spark-1", f"ls -d {WATCHDOG_DRIVER}", check=False)
 
 
 def test_a_repository_signed_by_another_key_is_not_added(sparks, bare):
@@ -119,6 +124,11 @@ def test_it_waits_for_the_package_lock_installs_and_stops_at_the_reboot(provisio
     assert set(seen.held) == {META, MODULES, "nvidia-driver-580-open", "nvidia-kernel-common-580"}
 
 
+def test_the_watchdog_has_its_driver_before_apt_first_runs(provisioned):
+    assert "load sbsa_gwdt now and at every boot" in provisioned.first.output
+    assert set(provisioned.first.apt_calls) == {"0"}
+
+
 def test_when_allowed_it_reboots_and_goes_on_to_the_fabric(provisioned):
     seen = provisioned.second
     assert seen.kernels == [KERNEL] * 4
@@ -133,6 +143,7 @@ def test_it_lasts_through_a_reboot_and_a_second_run_changes_nothing(sparks, prov
     sparks.at(provisioned)
     sparks.lab.reboot("spark-3")
     wait_until(lambda: len(sparks.addresses("spark-3")) == 2)
+    wait_until(lambda: sparks.on("spark-3", f"ls -d {WATCHDOG_DRIVER}", check=False))
     before = sparks.everywhere(DISK)
     assert "No changes." in sparks.deploy(reboot=True)
     assert sparks.everywhere(DISK) == before

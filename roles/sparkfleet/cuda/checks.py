@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from sparkfleet.cuda.wants import GRUB, KHO, UBUNTU, Wants
+from sparkfleet.cuda.wants import GRUB, UBUNTU, Wants
 from sparkfleet.release.plan import Problem
+from sparkfleet_runtime.node.cuda import setup
 from sparkfleet_runtime.node.system import gpu
 from sparkfleet_runtime.wording import grouped
 
 _OLDEST_KERNEL = (6, 11)
+_UNHOLD = "First release the held packages: `sudo apt-mark unhold $(apt-mark showhold | grep nvidia)`."
 
 
 def host(wants: Wants) -> Iterator[Problem]:
@@ -18,7 +20,29 @@ def host(wants: Wants) -> Iterator[Problem]:
         found += _driver(wants)
     if not wants.reboot_for:
         found += _kernel(wants)
-    return (Problem(wants.node, check, message) for check, message in found)
+    for check, message in found:
+        yield Problem(wants.node, check, message)
+    # The driver's packages bring another kernel, which is judged just before the reboot.
+    if not wants.driver_packages:
+        yield from next_boot(wants)
+
+
+def next_boot(wants: Wants) -> Iterator[Problem]:
+    """Reports what would go wrong with the kernel that GRUB boots next."""
+    entry = wants.host["next_boot"]
+    if not entry:
+        return
+    kernel = entry["kernel"]
+    if wants.reboot_for and entry["is_default"] and not _suits_gb10(kernel):
+        found = f"a reboot would start the kernel {kernel}, and a GB10 needs NVIDIA's, from 6.11 on"
+        remedy = f"Have GRUB boot that of {wants.kernel_packages[0]}: set GRUB_DEFAULT, or remove the other."
+        yield Problem(wants.node, "kernel", f"{found}. {remedy}")
+    for quirk in wants.unmet_at_next_boot:
+        is_reported = quirk in wants.unmet_now and not wants.reboot_for
+        if wants.has_written(quirk) and not is_reported:
+            found = f"the installed kernel {kernel} {quirk.harm} unless booted with {quirk.flag}"
+            remedy = f"{GRUB} sets it, yet GRUB's menu lacks it. Run update-grub, and check its output."
+            yield Problem(wants.node, quirk.check, f"{found}. {remedy}")
 
 
 def drift(cluster: Sequence[Wants]) -> Iterator[Problem]:
@@ -32,13 +56,23 @@ def drift(cluster: Sequence[Wants]) -> Iterator[Problem]:
         holders = grouped(zip(names, versions, strict=True))
         if len(holders) > 1:
             listed = "; ".join(f"{version} on {', '.join(hosts)}" for version, hosts in holders.items())
-            yield Problem(None, "drift", f"the {what} differ: {listed}. Update all to one level, and reboot.")
+            remedy = _past_holds("Update all to one level, and reboot.", *settled)
+            yield Problem(None, "drift", f"the {what} differ: {listed}. {remedy}")
+
+
+def _past_holds(remedy: str, *hosts: Wants) -> str:
+    """apt leaves a held package as it is, so the remedy alone would change nothing."""
+    is_held = any(setup.to_hold(wants.host["held"]) for wants in hosts)
+    return f"{remedy} {_UNHOLD}" if is_held else remedy
 
 
 def _system(wants: Wants) -> Iterator[tuple[str, str]]:
     host = wants.host
     if host["system"] != UBUNTU:
-        yield "os", f"runs {host['system']}. Install DGX OS 7 or Ubuntu 24.04, or driver and toolkit by hand."
+        remedy = (
+            "Install DGX OS 7 or Ubuntu 24.04, or install driver and toolkit by hand and skip this check."
+        )
+        yield "os", f"runs {host['system']}. {remedy}"
     if not host["on_bus"] and host["gpu"]["state"] != "ok":
         yield "gpu", f"has no NVIDIA GPU, which the stack {wants.stack.name} needs. Check the inventory."
 
@@ -52,9 +86,11 @@ def _driver(wants: Wants) -> Iterator[tuple[str, str]]:
             yield "gpu", f"{found}, and the stack builds for {cuda.arch}. Check sparkfleet_stack."
         if seen["driver"].partition(".")[0] != cuda.driver:
             found = f"has the driver {seen['driver']}, and the stack is for {cuda.driver}"
-            yield "driver", f"{found}. Install {package} yourself, or change the stack's [cuda] driver."
+            remedy = f"Install {package} yourself, or change the stack's [cuda] driver."
+            yield "driver", f"{found}. {_past_holds(remedy, wants)}"
     elif host["module"] and not host["open_module"]:
-        yield "driver", f"has the proprietary kernel module, which cannot start a GB10. Install {package}."
+        remedy = _past_holds(f"Install {package}.", wants)
+        yield "driver", f"has the proprietary kernel module, which cannot start a GB10. {remedy}"
     elif seen["state"] == "hung":
         yield "driver", f"nvidia-smi gave no answer in {gpu.SECONDS} s. Switch the host off and on."
     elif seen["state"] == "failed":
@@ -65,18 +101,23 @@ def _driver(wants: Wants) -> Iterator[tuple[str, str]]:
         yield "driver", f"has no nvidia-smi. {remedy}"
 
 
+def _suits_gb10(kernel: str) -> bool:
+    series = tuple(map(int, re.findall(r"\d+", kernel)[:2]))
+    return "-nvidia" in kernel and series >= _OLDEST_KERNEL
+
+
 def _kernel(wants: Wants) -> Iterator[tuple[str, str]]:
     kernel = wants.host["kernel"]
-    series = tuple(map(int, re.findall(r"\d+", kernel)[:2]))
-    if "-nvidia" not in kernel or series < _OLDEST_KERNEL:
+    if not _suits_gb10(kernel):
         found = f"runs the kernel {kernel}, and a GB10 needs NVIDIA's, from 6.11 on"
-        yield "kernel", f"{found}. Install linux-nvidia-hwe-24.04, and boot that."
-    if wants.lacks_kho:
-        by_hand = f"Add {KHO} to GRUB_CMDLINE_LINUX in /etc/default/grub.d, run update-grub and reboot"
+        remedy = f"Install {' and '.join(wants.kernel_packages)}, and boot that kernel."
+        yield "kernel", f"{found}. {_past_holds(remedy, wants)}"
+    for quirk in wants.unmet_now:
+        by_hand = f"Add {quirk.flag} to GRUB_CMDLINE_LINUX in /etc/default/grub.d, run update-grub and reboot"
         remedy = f"{by_hand}, or set sparkfleet_reboot: true to have that done."
-        if wants.host["files"][GRUB]:
+        if wants.has_written(quirk):
             remedy = f"{GRUB} sets it, yet this boot lacks it. Run update-grub, check its output, and reboot."
-        yield "kho", f"the kernel {kernel} breaks RDMA unless booted with {KHO}. {remedy}"
+        yield quirk.check, f"the kernel {kernel} {quirk.harm} unless booted with {quirk.flag}. {remedy}"
 
 
 def _toolkit(wants: Wants) -> Iterator[tuple[str, str]]:

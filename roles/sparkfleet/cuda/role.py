@@ -1,9 +1,9 @@
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.values import Cell
-from sparkfleet.cuda import checks
+from sparkfleet.cuda import boot_flags, checks
 from sparkfleet.cuda.wants import GRUB, LIMITS, PINS, SYSCTLS, TUNING, Wants, repository
 from sparkfleet.release.plan import Change, Item, Problem, Run, role
 from sparkfleet.release.steps import problem_lines
@@ -24,7 +24,7 @@ def driver(run: Run) -> Iterator[Item]:
     clusters = [cluster for cluster in run.clusters if cluster.stack.device == "cuda"]
     for cluster, hosts in zip(clusters, each(clusters, _observe), strict=True):
         problems = _problems(hosts)
-        changes = [change for wants in hosts for change in _changes(wants)]
+        changes = [change for wants in hosts for change in _changes(run, wants)]
         pending = [_pending(wants) for wants in hosts if wants.reboot_for and not _may_reboot(wants.node)]
         yield from problems
         yield from changes
@@ -51,7 +51,7 @@ def _problems(hosts: list[Wants]) -> list[Problem]:
     return [*(problem for wants in hosts for problem in checks.host(wants)), *checks.drift(hosts)]
 
 
-def _changes(wants: Wants) -> Iterator[Change]:
+def _changes(run: Run, wants: Wants) -> Iterator[Change]:
     node = wants.node
     host = wants.host
     if wants.driver_packages and host["files"][PINS] != wants.pins:
@@ -61,9 +61,10 @@ def _changes(wants: Wants) -> Iterator[Change]:
         url = repository(node, wants.stack)
         add = node.action(node_repository.add, url, node.settings.cuda_key)
         yield Change([node], f"add the signed repository {url}", add)
-    if flags := " ".join(wants.boot_flags):
-        text = f'GRUB_CMDLINE_LINUX="$GRUB_CMDLINE_LINUX {flags}"\n'
-        yield Change([node], f"boot with {flags}, in {GRUB}", node.action(setup.set_boot_flags, GRUB, text))
+    if flags := wants.boot_flags:
+        text = "\n".join([*(host["files"][GRUB] or "").splitlines(), boot_flags.render(flags)])
+        write_flags = node.action(setup.set_boot_flags, GRUB, text, bool(wants.reboot_for))
+        yield Change([node], f"boot with {' '.join(flags)}, in {GRUB}", write_flags)
     if packages := wants.driver_packages:
         install = node.action(setup.install_driver, packages)
         yield Change([node], f"install {', '.join(packages)}", install, disk_bytes=_DRIVER_BYTES)
@@ -80,7 +81,7 @@ def _changes(wants: Wants) -> Iterator[Change]:
         if host["files"][path] != TUNING[path]:
             yield Change([node], f"write {path}", node.action(write, path, TUNING[path]))
     if wants.reboot_for and _may_reboot(node):
-        yield Change([node], f"reboot, for {wants.reboot_for}", partial(_reboot, node))
+        yield Change([node], f"reboot, for {wants.reboot_for}", partial(_reboot, run, wants))
 
 
 def _may_reboot(node: Node) -> bool:
@@ -102,7 +103,10 @@ def _pending(wants: Wants) -> Problem:
     return Problem(wants.node, "reboot", f"reboot pending, for {wants.reboot_for}. {remedy}")
 
 
-def _reboot(node: Node) -> None:
+def _reboot(run: Run, planned: Wants) -> None:
+    node = planned.node
+    # A host that does not come back needs a keyboard and a screen, so GRUB's menu is read once more.
+    _raise_unless_skipped(run, checks.next_boot(Wants.observe(node, planned.stack)))
     node.say("Rebooting")
     node.call(setup.reboot)
     node.reconnect(REBOOT_SECONDS)
@@ -111,6 +115,10 @@ def _reboot(node: Node) -> None:
 def _prove(run: Run, cluster: Cluster) -> None:
     hosts = _observe(cluster)
     problems = [*(_pending(wants) for wants in hosts if wants.reboot_for), *_problems(hosts)]
+    _raise_unless_skipped(run, problems)
+
+
+def _raise_unless_skipped(run: Run, problems: Iterable[Problem]) -> None:
     if lines := problem_lines(problem for problem in problems if not run.skips(problem)):
         raise SparkfleetError("\n".join(lines))
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from sparkfleet.cuda.boot_flags import KHO, PLATFORM_FLAGS, QUIRKS, Quirk, parse
 from sparkfleet.remote.node import Node
 from sparkfleet.site.stack import Stack
 from sparkfleet_runtime.node.cuda import survey
@@ -19,10 +20,6 @@ TUNING = {
     SYSCTLS: "# Background compaction stalls the ranks.\nvm.compaction_proactiveness = 0\n",
     LIMITS: f"# RDMA pins memory.\n{USER} - memlock unlimited\n{USER} - nofile 524288\n",
 }
-KHO = "kho=off"
-_KHO_KERNEL = "7.0.0-1019-"
-# What DGX OS boots a GB10 with.
-_PLATFORM_FLAGS = ("initcall_blacklist=tegra234_cbb_init,power_wrap_init", "pci=pcie_bus_safe", KHO)
 _REPOSITORY = "https://developer.download.nvidia.com/compute/cuda/repos/ubuntu2404/{}/"
 
 
@@ -51,9 +48,13 @@ class Wants:
         present = host["gpu"]["state"] != "missing" or host["module"] or self.installed_driver
         if host["dgx"] or host["system"] != UBUNTU or (present and not host["files"][PINS]):
             return []
-        kernel = ["linux-nvidia-hwe-24.04", f"linux-modules-nvidia-{branch}-open-nvidia-hwe-24.04"]
-        names = [*kernel, f"nvidia-driver-{branch}-open"]
+        names = [*self.kernel_packages, f"nvidia-driver-{branch}-open"]
         return [] if host["module"] or set(names) <= host["packages"].keys() else names
+
+    @property
+    def kernel_packages(self) -> list[str]:
+        module = f"linux-modules-nvidia-{self.stack.cuda.driver}-open-nvidia-hwe-24.04"
+        return ["linux-nvidia-hwe-24.04", module]
 
     @property
     def installed_driver(self) -> str | None:
@@ -82,27 +83,50 @@ class Wants:
         return [name for name in RDMA if name not in self.host["packages"]]
 
     @property
-    def lacks_kho(self) -> bool:
-        """With kexec handover on, RDMA cannot register memory. Kernels not known for it show it in CMA."""
-        affected = self.host["kernel"].startswith(_KHO_KERNEL) or self.host["cma_miscounted"]
-        return affected and KHO not in self.host["flags"]
+    def unmet_now(self) -> list[Quirk]:
+        """The quirks of the running kernel whose flags it was booted without."""
+        host = self.host
+        quirks = [quirk for quirk in QUIRKS if quirk.affects(host["kernel"])]
+        # With kexec handover on, RDMA cannot register memory. Kernels not known for it show it in CMA.
+        if host["cma_miscounted"] and KHO not in quirks:
+            quirks.append(KHO)
+        return [quirk for quirk in quirks if not quirk.is_set(host["flags"])]
+
+    @property
+    def unmet_at_next_boot(self) -> list[Quirk]:
+        entry = self.host["next_boot"]
+        if not entry:
+            return []
+        quirks = [quirk for quirk in QUIRKS if quirk.affects(entry["kernel"])]
+        return [quirk for quirk in quirks if not quirk.is_set(entry["flags"])]
+
+    def has_written(self, quirk: Quirk) -> bool:
+        return quirk.is_set(parse(self.host["files"][GRUB] or ""))
 
     @property
     def boot_flags(self) -> list[str]:
         """The kernel flags that this deploy has to add to GRUB's configuration."""
-        written = self.host["files"][GRUB]
-        if self.driver_packages:
-            return [] if written else list(_PLATFORM_FLAGS)
-        mend = self.lacks_kho and self.node.settings.reboot and "kho" not in self.node.settings.skip_checks
-        return [KHO] if mend and not written else []
+        if self.driver_packages and not self.host["files"][GRUB]:
+            return list(PLATFORM_FLAGS)
+        # A power cut may boot the next kernel at any time, so its flags need no leave to reboot.
+        flags = [*self._flags_to_reboot_for, *self._flags_to_write(self.unmet_at_next_boot)]
+        return list(dict.fromkeys(flags))
+
+    @property
+    def _flags_to_reboot_for(self) -> list[str]:
+        return self._flags_to_write(self.unmet_now) if self.node.settings.reboot else []
+
+    def _flags_to_write(self, quirks: list[Quirk]) -> list[str]:
+        wanted = [quirk for quirk in quirks if quirk.check not in self.node.settings.skip_checks]
+        return [quirk.flag for quirk in wanted if not self.has_written(quirk)]
 
     @property
     def reboot_for(self) -> str | None:
         loaded, installed = self.host["module"], self.installed_driver
         if self.driver_packages:
             return "the new driver"
-        if self.boot_flags:
-            return KHO
+        if flags := self._flags_to_reboot_for:
+            return " ".join(flags)
         if loaded and installed and loaded != installed and self.host["gpu"]["state"] == "failed":
             return f"the driver {installed}, in place of the loaded {loaded}"
         return self.host["reboot_for"]

@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from sparkfleet.release.plan import Change, Item, Problem, Run, role
 from sparkfleet.remote.bundle import bundle, bundle_digest
 from sparkfleet.remote.parallel import each
+from sparkfleet.system import sbsa
 from sparkfleet_runtime.node.layout import USER
 from sparkfleet_runtime.node.system import apt
 from sparkfleet_runtime.node.system import base as node_base
@@ -12,6 +13,10 @@ PACKAGES = ("iproute2", "nftables", "rsync")
 
 @role("System")
 def base(run: Run) -> Iterator[Item]:
+    # This comes first, since a reset in the middle of an install would leave apt broken.
+    for items in each(run.nodes, lambda node: list(sbsa.plan(node))):
+        yield from items
+
     wanted = {node: [*PACKAGES, *c.stack.packages] for c in run.clusters for node in c.nodes}
     surveys = each(wanted, lambda node: node.call(node_base.survey, wanted[node]))
     digest = bundle_digest()

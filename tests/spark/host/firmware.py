@@ -14,6 +14,8 @@ from pathlib import Path
 
 STAGE = Path("/run/spark")
 LEAVES = STAGE / "leaves-the-bus"  # With this file, the card is gone while it has no cable.
+WATCHDOG = STAGE / "platform/devices/sbsa-gwdt.0"
+BLACKLIST = Path("/usr/lib/modprobe.d/blacklist_linux-generic.conf")
 PORTS = {
     "enp1s0f0np0": ("0000:01:00.0", "rocep1s0f0"),
     "enp1s0f1np1": ("0000:01:00.1", "rocep1s0f1"),
@@ -22,6 +24,7 @@ PORTS = {
 }
 MOUNTS = {
     "pci": "/sys/bus/pci",
+    "platform": "/sys/bus/platform",
     "driver": "/proc/driver",
     "vm": "/proc/sys/vm",
     "cmdline": "/proc/cmdline",
@@ -100,6 +103,9 @@ def boot():
             f"NVRM version: NVIDIA UNIX Open Kernel Module for aarch64  {version}  Release Build",
         )
     write_gpu(STAGE / "pci/devices")
+    WATCHDOG.mkdir(parents=True, exist_ok=True)
+    if not BLACKLIST.exists():
+        (WATCHDOG / "driver").mkdir(exist_ok=True)
     refresh()
     for name, target in MOUNTS.items():
         if not os.path.samefile(STAGE / name, target):

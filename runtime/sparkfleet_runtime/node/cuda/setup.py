@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import files
+from sparkfleet_runtime.node.cuda import grub
 from sparkfleet_runtime.node.layout import RUN, Layout
 from sparkfleet_runtime.node.process import progress, run
 from sparkfleet_runtime.node.system import apt
@@ -33,14 +33,10 @@ def install_driver(layout: Layout, packages: list[str]) -> None:
     apt.install(layout, packages)
 
 
-def set_boot_flags(layout: Layout, path: str, text: str) -> None:
-    files.write(Path(path), text)
-    try:
-        run(["update-grub"], timeout=300)
-    except SparkfleetError:
-        Path(path).unlink()  # or the next deploy would take the flags for set
-        raise
-    files.write(REBOOT_MARK, "the new boot flags")
+def set_boot_flags(layout: Layout, path: str, text: str, needs_reboot: bool) -> None:
+    grub.update(Path(path), text)
+    if needs_reboot:
+        files.write(REBOOT_MARK, "the new boot flags")
 
 
 def set_sysctls(layout: Layout, path: str, text: str) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from sparkfleet_runtime.node import files
-from sparkfleet_runtime.node.cuda import repository, setup
+from sparkfleet_runtime.node.cuda import grub, repository, setup
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.process import run
 from sparkfleet_runtime.node.system import apt, facts, gpu
@@ -19,6 +19,7 @@ class Host(TypedDict):
     dgx: str | None  # DGX OS's version
     kernel: str
     flags: list[str]  # that the kernel was booted with
+    next_boot: grub.Entry | None
     cma_miscounted: bool
     on_bus: bool  # whether PCI shows an NVIDIA GPU, which needs no driver
     gpu: gpu.Gpu
@@ -41,6 +42,7 @@ def survey(layout: Layout, cuda_home: str, packages: list[str], url: str, paths:
         dgx=dgx_version(files.read("/etc/dgx-release")),
         kernel=(files.read("/proc/sys/kernel/osrelease") or "").strip(),
         flags=(files.read("/proc/cmdline") or "").split(),
+        next_boot=grub.first_entry(),
         cma_miscounted=memory.get("CmaFree", 0) > memory.get("CmaTotal", 0),
         on_bus=any(map(_is_gpu, PCI.glob("*"))),
         gpu=gpu.identify(),
