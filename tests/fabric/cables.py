@@ -4,6 +4,7 @@ from sparkfleet import fabric
 from sparkfleet.cluster.values import Network
 from sparkfleet.release.plan import Change
 from sparkfleet_runtime.node.fabric import arp
+from sparkfleet_runtime.node.fabric.netplan import KEPT
 from sparkfleet_runtime.node.serving import control
 from tests.spark.host.firmware import PORTS
 from tests.spark.planning import Plan
@@ -43,6 +44,7 @@ class Cables:
         self.recable(wires)
         self.members = list(range(len(wires)))
         self.launches = {}  # each machine's last
+        self.firewalls = {}  # for each machine that takes no connections, the tool that shows
         self.events = []  # drains, and ports that were taken down while they had a link and an address
 
     def recable(self, wires):
@@ -89,6 +91,13 @@ class Cables:
                     port.update({"addresses": [address], "mtu": 9000} | fields)
         return self
 
+    def by_ip(self):
+        """As `by_hand`, with addresses that no file holds."""
+        self.by_hand()
+        for node in self.nodes:
+            node["transient"] = [address for port in node["ports"] for address in port["addresses"]]
+        return self
+
     def switched_off(self):
         for port in (port for node in self.nodes for port in node["ports"]):
             port["up"] = False
@@ -108,6 +117,7 @@ class Cables:
             "routes": [["default", "enP7s7"], ["192.0.2.0/24", "enP7s7"]],
             "own_netplan": "",
             "other_netplans": {},
+            "transient": [],
             "network_manager": True,
             "arp_rules": arp.render(PORTS),
             "missing_packages": [],
@@ -173,6 +183,23 @@ class Cables:
 
         return [echo(**target) for target in targets]
 
+    def _listen(self, machine):
+        return 40000 + machine
+
+    def _close(self, machine, port):
+        assert port == 40000 + machine
+
+    def _connect(self, machine, targets, ports):
+        sources = [target["source"] or f"192.0.2.{11 + machine}" for target in targets]
+        return [a if port - 40000 in self.firewalls else None for a, port in zip(sources, ports, strict=True)]
+
+    def _firewall(self, machine):
+        return self.firewalls[machine]
+
+    def _keep(self, machine, text):
+        self.nodes[machine]["other_netplans"][str(KEPT)] = text
+        self.nodes[machine]["transient"] = []
+
     def _raise_links(self, rank, names):
         for port in self.ports(rank):
             port["up"] |= port["name"] in names
@@ -181,6 +208,7 @@ class Cables:
         node = self.nodes[rank]
         node["own_netplan"] = text
         node["other_netplans"] = {k: v for k, v in node["other_netplans"].items() if k not in retire}
+        node["routes"] = [route for route in node["routes"] if route[1] not in release]
         for port in node["ports"]:
             name = port["name"]
             if port["addresses"] and port["socket"] in self.wires[rank] and name in (*wanted, *release):

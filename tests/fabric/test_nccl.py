@@ -23,19 +23,41 @@ def test_the_locked_nccl_knows_every_variable_that_we_set(tmp_path):
         library = archive.extract("nvidia/nccl/lib/libnccl.so.2", tmp_path)
     others = ["NCCL_IB_HCA", "NCCL_IB_SUBNET_PREFIX_LEN", "NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY"]
     patched_only = "NCCL_SKIP_TREE_CONNECT"
-    assert nccl.unknown(None, library, [*nccl.RDMA, *nccl.RING, *others, patched_only]) == [patched_only]
+    assert nccl.unknown(None, library, [*nccl.RDMA, *nccl.RING, *nccl.VLLM_NEEDS, *others, patched_only]) == [
+        patched_only
+    ]
+
+
+def locking(folder, pin):
+    (folder / "old.lock").write_text(f"{pin} --hash=sha256:{'0' * 64}\n")
+    return find_stack("gb10").model_copy(update={"path": folder / "old.toml"})
 
 
 def test_a_ring_refuses_a_lock_with_an_older_nccl(tmp_path):
-    (tmp_path / "old.lock").write_text(f"nvidia-nccl-cu13==2.28.9 --hash=sha256:{'0' * 64}\n")
-    old = find_stack("gb10").model_copy(update={"path": tmp_path / "old.toml"})
-    assert "the stack old locks nvidia-nccl-cu13==2.28.9" in messages(stack=old)
+    old = locking(tmp_path, "nvidia-nccl-cu13==2.29.7")
+    assert "the stack old locks nvidia-nccl-cu13==2.29.7" in messages(stack=old)
     assert messages(stack=old, ring=False) == messages() == ""
 
 
-def test_the_operator_s_build_must_be_there_and_know_the_ring(tmp_path):
+def test_any_cabling_refuses_a_lock_that_is_too_old_for_vllm(tmp_path):
+    old = locking(tmp_path, "nvidia-nccl-cu13==2.28.9")
+    assert "vLLM on several nodes needs NCCL 2.29.7 or later" in messages(stack=old, ring=False, size=2)
+    assert messages(stack=old, ring=False, size=1) == ""
+
+
+def test_the_operator_s_build_must_be_there_and_know_vllm_s_functions_and_the_ring(tmp_path):
     library = tmp_path / "libnccl.so.2"
     assert "there is no library" in messages(nccl_library=library, ring=False)
     library.write_bytes(b"\0NCCL_RUNTIME_CONNECT\0")
+    assert "does not know ncclCommSuspend and" in messages(nccl_library=library, ring=False, size=2)
+    assert messages(nccl_library=library, ring=False, size=1) == ""
+    library.write_bytes(b"\0NCCL_RUNTIME_CONNECT\0ncclCommSuspend\0ncclCommResume\0")
     assert messages(nccl_library=library, ring=False) == ""
     assert "does not know NCCL_IB_SUBNET_AWARE_ROUTING," in messages(nccl_library=library)
+
+
+def test_a_library_that_a_recipe_s_variable_names_is_checked_too(tmp_path):
+    library = tmp_path / "libnccl.so.2"
+    library.write_bytes(b"\0ncclCommAbort\0")
+    found = messages(engine_env={"VLLM_NCCL_SO_PATH": str(library)}, ring=False)
+    assert "Build NCCL 2.29.7 or later, or leave out VLLM_NCCL_SO_PATH" in found

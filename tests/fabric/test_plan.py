@@ -10,7 +10,7 @@ from sparkfleet_runtime.errors import SparkfleetError
 from tests.fabric.cables import Cables, in_ring, interface, ring, switch
 
 THEIRS = "/etc/netplan/40-cx7.yaml"
-STATIC = "network:\n  ethernets:\n    enp1s0f1np1:\n      addresses: [172.16.0.1/24]\n"
+STATIC = "network:\n  ethernets:\n    enp1s0f1np1:\n      addresses: [172.16.0.1/24]\n      mtu: 9000\n"
 FABRICS = {
     "none": lambda: Cables([{}]),
     "none, cabled": lambda: switch(1),
@@ -228,7 +228,7 @@ def test_too_large_a_ring_that_was_off_gets_no_addresses():
     assert not any(node["own_netplan"] for node in cables.nodes)
 
 
-def test_a_port_that_carries_the_default_route_is_left_alone_even_with_the_check_skipped():
+def test_a_port_that_carries_the_only_default_route_is_left_alone_even_with_the_check_skipped():
     cables = node(switch(), routes=[["default", "enp1s0f1np1"]])
     assert not any("give" in summary for summary in cables.plan(skip_checks="management").changes(2))
 

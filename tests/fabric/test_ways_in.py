@@ -23,7 +23,7 @@ INTERFACES = [
 ]
 
 
-@pytest.mark.parametrize("default_routes", [["enP7s7", "wlP9s9"], ["office"], []])
+@pytest.mark.parametrize("default_routes", [["enP7s7", "wlP9s9"], ["enp1s0f1np1", "enP7s7"], ["office"], []])
 @pytest.mark.parametrize(
     "entry", ["192.0.2.11", "2001:db8::11", "100.64.0.11", "fd7a::11", "10.8.0.11", "127.0.0.1", "::1", None]
 )

@@ -18,6 +18,7 @@ P0, P1 = ([name for name in PORTS if name.endswith(socket)] for socket in ("p0",
 CUDA_REPOSITORY = "/mirror/compute/cuda/repos/ubuntu2404/sbsa"
 FIRMWARE = "/usr/local/lib/firmware.py"
 HARDWARE = Path(__file__).with_name("hardware.py")
+NCCL_NAMES = "NCCL_RUNTIME_CONNECT NCCL_IB_SUBNET_AWARE_ROUTING ncclCommSuspend ncclCommResume"
 _UNITS = {
     "spark-boot": (
         "After=sandbox-setup.service\nBefore=sysinit.target systemd-sysctl.service",

@@ -7,12 +7,14 @@ import pytest
 from tests.sandbox.lab import wait_until
 from tests.serving.baseline import restamp
 from tests.serving.fleet import HOSTS, Fleet
+from tests.spark.host.firmware import WATCHDOG
 from tests.spark.repositories import DRIVER, KHO_KERNEL, OLD_DRIVER, nvidia_smi
-from tests.spark.simulation import FIRMWARE, P0, P1, Sparks, ring
+from tests.spark.simulation import FIRMWARE, NCCL_NAMES, P0, P1, Sparks, ring
 
 NCCL = "/opt/libnccl.so.2"
 ROOT = "/usr/local/spark fleet 100%"
 THEIRS = "/etc/netplan/40-cx7.yaml"
+LOOPING_KERNEL = "7.0.0-1025-nvidia"
 MANAGEMENT = "ip -oneline address show eth0; ip route show dev eth0"
 # Goes before nmcli or networkctl on PATH. It brings the first port up anew, and then reports a failure.
 FAIL_ONCE = """\
@@ -25,25 +27,35 @@ case "$*" in reconfigure* | *"connection up"*) rm "$0"; echo "the manager gave u
 @pytest.fixture(scope="module")
 def sparks(new_module_lab, tmp_path_factory):
     sparks = Sparks(new_module_lab, tmp_path_factory.mktemp("dgx"), fabric=ring, dgx_os=True)
-    sparks.everywhere(f"echo NCCL_RUNTIME_CONNECT NCCL_IB_SUBNET_AWARE_ROUTING > {NCCL}")
+    sparks.everywhere(f"echo {NCCL_NAMES} > {NCCL}")
     sparks.lab.variables |= {"sparkfleet_nccl_library": NCCL, "sparkfleet_root": ROOT}
     return sparks
 
 
+def install_kernel(sparks, host, kernel, driver):
+    module = f"mkdir -p /usr/lib/modules/{kernel} && echo {driver} > /usr/lib/modules/{kernel}/nvidia.ko"
+    sparks.on(host, f"touch /boot/vmlinuz-{kernel} && {module} && update-grub")
+
+
 def boot_with(sparks, host, kernel, driver):
     sparks.write(host, "/usr/bin/nvidia-smi", nvidia_smi(driver))
-    module = f"mkdir -p /usr/lib/modules/{kernel} && echo {driver} > /usr/lib/modules/{kernel}/nvidia.ko"
-    image = f"rm /boot/vmlinuz-* && touch /boot/vmlinuz-{kernel} && update-grub"
-    sparks.on(host, f"{image} && {module} && python3 {FIRMWARE} boot")
+    sparks.on(host, "rm /boot/vmlinuz-*")
+    install_kernel(sparks, host, kernel, driver)
+    sparks.on(host, f"python3 {FIRMWARE} boot")
 
 
-def configure_by_hand(sparks, host, mtu):
+def their_addresses(host):
     """With other subnets and host numbers than ours."""
     number = int(host[-1])
-    ports = {
+    return {
         link.name: f"192.168.{10 * int(link.segment[-1]) + link.name.islower()}.{100 + number}/24"
         for link in ring(number, 4)
     }
+
+
+def configure_by_hand(sparks, host, mtu):
+    number = int(host[-1])
+    ports = their_addresses(host)
     stanzas = "".join(f"    {port}: {{addresses: [{a}], mtu: {mtu}}}\n" for port, a in ports.items())
     renderer = "NetworkManager" if number % 2 else "networkd"
     sparks.write(host, THEIRS, f"network:\n  version: 2\n  ethernets:\n    renderer: {renderer}\n{stanzas}")
@@ -99,10 +111,11 @@ def ours(sparks, theirs):
 
 @pytest.fixture(scope="module")
 def served(sparks, ours):
-    """Serving, after a deploy that found a kernel with KHO."""
+    """Serving, after a deploy that found a kernel with KHO running, and one that may loop installed."""
     sparks.at(ours)
     for host in HOSTS:
         boot_with(sparks, host, KHO_KERNEL, DRIVER)
+        install_kernel(sparks, host, LOOPING_KERNEL, DRIVER)
     sparks.deploy(script="deploys/serve.py", reboot=True)
     fleet = Fleet(sparks.lab)
     as_the_rank_sees = f"nsenter --mount --target {fleet.pids()[0]}"
@@ -147,6 +160,7 @@ def test_a_drifted_lab_hears_every_problem_at_once_and_nothing_changes(sparks, s
         ("spark-4", "gpu-busy"),
         ("spark-4", "memory"),
     ], output
+    assert "put `--gpu-memory-utilization 0.26` in sparkfleet_engine_args" in problems
     assert sparks.everywhere(f"ls '{ROOT}' /etc/netplan 2>/dev/null | grep -c -v : || true") == ["0"] * 4
 
 
@@ -208,7 +222,33 @@ def test_a_file_that_netplan_refuses_stops_the_change(sparks, ours):
     assert sparks.addresses("spark-2") == before
 
 
-def test_it_sets_kho_off_reboots_and_serves_over_the_ring(served):
+def test_what_was_set_with_ip_alone_lasts_through_a_reboot(sparks, stock):
+    """spark-1 and spark-2 have addresses in no file. The others have them in one that gives no MTU."""
+    sparks.at(stock)
+    for host in HOSTS:
+        if host in HOSTS[2:]:
+            configure_by_hand(sparks, host, mtu=1500)
+            sparks.on(host, f"sed -i 's/, mtu: 1500//' {THEIRS}")
+        for port, address in their_addresses(host).items():
+            if host == "spark-1":
+                sparks.on(host, f"nmcli device disconnect {port}", check=False)
+            sparks.on(host, f"ip link set {port} mtu 9000 up && ip address replace {address} dev {port}")
+    assert "a reboot would lose it" in sparks.deploy()
+    sparks.lab.reboot(*HOSTS)
+    wanted = [sorted(their_addresses(host).items()) for host in HOSTS]
+    wait_until(lambda: [sparks.addresses(host) for host in HOSTS] == wanted)
+    assert "No changes." in sparks.deploy()
+
+
+def test_a_cluster_whose_addresses_no_file_held_serves_again_after_a_reboot(sparks, fleet):
+    sparks.everywhere("rm /etc/netplan/99-sparkfleet.yaml")
+    sparks.lab.reboot("spark-2")
+    assert "spark-2 lost them" in sparks.deploy(script="deploys/serve.py")
+    assert fleet.request()
+
+
+def test_it_sets_the_flags_of_both_kernels_reboots_and_serves_over_the_ring(served):
+    assert all(LOOPING_KERNEL in flags and "=power_wrap_init" in flags for flags in served.boot_flags)
     assert all("kho=off" in flags for flags in served.boot_flags)
     assert served.version == "1.0"
     variables = dict(line.split("=", 1) for line in served.environment.splitlines())
@@ -251,3 +291,14 @@ def test_beside_our_own_ranks_a_second_run_changes_nothing_and_status_is_clean(s
     assert "No changes." in sparks.deploy(script="deploys/serve.py")
     table = sparks.deploy(script="deploys/status.py")
     assert len(re.findall(rf"^spark-\d .* {DRIVER} .* ring 200G\+200G ", table, re.MULTILINE)) == 4, table
+
+
+def test_status_names_a_port_at_mtu_1500_and_a_watchdog_without_its_driver(sparks, fleet):
+    sparks.on("spark-2", f"ip link set {P0[0]} mtu 1500")
+    sparks.on("spark-3", f"rmdir {WATCHDOG}/driver")
+    sparks.on("spark-4", f"rmdir {WATCHDOG}/driver && touch /etc/spark-lacks-sbsa_gwdt")
+    table = sparks.deploy(script="deploys/status.py", ok=False)
+    assert re.findall(r"^(spark-\d) .* ring 200G\+200G !", table, re.MULTILINE) == ["spark-2"], table
+    assert f"fabric on spark-2: {P0[0]} has MTU 1500, not 9000" in table
+    assert "spark-3: load sbsa_gwdt now and at every boot" in table
+    assert re.search(r"spark-4: the firmware's watchdog .* not found .*\[check: sbsa-watchdog\]", table)

@@ -1,5 +1,6 @@
 """From bare Ubuntu on a switch to provisioned, and then the faults of a switch."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -23,6 +24,26 @@ def where(run):
         yield Note(f"{node.name} is reached at {node.facts['ssh_address']}.")
 
 apply(where)
+"""
+DHCP_SERVER = f"""
+[Match]
+Name={P1[0]}
+[Network]
+Address=172.30.0.1/24
+DHCPServer=yes
+"""
+DHCP_CLIENTS = f"network: {{version: 2, ethernets: {{{P1[0]}: {{dhcp4: true}}, {P1[1]}: {{dhcp4: true}}}}}}\n"
+# As ufw's defaults, it lets pings and SSH in.
+FIREWALL = """
+table inet filter {
+  chain input {
+    type filter hook input priority 0; policy drop;
+    ct state established,related accept
+    iifname lo accept
+    ip protocol icmp accept
+    tcp dport 22 accept
+  }
+}
 """
 HOLD_LOCK = """
 import fcntl, os, time
@@ -99,7 +120,13 @@ def test_a_dry_run_shows_the_plan_and_writes_nothing(sparks, bare):
     sparks.at(bare)
     before = sparks.everywhere(DISK)
     output = sparks.deploy("--dry", script="deploys/provision.py")
-    for step in ("add the signed repository", "nvidia-driver-580-open", "cuda-toolkit-13-0", "for a switch"):
+    for step in (
+        "load sbsa_gwdt",
+        "add the signed repository",
+        "nvidia-driver-580-open",
+        "cuda-toolkit-13-0",
+        "for a switch",
+    ):
         assert step in output
     assert sparks.everywhere(DISK) == before
     assert not sparks.on("spark-1", f"ls -d {WATCHDOG_DRIVER}", check=False)
@@ -125,7 +152,6 @@ def test_it_waits_for_the_package_lock_installs_and_stops_at_the_reboot(provisio
 
 
 def test_the_watchdog_has_its_driver_before_apt_first_runs(provisioned):
-    assert "load sbsa_gwdt now and at every boot" in provisioned.first.output
     assert set(provisioned.first.apt_calls) == {"0"}
 
 
@@ -165,3 +191,35 @@ def test_a_pulled_cable_is_named_and_the_other_socket_needs_no_edit(sparks, prov
     sparks.lab.restore("spark-4", *P0)
     sparks.deploy()
     assert sparks.addresses("spark-4") == [(P0[1], "10.200.1.4/24"), (P0[0], "10.200.0.4/24")]
+
+
+def test_a_firewall_that_answers_pings_is_found_and_the_rule_that_is_named_opens_it(sparks, provisioned):
+    sparks.at(provisioned)
+    sparks.on("spark-2", "nft --file -", input=FIREWALL)
+    output = sparks.deploy(ok=False)
+    [problem] = re.findall(r"^ *(.*)\[check: tcp\]$", output, re.MULTILINE)
+    assert problem.startswith("spark-2: answers pings from spark-1, spark-3, spark-4, and takes no TCP")
+    rule = problem.split("`")[1]
+    sparks.on("spark-2", f"nft 'insert rule inet filter input {rule}'")
+    assert "No changes." in sparks.deploy()
+
+
+def test_leases_with_a_gateway_are_replaced_as_the_refusal_advises(sparks, provisioned):
+    """spark-4 stands for the switch's DHCP server."""
+    sparks.at(provisioned)
+    pair = ["spark-1", "spark-3"]
+    sparks.write("spark-4", "/etc/systemd/network/00-server.network", DHCP_SERVER)
+    sparks.on("spark-4", "networkctl reload")
+    for host in pair:
+        sparks.write(host, "/etc/netplan/40-cx7.yaml", DHCP_CLIENTS)
+        sparks.on(host, "ip route replace default dev eth0 metric 50")
+        sparks.on(host, "rm /etc/netplan/99-sparkfleet.yaml && netplan generate && networkctl reload")
+    for host in pair:
+        wait_until(lambda host=host: sparks.on(host, "ip route").count("default via 172.30.0.1") == 2)
+
+    refusal = sparks.deploy(ok=False, hosts=pair)
+    assert "with sparkfleet_fabric_replace: true. [check: mtu]" in refusal
+    assert "98-sparkfleet-kept.yaml" not in refusal
+    assert "--- /etc/netplan/40-cx7.yaml" in sparks.deploy(hosts=pair, fabric_replace=True)
+    assert sparks.addresses("spark-3") == [(P1[1], "10.200.1.2/24"), (P1[0], "10.200.0.2/24")]
+    assert "172.30" not in sparks.on("spark-3", "ip route")

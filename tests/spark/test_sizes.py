@@ -9,7 +9,7 @@ from sparkfleet.synth import synthesize
 from tests.sandbox.lab import wait_until
 from tests.serving.fleet import Fleet
 from tests.spark.host.firmware import LEAVES
-from tests.spark.simulation import P0, P1, Sparks, ring
+from tests.spark.simulation import NCCL_NAMES, P0, P1, Sparks, ring
 
 ONE, TWO, THREE = "spark-1", "spark-2", "spark-3"
 SERVE = "deploys/serve.py"
@@ -19,7 +19,7 @@ NCCL = "/opt/libnccl.so.2"
 @pytest.fixture(scope="module")
 def sparks(new_module_lab, tmp_path_factory):
     sparks = Sparks(new_module_lab, tmp_path_factory.mktemp("sizes"), fabric=ring, dgx_os=True, hosts=3)
-    sparks.everywhere(f"echo NCCL_RUNTIME_CONNECT NCCL_IB_SUBNET_AWARE_ROUTING > {NCCL}")
+    sparks.everywhere(f"echo {NCCL_NAMES} > {NCCL}")
     # With twelve layers, each of three stages has one of full attention.
     model = synthesize(sparks.folder / "twelve-layers", experts=8, layers=12)
     sparks.lab.variables |= {"sparkfleet_nccl_library": NCCL, "sparkfleet_model": str(model)}

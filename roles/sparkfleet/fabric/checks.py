@@ -16,7 +16,6 @@ from sparkfleet_runtime.node.fabric.probes import MTU, Echo
 from sparkfleet_runtime.node.fabric.survey import NetworkSurvey
 
 SPEED = 200_000
-REPLACE = "set sparkfleet_fabric_replace: true to have it configured"
 Target = tuple[Node, str | None, str]  # a peer, our address on the fabric, and its address
 
 
@@ -29,26 +28,36 @@ def cables(node: Node, survey: NetworkSurvey) -> Iterator[Problem]:
 
 
 def speeds(node: Node, survey: NetworkSurvey, used: dict[str, str]) -> Iterator[Problem]:
-    slow = {
-        p["socket"]: p["speed"]
-        for p in survey["ports"]
-        if p["name"] in used and 0 < (p["speed"] or 0) < SPEED
-    }
-    for socket, speed in slow.items():
-        found = f"socket {socket} runs at {(speed or 0) / 1000:g} Gb/s, not {SPEED // 1000}"
-        yield Problem(node, "link-speed", f"{found}. Fix the switch's port at 200G, or change the cable.")
+    by_socket = {}
+    for port in survey["ports"]:
+        if port["name"] in used and (words := low_speed(port)):
+            by_socket[port["socket"]] = words
+    for socket, words in by_socket.items():
+        remedy = "Fix the switch's port at 200G, or change the cable."
+        yield Problem(node, "link-speed", f"socket {socket} {words}. {remedy}")
 
 
-def ports(node: Node, survey: NetworkSurvey, used: dict[str, str]) -> Iterator[Problem]:
+def low_speed(port: Port) -> str | None:
+    speed = port["speed"]
+    if speed and speed < SPEED:
+        return f"runs at {speed / 1000:g} Gb/s, not {SPEED // 1000}"
+    return None
+
+
+def ports(node: Node, survey: NetworkSurvey, used: dict[str, str], replace: str) -> Iterator[Problem]:
+    """`replace` says how to have sparkfleet configure them."""
     yield from speeds(node, survey, used)
     first: dict[IPv4Network, str] = {}
     for port in (port for port in survey["ports"] if port["name"] in used):
         name, subnet = port["name"], IPv4Interface(used[port["name"]]).network
         if port["mtu"] < MTU:
-            yield Problem(node, "mtu", f"{name} has MTU {port['mtu']}, not {MTU}. Raise it, or {REPLACE}.")
+            # An MTU that is set with `ip` is lost in a reboot.
+            where = " or ".join(netplan.claims(survey)) or "its configuration"
+            remedy = f"Give it `mtu: {MTU}` in {where} and apply that, or {replace}."
+            yield Problem(node, "mtu", f"{name} has MTU {port['mtu']}, not {MTU}. {remedy}")
         if first.setdefault(subnet, name) != name:
             found = f"{first[subnet]} and {name} share {subnet}, so either may answer for the other"
-            yield Problem(node, "subnet", f"{found}. Give each its own, or {REPLACE}.")
+            yield Problem(node, "subnet", f"{found}. Give each its own, or {replace}.")
         if not port["rdma"]:
             yield Problem(node, "rdma", f"{name} has no RDMA device. Run `modprobe mlx5_ib`, or reboot.")
         elif not port["roce"]:
@@ -56,7 +65,7 @@ def ports(node: Node, survey: NetworkSurvey, used: dict[str, str]) -> Iterator[P
             yield Problem(node, "rdma", f"{found}. Take the link down and up, or reboot.")
 
 
-def adopted(network: Network, surveys: Surveys) -> Iterator[Problem]:
+def adopted(network: Network, surveys: Surveys, replace: str) -> Iterator[Problem]:
     """Whether somebody else's addresses make a switch, or a ring in the ranks' order."""
     if network.ring and (refusal := shapes.ring_too_large(network.cluster)):
         yield Problem(None, "wiring", refusal)
@@ -71,14 +80,16 @@ def adopted(network: Network, surveys: Surveys) -> Iterator[Problem]:
     node, things = next((node, theirs) for node in nodes if (theirs := netplan.foreign(surveys[node])))
     found = f"{gaps[0][0]} and {gaps[0][1]} share no subnet on cabled ports"
     whose = f"sparkfleet did not configure them ({node} has {things[0]})"
-    yield Problem(None, "netplan", f"{found}, and {whose}. Check the cables and mend that, or {REPLACE}.")
+    yield Problem(None, "netplan", f"{found}, and {whose}. Check the cables and mend that, or {replace}.")
 
 
 def is_management(node: Node, survey: NetworkSurvey, port: Port) -> bool:
     held = [*map(bare, port["addresses"]), *port["addresses6"]]
     if node.facts["ssh_address"] in held or node.facts.get("entry_address") in held:
         return True
-    return ("default", port["name"]) in map(tuple, survey["routes"])
+    # A DHCP server on the switch may hand out a gateway, which a host that has another can do without.
+    outward = {name for destination, name in survey["routes"] if destination == "default"}
+    return port["name"] in outward and outward <= {other["name"] for other in survey["ports"]}
 
 
 def obstacles(node: Node, survey: NetworkSurvey, ours: IPv4Network) -> Iterator[Problem]:
@@ -86,7 +97,7 @@ def obstacles(node: Node, survey: NetworkSurvey, ours: IPv4Network) -> Iterator[
     for port in survey["ports"]:
         name = port["name"]
         if is_management(node, survey, port):
-            found = f"{name} carries SSH or the default route, so sparkfleet will not configure the fabric"
+            found = f"{name} carries SSH or the only default route, so sparkfleet will not configure it"
             yield Problem(node, "management", f"{found}. Manage the host over its other network.")
         if port["master"]:
             yield Problem(node, "netplan", f"{name} is part of {port['master']}. Take it out by hand.")

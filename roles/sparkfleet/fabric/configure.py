@@ -1,6 +1,5 @@
 """The changes that give the ports their addresses, and the check that they work."""
 
-import difflib
 from collections.abc import Iterable, Iterator
 from functools import partial
 
@@ -8,7 +7,7 @@ import gevent
 
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.values import Network
-from sparkfleet.fabric import checks, draining, netplan, shapes
+from sparkfleet.fabric import checks, draining, netplan, netplan_diffs, shapes
 from sparkfleet.fabric.addressing import Assignment
 from sparkfleet.fabric.observed import Links, is_up_at
 from sparkfleet.release.plan import Change, Problem, Run
@@ -119,15 +118,16 @@ def _netplan_change(node: Node, survey: NetworkSurvey, wanted: dict[str, str]) -
         summary += f"; rename {path} to *{node_netplan.RETIRED}"
 
     action = node.action(node_netplan.configure, text, ports_to_raise, files_to_retire, ports_to_clear)
-    return Change([node], summary, action, _netplan_diff(survey["own_netplan"], text))
+    return Change([node], summary, action, _netplan_diff(survey, files_to_retire, text))
 
 
-def _netplan_diff(old: str, new: str) -> str:
-    """A new file gets no diff, since the summary says all that is in it."""
-    if not old:
+def _netplan_diff(survey: NetworkSurvey, files_to_retire: list[str], text: str) -> str:
+    """A new file that replaces none gets no diff, since the summary says all that is in it."""
+    if not (survey["own_netplan"] or files_to_retire):
         return ""
-    path = str(node_netplan.OWN)
-    return "".join(difflib.unified_diff(old.splitlines(True), new.splitlines(True), path, path))
+    diffs = [netplan_diffs.between(path, survey["other_netplans"][path], "") for path in files_to_retire]
+    diffs.append(netplan_diffs.between(str(node_netplan.OWN), survey["own_netplan"], text))
+    return "".join(diffs)
 
 
 def switch_on_and_assign(run: Run, expected: Network) -> Change:
@@ -169,7 +169,8 @@ def _switch_on_and_assign(run: Run, expected: Network) -> None:
 
 
 def check_links(run: Run, cluster: Cluster) -> Change:
-    return Change(cluster.nodes, "check every link with a jumbo ping", partial(_check_links, run, cluster))
+    summary = "check every link with a jumbo ping and a TCP connection"
+    return Change(cluster.nodes, summary, partial(_check_links, run, cluster))
 
 
 def _check_links(run: Run, cluster: Cluster) -> None:

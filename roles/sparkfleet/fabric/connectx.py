@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 
-from sparkfleet.fabric import checks, configure, netplan, shapes
+from sparkfleet.fabric import checks, configure, netplan, persisting, shapes
 from sparkfleet.fabric.addressing import Assignment
 from sparkfleet.fabric.observed import Links
 from sparkfleet.release.plan import Change, Item, Note, Problem, Run
+from sparkfleet.release.steps import names
+from sparkfleet.remote.node import Node
 
 
 def plan(run: Run, observed: Links) -> Iterator[Item]:
@@ -19,6 +21,8 @@ def plan(run: Run, observed: Links) -> Iterator[Item]:
     if not cluster.complete:
         return _keep(run, observed, _notes_on_part(observed))
     if _foreign_configuration(observed) and not cluster.settings.fabric_replace:
+        if rebooted := persisting.lost_in_a_reboot(observed):
+            return _recover(run, observed, rebooted)
         return _keep(run, observed, _adoption(observed))
     if _is_working(run, observed):
         return _keep(run, observed)
@@ -65,7 +69,15 @@ def _foreign_configuration(observed: Links) -> list[str]:
 def _adoption(observed: Links) -> Iterator[Item]:
     example = _foreign_configuration(observed)[0]
     yield Note(f"{observed.cluster.name} keeps the configuration that it has ({example}).")
-    yield from checks.adopted(observed.network, observed.surveys)
+    yield from checks.adopted(observed.network, observed.surveys, observed.how_to_replace())
+    yield from persisting.changes(observed)
+
+
+def _recover(run: Run, observed: Links, rebooted: list[Node]) -> Iterator[Item]:
+    """Nothing tells what the lost addresses were, so the whole fabric gets ours."""
+    lost = f"No file held {observed.cluster.name}'s addresses, and {names(rebooted)} lost them"
+    yield Note(f"{lost}. All its nodes get new ones, which last through a reboot.")
+    yield from _configure(run, observed)
 
 
 def _is_working(run: Run, observed: Links) -> bool:

@@ -1,6 +1,6 @@
 """Our netplan file, and what other people's say of the ConnectX ports."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from ipaddress import IPv4Interface
@@ -15,20 +15,44 @@ from sparkfleet_runtime.node.fabric.survey import NetworkSurvey
 _HEADER = (
     "# Written by sparkfleet, which undoes edits. To keep a configuration of your own, remove this file.\n"
 )
-_MAX_BYTES = 1 << 18
+_KEPT_HEADER = (
+    "# sparkfleet found these settings in effect and in no file. Remove this one if you write your own.\n"
+)
+MAX_BYTES = 1 << 18
 
 
 def render(addresses: Mapping[str, str], network_manager: bool) -> str:
     ethernets = {name: _stanza(name, address, network_manager) for name, address in addresses.items()}
-    return _HEADER + str(yaml.safe_dump({"network": {"version": 2, "ethernets": ethernets}}))
+    return _HEADER + _document(ethernets)
+
+
+def render_kept(addresses: Mapping[str, str], mtu_only: Collection[str], survey: NetworkSurvey) -> str:
+    """Each port keeps the MTU that it has. netplan adds a lone MTU to what other files say of the port."""
+    ethernets = {}
+    for port in survey["ports"]:
+        name = port["name"]
+        if name in addresses:
+            ethernets[name] = _stanza(name, addresses[name], survey["network_manager"]) | {"mtu": port["mtu"]}
+        elif name in mtu_only:
+            ethernets[name] = {"mtu": port["mtu"]}
+    return _KEPT_HEADER + _document(ethernets)
+
+
+def ports_in(text: str) -> dict[str, dict[str, Any]]:
+    """Returns the definition of each Ethernet interface, by its name in the file."""
+    stanzas = _table(_network(text), "ethernets")
+    return {name: _table(stanzas, name) for name in stanzas}
 
 
 def own_addresses(survey: NetworkSurvey) -> dict[str, str]:
-    """Returns each port's address in our file. What an edit has made unreadable is left out."""
-    stanzas = _table(_network(survey["own_netplan"]), "ethernets")
+    return addresses_in(survey["own_netplan"])
+
+
+def addresses_in(text: str) -> dict[str, str]:
+    """Returns each port's address in a file of ours. What an edit has made unreadable is left out."""
     found = {}
-    for name in stanzas:
-        listed = _table(stanzas, name).get("addresses")
+    for name, stanza in ports_in(text).items():
+        listed = stanza.get("addresses")
         if listed and isinstance(listed, list):
             with suppress(ValueError):
                 found[name] = str(IPv4Interface(str(listed[0])))
@@ -53,6 +77,10 @@ def claims(survey: NetworkSurvey) -> dict[str, bool]:
         if any(ports and _gives_address(stanza, ports, survey) for stanza, ports in stanzas):
             found[path] = all(ports for _, ports in stanzas)
     return found
+
+
+def _document(ethernets: dict[str, dict[str, Any]]) -> str:
+    return str(yaml.safe_dump({"network": {"version": 2, "ethernets": ethernets}}))
 
 
 def _stanza(name: str, address: str, network_manager: bool) -> dict[str, Any]:
@@ -92,7 +120,7 @@ def _applies(name: str, stanza: dict[str, Any], port: Port) -> bool:
 def _network(text: str) -> dict[str, Any]:
     """Empty if it cannot be read, which `netplan generate` then reports. All values stay text, as there."""
     try:
-        return _table(yaml.load(text[:_MAX_BYTES], yaml.BaseLoader), "network")
+        return _table(yaml.load(text[:MAX_BYTES], yaml.BaseLoader), "network")
     except (yaml.YAMLError, RecursionError):
         return {}
 

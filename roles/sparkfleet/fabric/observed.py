@@ -6,7 +6,7 @@ from ipaddress import IPv4Interface
 
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.values import Network
-from sparkfleet.fabric import addressing, checks, netplan, shapes, topology
+from sparkfleet.fabric import addressing, checks, firewalls, netplan, shapes, topology
 from sparkfleet.fabric.addressing import Addressing, Assignment
 from sparkfleet.fabric.cabling import PORTS_PER_SOCKET, Cabling
 from sparkfleet.release.plan import Problem
@@ -68,6 +68,17 @@ class Links:
         for node, seen in self.surveys.items():
             found.extend(checks.obstacles(node, seen, self.block))
         return found
+
+    def how_to_replace(self) -> str:
+        """The end of a remedy. It says what is in its way, so that no other refusal comes as a surprise."""
+        remedy = "have it configured by a deploy to all nodes"
+        if not any(netplan.foreign(seen) for seen in self.surveys.values()):
+            return remedy
+        remedy += " with sparkfleet_fabric_replace: true"
+        if obstacles := self.obstacles():
+            first = obstacles[0]
+            remedy += f". That waits on {first.node}, where {first.message.removesuffix('.')}"
+        return remedy
 
     @property
     def has_newcomer(self) -> bool:
@@ -156,24 +167,26 @@ class Links:
 
     @cached_property
     def faults(self) -> list[Problem]:
-        """What is wrong with the links in use. The first look pings over all of them."""
+        """What is wrong with the links in use. The first look pings and connects over all of them."""
         found: list[Problem] = []
         for node, seen in self.surveys.items():
-            found.extend(checks.ports(node, seen, self.addresses[node]))
+            found.extend(checks.ports(node, seen, self.addresses[node], self.how_to_replace()))
         if not self.can_ping:
             return found
 
         with_small_mtu = {problem.node for problem in found if problem.node and problem.check == "mtu"}
-        for problems in each(self.nodes, lambda node: self._ping_from(node, with_small_mtu)):
-            found.extend(problems)
+        answering = {}
+        for node, echoes in zip(self.nodes, each(self.nodes, self._ping_from), strict=True):
+            found.extend(checks.echoes(node, echoes, with_small_mtu))
+            answering[node] = [target for target, echo in echoes.items() if echo != "none"]
+        if any(answering.values()):
+            found.extend(firewalls.problems(answering))
         return found
 
-    def _ping_from(self, node: Node, with_small_mtu: set[Node]) -> list[Problem]:
+    def _ping_from(self, node: Node) -> dict[checks.Target, probes.Echo]:
         targets = list(checks.targets(node, self.addresses, self.network))
         pings = [probes.Ping(source=source, address=address) for _, source, address in targets]
-        echoes = node.call(probes.ping, pings)
-        results = dict(zip(targets, echoes, strict=True))
-        return list(checks.echoes(node, results, with_small_mtu))
+        return dict(zip(targets, node.call(probes.ping, pings), strict=True))
 
     def _ask_who_has(self, node: Node, assignment: Assignment) -> dict[str, list[str]]:
         """A node asks for its peers' addresses too, since their ports may be off."""

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.values import Cell, Network
-from sparkfleet.fabric import configure, connectx, nccl, shapes, topology
+from sparkfleet.fabric import checks, configure, connectx, nccl, netplan, shapes, topology
 from sparkfleet.fabric.observed import Links
 from sparkfleet.release.plan import Item, Problem, Run, role
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.node.fabric.addresses import bare, lone_address
+from sparkfleet_runtime.node.fabric.probes import MTU
 
 
 @role("Fabric")
@@ -77,7 +78,27 @@ def _plan_connectx(run: Run, observed: Links) -> Iterator[Item]:
 
     faulty = {item.node for item in items if isinstance(item, Problem) and not run.skips(item)}
     for node in cluster.nodes:
-        yield Cell(cluster, node, "fabric", _status_text(observed, node), ok=node not in faulty)
+        # A deploy may plan to mend a port and report no problem. Until it has, the ranks are slow or down.
+        detail = "; ".join(_port_faults(observed, node))
+        ok = node not in faulty and not detail
+        yield Cell(cluster, node, "fabric", _status_text(observed, node), ok, detail)
+
+
+def _port_faults(observed: Links, node: Node) -> Iterator[str]:
+    survey = observed.surveys[node]
+    used = observed.addresses[node]
+    own = netplan.own_addresses(survey)
+    skipped = node.settings.skip_checks
+    for port in survey["ports"]:
+        name = port["name"]
+        if name in own and port["carrier"] and name not in used:
+            yield f"{name} has lost its address"
+        if name not in used:
+            continue
+        if port["mtu"] < MTU and "mtu" not in skipped:
+            yield f"{name} has MTU {port['mtu']}, not {MTU}"
+        if (speed := checks.low_speed(port)) and "link-speed" not in skipped:
+            yield f"{name} {speed}"
 
 
 def _status_text(observed: Links, node: Node) -> str:

@@ -3,8 +3,7 @@ from collections.abc import Iterator
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.launch import launch_of, sizing_of
 from sparkfleet.cluster.values import Network, StagedArtifact, StagedRelease
-from sparkfleet.preflight import access
-from sparkfleet.preflight.memory import shortfalls
+from sparkfleet.preflight import access, memory
 from sparkfleet.release.plan import Item, Problem, Run, role
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
@@ -42,14 +41,14 @@ def _room_for_ranks(run: Run, cluster: Cluster) -> Iterator[Problem]:
     if not (run.find(StagedRelease, cluster) and run.find(Network, cluster)):
         return
     artifact, launch = run.find(StagedArtifact, cluster), launch_of(run, cluster, artifact="")
-    weights = sizing_of(run, cluster).weights
+    sizing = sizing_of(run, cluster)
     usages = each(cluster.nodes, lambda node: node.call(gpu.usage, launch["device"]))
     for node, usage in zip(cluster.nodes, usages, strict=True):
         if others := ", ".join(usage["others"]):
             yield Problem(node, "gpu-busy", f"the GPU is in use by {others}. Stop that first.")
         if artifact and not _refused_for_memory(run, node):
-            for message in shortfalls(usage, weights, launch["args"], launch["device"]):
-                yield Problem(node, "memory", message)
+            for message in memory.shortfalls(usage, sizing.weights, launch["args"], launch["device"]):
+                yield Problem(node, "memory", f"{message} {memory.remedy(usages, sizing, launch['device'])}")
 
 
 def _refused_for_memory(run: Run, node: Node) -> bool:

@@ -36,12 +36,14 @@ RING = TRIANGLE | {
 }
 RING_NEEDS = ("NCCL_RUNTIME_CONNECT", "NCCL_IB_SUBNET_AWARE_ROUTING")
 RING_VERSION = "2.30.7"  # the oldest release known to have them
+VLLM_NEEDS = ("ncclCommSuspend", "ncclCommResume")
+VLLM_VERSION = "2.29.7"
 
 
-def unknown(layout: Layout, library: str, variables: list[str]) -> list[str] | None:
-    """The variables whose names the library does not hold. None if there is no such library."""
+def unknown(layout: Layout, library: str, names: list[str]) -> list[str] | None:
+    """The variables and functions that the library does not name. None if there is no such library."""
     try:
         with Path(library).open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as code:
-            return [name for name in variables if code.find(name.encode()) < 0]
+            return [name for name in names if code.find(name.encode()) < 0]
     except (OSError, ValueError):
         return None

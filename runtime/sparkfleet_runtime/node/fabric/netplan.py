@@ -22,6 +22,7 @@ from sparkfleet_runtime.node.process import run, tail
 
 # Last in order, so that it overrides what an installer wrote for the same ports.
 OWN = Path("/etc/netplan/99-sparkfleet.yaml")
+KEPT = OWN.with_name("98-sparkfleet-kept.yaml")  # what somebody set with `ip`
 RETIRED = ".replaced"
 _FOLDERS = ("lib/netplan", "etc/netplan", "run/netplan")
 _GENERATED = ("run/systemd/network/*.network", "run/NetworkManager/system-connections/*")
@@ -97,6 +98,13 @@ def configure(
             undo.pop_all()
 
 
+def keep(layout: Layout, text: str) -> None:
+    """Writes the file of what is in effect already, for the next boot."""
+    with tempfile.TemporaryDirectory() as scratch:
+        _generate(Path(scratch), text, [], KEPT)
+    files.write(KEPT, text, 0o600)
+
+
 def _replace(path: Path, text: str | None, undo: ExitStack) -> None:
     """Writes a file for root alone, or with None deletes it."""
     if path.exists():
@@ -149,20 +157,20 @@ def _lacking(wanted: dict[str, list[str]]) -> list[tuple[str, str]]:
     ]
 
 
-def _generate(root: Path, text: str | None, without: Sequence[str]) -> dict[str, str]:
+def _generate(root: Path, text: str | None, without: Sequence[str], ours: Path = OWN) -> dict[str, str]:
     for folder in _FOLDERS:
         with suppress(FileNotFoundError):
             shutil.copytree(Path("/", folder), root / folder)
     for path in without:
         (root / path.lstrip("/")).unlink()
     if text is not None:
-        files.write(root / OWN.relative_to("/"), text, 0o600)
+        files.write(root / ours.relative_to("/"), text, 0o600)
     root.mkdir(exist_ok=True)
     if (done := run(["netplan", "generate", f"--root-dir={root}"], check=False)).returncode:
         # Only the verdicts: netplan goes on to quote the line, which may hold a password.
         lines = done.stderr.strip().splitlines()
         said = "\n".join([line for line in lines if str(root) in line] or lines[:1])
-        whose = "this host's files" if text is None else f"this host's files together with {OWN}"
+        whose = "this host's files" if text is None else f"this host's files together with {ours}"
         said = tail(said.replace(str(root), ""))
         raise SparkfleetError(f"netplan refuses {whose}, so nothing was changed. Mend what it names.{said}")
     made = (path for pattern in _GENERATED for path in root.glob(pattern))

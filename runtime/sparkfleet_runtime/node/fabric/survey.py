@@ -4,7 +4,7 @@ import shutil
 from typing import TypedDict
 
 from sparkfleet_runtime.node import files
-from sparkfleet_runtime.node.fabric import addresses, arp, connectx, netplan
+from sparkfleet_runtime.node.fabric import addresses, arp, connectx, netplan, transient
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.process import SYSTEM_PATH
 
@@ -17,6 +17,7 @@ class NetworkSurvey(TypedDict):
     routes: list[list[str]]  # Each is a destination and its interface.
     own_netplan: str
     other_netplans: dict[str, str]  # by path
+    transient: list[str]  # the ports' addresses that a reboot would lose
     network_manager: bool
     arp_rules: str
     missing_packages: list[str]
@@ -32,6 +33,7 @@ def survey(layout: Layout) -> NetworkSurvey:
         routes=addresses.routes(),
         own_netplan=files.read(netplan.OWN) or "",
         other_netplans=netplan.mentioning(ports),
+        transient=transient.addresses(ports),
         network_manager=bool(ports) and netplan.uses_network_manager(names),
         arp_rules=files.read(arp.SYSCTLS) or "",
         missing_packages=[name for tool, name in _TOOLS.items() if not shutil.which(tool, path=SYSTEM_PATH)],

@@ -26,7 +26,8 @@ def address(
             return own[0]
 
     by_name = {interface["name"]: interface for interface in candidates}
-    for name in default_routes:
+    # A switch's DHCP server may have given the fabric a default route too.
+    for name in sorted(default_routes, key=lambda name: name in fabric):
         if name in by_name:
             return bare(by_name[name]["addresses"][0])
 
