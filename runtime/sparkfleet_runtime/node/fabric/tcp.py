@@ -1,5 +1,6 @@
 """Trying TCP between nodes. A host's firewall commonly answers pings, and drops all connections but SSH's."""
 
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
@@ -38,11 +39,12 @@ def firewall(layout: Layout) -> Firewall | None:
         return "ufw"
     if not run(["firewall-cmd", "--state"], check=False).returncode:
         return "firewalld"
-    # iptables lists the policy first, and that alone filters nothing if it accepts.
-    if run(["iptables", "-S", "INPUT"], check=False).stdout.strip() not in ("", "-P INPUT ACCEPT"):
+    # Docker and Tailscale have rules too, which drop nothing here.
+    if re.search("DROP|REJECT", run(["iptables", "-S", "INPUT"], check=False).stdout):
         return "iptables"
     for table in run(["nft", "list", "chains"], check=False).stdout.split("table ")[1:]:
-        if "hook input" in table and not table.startswith("inet sparkfleet "):
+        # nft also lists the chains of iptables, whose names are in capitals.
+        if "hook input" in table and "chain INPUT" not in table and not table.startswith("inet sparkfleet "):
             return "nftables"
     return None
 
