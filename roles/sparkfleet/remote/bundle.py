@@ -49,7 +49,7 @@ def bundle_digest() -> str:
 
 @cache
 def compiled_bundle() -> bytes:
-    """As bytecode alone, for a node whose Python is of our version. Python keeps none for a zip."""
+    """As bytecode alone, for a node whose Python has our magic number. Python keeps none for a zip."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, path in _sources().items():

@@ -2,9 +2,9 @@
 
 import itertools
 import socket
-import sys
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.util import MAGIC_NUMBER
 from typing import Any
 
 import gevent
@@ -28,7 +28,8 @@ _BOOT = "; ".join(
         "gc.set_threshold(50000)",
         "sys.version_info >= (3, 11) or "
         'sys.exit("/usr/bin/python3 is older than 3.11. Use DGX OS 7, Ubuntu 24.04 or Debian 12")',
-        f'print(sys.implementation.cache_tag, "{wire.READY.decode().strip()}", flush=True)',
+        "from importlib.util import MAGIC_NUMBER",
+        f'print(MAGIC_NUMBER.hex(), "{wire.READY.decode().strip()}", flush=True)',
         'code = os.memfd_create("sparkfleet")',
         "os.write(code, sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))",
         'sys.path.insert(0, "/proc/self/fd/%d" % code)',
@@ -105,8 +106,9 @@ class Channel:
             _, ours, connection = line.decode(errors="replace").rpartition(_CONNECTION)
             if ours:
                 self.ssh_connection = connection.strip()
-        has_our_python = line.endswith(f"{sys.implementation.cache_tag} ".encode() + wire.READY)
-        code = compiled_bundle() if has_our_python else bundle()
+        # The version does not tell, since a beta's bytecode may differ from that of the release.
+        reads_our_bytecode = line.endswith(f"{MAGIC_NUMBER.hex()} ".encode() + wire.READY)
+        code = compiled_bundle() if reads_our_bytecode else bundle()
         self._send(b"%d\n%b" % (len(code), code))
         self._started = True
 
