@@ -8,6 +8,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_NO_NEW_PRIVS = 38
 _CAPABILITY_VERSION_3 = 0x20080522
 _CAP_DAC_OVERRIDE = 1 << 1
+# This number is the same on x86-64 and aarch64.
+_PIDFD_OPEN = 434
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -20,6 +22,11 @@ def call(name: str, *args: object) -> int:
         number = ctypes.get_errno()
         raise OSError(number, f"{name}: {os.strerror(number)}")
     return result
+
+
+def pidfd_open(pid: int) -> int:
+    """`os` lacks it in a Python that was built for old kernels, as conda's are."""
+    return call("syscall", _PIDFD_OPEN, pid, 0)
 
 
 def signal_at_parents_death(number: int) -> None:

@@ -99,7 +99,7 @@ def _take_listener(child: int, channel: socket.socket) -> int:
     try:
         # The child is a fork, so it has None at the same address.
         caller.memory(child, id(None), 1)
-        os.close(os.pidfd_open(child))
+        os.close(libc.pidfd_open(child))
     except OSError as error:
         raise Unavailable(f"a process may not watch its own child here ({error.strerror})") from None
     channel.send(b"!")
@@ -109,7 +109,7 @@ def _take_listener(child: int, channel: socket.socket) -> int:
 def _serve(child: int, listener: int, broker: Broker, time_limit: float) -> bool:
     """Whether the program ended within its time, and while its result was still wanted."""
     deadline = time.monotonic() + time_limit
-    ended = os.pidfd_open(child)
+    ended = libc.pidfd_open(child)
     sources = select.poll()
     for descriptor in (ended, listener, sys.stdin.fileno()):
         sources.register(descriptor, select.POLLIN)

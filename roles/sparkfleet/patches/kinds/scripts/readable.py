@@ -3,6 +3,7 @@
 import os
 import re
 import site
+import ssl
 import stat
 import sys
 import sysconfig
@@ -48,6 +49,16 @@ def installed() -> list[str]:
     for folder in filter(os.path.isabs, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)):
         paths += map(str, Path(folder).glob("*.so*"))
     return sorted({os.path.realpath(path) for path in paths if os.path.exists(path)})
+
+
+def tried_by_python() -> set[str]:
+    """What Python opens unasked, and does as well without."""
+    # It lists each of these when it imports.
+    paths = list(sys.path)
+    # Importing hashlib opens this. The system's lies in /etc, but a Python may bring its own OpenSSL.
+    openssl_folder = os.path.dirname(ssl.get_default_verify_paths().openssl_cafile)
+    paths.append(os.path.join(openssl_folder, "openssl.cnf"))
+    return set(map(os.path.realpath, paths))
 
 
 def has_own_folder(script: Path) -> bool:

@@ -141,8 +141,7 @@ def _job(call: Call, view: View, script: Path, files: list[Path], private: Path)
         writable=view.writable,
         readable=[*installed, view.top, view.programs, str(script), *map(str, files)],
         listable=[str(call.script.parent)] if has_folder else [],
-        # Python lists each of these when it imports.
-        optional=sorted({str(script.parent), *map(os.path.realpath, sys.path)} - {str(call.tree)}),
+        optional=sorted({str(script.parent), *readable.tried_by_python()} - {str(call.tree)}),
         watched=_other_places(call, view),
     )
 
