@@ -20,6 +20,7 @@ class Installation:
 
     built: bool = True  # False for a source with `build = false`.
     packages: tuple[str, ...] = ()  # All the distributions of the release.
+    python: str = ""  # The version that will run it, such as 3.12.
 
 
 NO_STACK = Installation()

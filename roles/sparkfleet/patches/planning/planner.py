@@ -53,8 +53,10 @@ def plan_series(
         if not misfits.isdisjoint(merged):
             planner.merged = merged
             series = planner.plan()
+    python = installation.python
     # Only the end result must be sound: one patch may use a name that the next one imports.
-    while blamed := [_blame(series, path, key) for path, key in soundness.gained(series.changes)]:
+    while faults := soundness.gained(series.changes, python):
+        blamed = [_blame(series, path, key, python) for path, key in faults]
         first = min(index for index, _ in blamed)
         planner.unsound[first] = "; ".join(reason for index, reason in blamed if index == first)
         series = planner.plan()
@@ -152,7 +154,7 @@ def _check_room(tree: Tree, path: str, wanted: dict[str, File | None]) -> None:
             raise Conflict(f"{parent} is a file, and would become a folder")
 
 
-def _blame(series: Series, path: str, key: str) -> tuple[int, str]:
+def _blame(series: Series, path: str, key: str, python: str) -> tuple[int, str]:
     """The patch that brought in a fault of the end result, and the fault as that patch left it."""
     edits = [
         (index, outcome.changes[path])
@@ -160,8 +162,8 @@ def _blame(series: Series, path: str, key: str) -> tuple[int, str]:
         if path in outcome.changes
     ]
     for index, edit in reversed(edits):
-        if key not in soundness.faults(path, edit.before):
-            return index, soundness.faults(path, edit.after)[key]
+        if key not in soundness.faults(path, edit.before, python):
+            return index, soundness.faults(path, edit.after, python)[key]
     index, edit = edits[0]
     hint = "nor did it before; if its syntax is newer than sparkfleet's Python, run sparkfleet on a newer one"
-    return index, f"{soundness.faults(path, edit.after)[key]}, {hint}"
+    return index, f"{soundness.faults(path, edit.after, python)[key]}, {hint}"

@@ -86,7 +86,7 @@ def plan_stack(
     for source in dict.fromkeys(item.source for item in listed):
         patches = [item.patch for item in listed if item.source == source]
         archives[source] = fetch(stack, source, settings, lock)
-        installation = Installation(stack.source(source).build, packages)
+        installation = Installation(stack.source(source).build, packages, stack.python)
         results[source] = iter(plan_cache.plan(archives[source], patches, stack.machine, installation))
     return [Planned(item, *next(results[item.source]), archives[item.source]) for item in listed]
 
