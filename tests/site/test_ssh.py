@@ -492,6 +492,9 @@ def test_rank_0_deploys_to_itself_and_uploads_a_model(lab, tmp_path, kind):
     pyinfra = f"PYTHONPATH={path} ANSIBLE_INVENTORY=hosts.yml python3 -m pyinfra {inventory} -y"
     before = logins(lab, "spark-1")
     assert f"is {lab.hosts[0].address}, by None." in as_ops(f"{pyinfra} who.py").stdout
+    address = lab.hosts[0].address
+    logged_in = f"SSH_CONNECTION='192.0.2.1 50000 {address} 22'"
+    assert f"is {address}, by {address}." in as_ops(f"{logged_in} {pyinfra} who.py").stdout
     assert as_ops(f"cat {kind}").stdout == "ops\n"
     assert "uploading slowly" not in as_ops(f"{pyinfra} /mirror/project/deploys/sync.py").stdout
     site.assert_holds(model)

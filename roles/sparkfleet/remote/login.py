@@ -3,6 +3,7 @@
 import os
 import pwd
 import shlex
+import sys
 from collections.abc import Callable
 
 from pyinfra.api.exceptions import PyinfraError
@@ -57,6 +58,12 @@ def _replace_paramiko(state: State, host: Host) -> OpenSSHConnector:
 
 def _local_command() -> list[str]:
     """With the environment of a login, since the controller's holds its tokens and its own Python."""
+    if sys.platform != "linux":
+        raise Unreachable(
+            "its connection is local, but this machine does not run Linux. Give the Spark's address instead."
+        )
     user = pwd.getpwuid(os.getuid())
     variables = [f"PATH={SYSTEM_PATH}", f"HOME={user.pw_dir}", f"USER={user.pw_name}"]
+    # If the operator has come to this Spark by SSH, the fabric must not take that address away.
+    variables.append(f"SSH_CONNECTION={os.environ.get('SSH_CONNECTION', '')}")
     return ["env", "-i", "--chdir=/", *variables, *AGENT]
