@@ -15,6 +15,11 @@ PRECOMPILE := $(BIN)/python -m compileall -qq -j0 -x '/(tests?|testing|ansible_t
 # A sandbox with real vLLM needs 8 GiB free, and the other tests take up to 4. With less, they take turns.
 STREAMS ?= $(shell awk '/^MemAvailable:/ { print ($$2 < 12 * 2^20 ? 1 : 2) }' /proc/meminfo 2>/dev/null || echo 1)
 
+# What runs on the controller, as the newest Python on macOS sees it. The excluded files run only on Linux.
+NEWEST_MAC := --platform=darwin --python-version=3.15 --cache-dir=.mypy_cache/macos --follow-imports=silent \
+	--exclude='/(broker|kill_members|landlock|syscalls)\.py$$' \
+	-p sparkfleet -p sparkfleet_runtime.artifact -p sparkfleet_runtime.node.trees
+
 # Installs those of the given apt packages that are missing.
 define apt_install
 missing=$$(for name in $(1); do \
@@ -66,6 +71,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy $(NEWEST_MAC)
 	$(BIN)/lint-imports
 
 .venv/bin/pip:

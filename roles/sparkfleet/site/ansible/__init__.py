@@ -1,7 +1,6 @@
 """An Ansible inventory, read by ansible-core in a process of its own: it does not get on with gevent."""
 
 import json
-import locale
 import os
 import signal
 import subprocess
@@ -19,6 +18,8 @@ CLOSED_VAULT = (
     "the vault cannot be opened. "
     "Name a file with the right password in ANSIBLE_VAULT_PASSWORD_FILE, or set ANSIBLE_ASK_VAULT_PASS=1"
 )
+# One that the system is sure to have.
+_UTF8_LOCALE = "en_US.UTF-8" if sys.platform == "darwin" else "C.UTF-8"
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,10 +44,8 @@ class AnsibleInventory:
 
 def read_inventory(sources: Sequence[str]) -> AnsibleInventory:
     command = [sys.executable, "-P", "-m", f"{__name__}.dump", *sources]
-    env = dict(os.environ)
-    if sys.platform == "linux" or locale.getencoding().lower() != "utf-8":
-        # Ansible starts only in UTF-8, and not in a locale that SSH has forwarded and this machine lacks.
-        env["LC_ALL"] = "C.UTF-8"
+    # Ansible starts only in UTF-8, and not in a locale that SSH has forwarded and this machine lacks.
+    env = {**os.environ, "LC_ALL": _UTF8_LOCALE}
     done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode == -signal.SIGPROF:
         raise InputError(
