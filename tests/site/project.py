@@ -13,9 +13,16 @@ SECRET = "hunter2-0451"
 VAULT = {"ANSIBLE_VAULT_PASSWORD_FILE": "password"}
 
 
+def contents(root):
+    """The files that `sparkfleet init` writes, as they are in a folder."""
+    files = (path for name in ("inventories", "deploys") for path in (root / name).rglob("*"))
+    return {p.relative_to(root): p.read_bytes() for p in files if p.is_file() and p.suffix != ".pyc"}
+
+
 class Project:
-    def __init__(self, root, fork_server=None):
+    def __init__(self, root, fork_server=None, programs=BIN):
         self.root = root
+        self._programs = programs
         self._fork_server = fork_server
         outside = ("ANSIBLE_", "SPARKFLEET_", "HF_", "SSH_", "PYINFRA_")
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(outside)} | {"HOME": str(root)}
@@ -29,9 +36,9 @@ class Project:
     def run(self, tool, *args, input="", **env):
         # Python reads the locale as it starts.
         if tool == "pyinfra" and self._fork_server and "LC_ALL" not in env:
-            return self._fork_server.run([BIN / tool, *args], self.root, self.env | env, input)
+            return self._fork_server.run([self._programs / tool, *args], self.root, self.env | env, input)
         options = {"cwd": self.root, "env": self.env | env, "capture_output": True, "text": True}
-        return subprocess.run([BIN / tool, *args], input=input, **options)
+        return subprocess.run([self._programs / tool, *args], input=input, **options)
 
     def hosts(self, *args, file="lab.py", **env):
         done = self.run("pyinfra", file, "debug-inventory", "--json", *args, **env)
