@@ -19,11 +19,11 @@ class Bare(SimpleNamespace):
     __hash__ = object.__hash__
 
     def call(self, function):
-        return {"outcome": None, "current": None, "on": False}
+        return {"outcome": None, "current": None, "on": False, "build": None, "has_objects": False} | self.has
 
 
-def plan(machine, **settings):
-    node = Bare(name="spark-1", facts={"machine": machine}, settings=Settings(**settings))
+def plan(machine, has=None, **settings):
+    node = Bare(name="spark-1", facts={"machine": machine}, settings=Settings(**settings), has=has or {})
     items = list(
         fusions.environment.plan(Run([Cluster("lab", None, {node.name: node.settings}, [node])], True))
     )
@@ -33,7 +33,7 @@ def plan(machine, **settings):
 def test_a_spark_gets_them_by_default_and_planning_downloads_nothing(monkeypatch, tmp_path):
     monkeypatch.setenv("SPARKFLEET_CACHE", str(tmp_path))
     summary = plan("aarch64")[Change].summary
-    assert "flaggems f7c55cb2fe1f, triton 2c35990a30e9 (compiled once)" in summary
+    assert "flaggems f7c55cb2fe1f, triton 2c35990a30e9 (compiled)" in summary
     assert not any(tmp_path.iterdir())
 
 
@@ -51,6 +51,38 @@ def test_a_stack_that_does_not_do_is_told_and_stops_nothing(machine, settings, c
     items = plan(machine, fusions=True, **settings)
     assert (set(items), items[Cell].ok) == ({Cell, Note}, False)
     assert cause in items[Note].text
+
+
+def under_way(**changes):
+    build = {"running": True, "waiting_for": None, "step": "Building triton with 3 jobs", "count": "4/9"}
+    return {"build": build | {"inputs": inputs(recipe_for(Settings()), Settings())} | changes}
+
+
+@pytest.mark.parametrize(
+    ("build", "settings", "text", "change"),
+    [
+        ({}, {}, "building 4/9", None),
+        ({"count": None}, {}, "building", None),
+        ({"waiting_for": "the model to start"}, {}, "waiting", None),
+        ({"running": False}, {}, "pending", "resume the fusions' build"),
+        ({}, {"build_job_gib": 2}, "pending", "build and verify environment"),
+        ({}, {"fusions_retry": True}, "pending", "build and verify environment"),
+    ],
+)
+def test_a_build_under_way_is_left_alone_while_it_is_the_one_that_is_wanted(build, settings, text, change):
+    items = plan("aarch64", under_way(**build), **settings)
+    assert (items[Cell].text, items[Cell].ok) == (text, True)
+    assert items[Change].summary.startswith(change) if change else Change not in items
+
+
+def test_going_back_to_the_inputs_of_the_outcome_ends_the_build_of_others():
+    recipe = recipe_for(Settings())
+    outcome = {"inputs": inputs(recipe, Settings()), "state": "verified", "reason": "", "speed_ratio": 1.5}
+    items = plan(
+        "aarch64", under_way(inputs="other") | {"outcome": outcome, "current": recipe.id, "on": True}
+    )
+    assert items[Cell].text == "verified 1.50x"
+    assert items[Change].summary.startswith("end the fusions' build")
 
 
 def test_the_bundled_lock_is_for_the_cpu():

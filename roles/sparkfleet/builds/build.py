@@ -80,6 +80,34 @@ class Build:
                 self._add_source(name)
         each(self.lacking, self._finish)
 
+    def order(self, node: Node) -> Order:
+        origin = origin_of(node.settings)
+        return Order(
+            folder=self.recipe.folder,
+            anew=self.surveys[node]["occupied"],
+            python=self.stack.python,
+            uv=UV.version,
+            no_index=bool(origin.wheelhouse and not origin.index_url),
+            env=self._variables(node),
+        )
+
+    def tree(self, name: str) -> Tree:
+        source = self.stack.sources[name]
+        return Tree(
+            name=name, key=source.pin, subdirectory=source.subdirectory, changes=self.recipe.changes(name)
+        )
+
+    def send_tree(self, nodes: Sequence[Node], name: str) -> Tree:
+        self.supply.send_tree(nodes, self.stack.sources[name].pin, whole_tree(self.stack, name))
+        return self.tree(name)
+
+    def compiler_variables(self, name: str) -> dict[str, str]:
+        source, variables = self.stack.sources[name], {}
+        if source.needs_build and (version := source.based_on):
+            # The tree comes without its history, where setuptools-scm would look for a version.
+            variables["SETUPTOOLS_SCM_PRETEND_VERSION"] = f"{version.partition('+')[0]}+g{source.pin[:9]}"
+        return variables | source.env
+
     def _survey(self, node: Node) -> releases.BuildResources:
         return node.call(releases.survey, self.recipe.folder, UV.version, _wheel_folder(node))
 
@@ -92,8 +120,8 @@ class Build:
         return max(self.lacking, key=lambda node: self.surveys[node]["free_memory"] // (8 * GIB))
 
     def _create(self, node: Node) -> None:
-        self.supply.install_uv(node, self._order(node), self.platform)
-        node.call(environment.create, self._order(node), self.recipe.lock)
+        self.supply.install_uv(node, self.order(node), self.platform)
+        node.call(environment.create, self.order(node), self.recipe.lock)
 
     def _add_source(self, name: str) -> None:
         source, changes = self.stack.sources[name], self.recipe.changes(name)
@@ -103,7 +131,7 @@ class Build:
             self.supply.send_file(self.lacking, source.pin, fetch(self.stack, name), source.sha256)
             self._everywhere(environment.add_wheel, source.pin, changes)
         elif not source.build:
-            self._everywhere(environment.add_checkout, self._send_tree(self.lacking, name))
+            self._everywhere(environment.add_checkout, self.send_tree(self.lacking, name))
         if key := self.recipe.products.get(name):
             if not self.supply.holders(key):
                 self._compile(self._builder(), name, key)
@@ -114,26 +142,16 @@ class Build:
                 self._everywhere(environment.add_extension, key)
 
     def _compile(self, node: Node, name: str, key: str) -> None:
-        source, order = self.stack.sources[name], self._order(node)
-        if source.needs_build and (version := source.based_on):
-            # The tree comes without its history, where setuptools-scm would look for a version.
-            order["env"]["SETUPTOOLS_SCM_PRETEND_VERSION"] = f"{version.partition('+')[0]}+g{source.pin[:9]}"
-        order["env"] |= source.env
+        source, order = self.stack.sources[name], self.order(node)
+        order["env"] |= self.compiler_variables(name)
         if source.needs_build:
-            node.call(compilers.wheel, order, self._send_tree([node], name), key, node.settings.build_job_gib)
+            node.call(compilers.wheel, order, self.send_tree([node], name), key, node.settings.build_job_gib)
         else:
             node.call(compilers.exllamav3_extension, order, key, node.settings.build_job_gib)
         self.supply.note(node, key)
 
-    def _send_tree(self, nodes: Sequence[Node], name: str) -> Tree:
-        source = self.stack.sources[name]
-        self.supply.send_tree(nodes, source.pin, whole_tree(self.stack, name))
-        return Tree(
-            name=name, key=source.pin, subdirectory=source.subdirectory, changes=self.recipe.changes(name)
-        )
-
     def _finish(self, node: Node) -> None:
-        order, warning = self._order(node), None
+        order, warning = self.order(node), None
         node.call(environment.add_runtime, order, runtime().filename, runtime().wheel())
         if self.recipe.builds_fused_kernel and (
             warning := node.call(compilers.fused_kernel, order, node.settings.build_job_gib)
@@ -149,18 +167,7 @@ class Build:
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> None:
-        each(self.lacking, lambda node: node.call(step, self._order(node), *args, **kwargs))
-
-    def _order(self, node: Node) -> Order:
-        origin = origin_of(node.settings)
-        return Order(
-            folder=self.recipe.folder,
-            anew=self.surveys[node]["occupied"],
-            python=self.stack.python,
-            uv=UV.version,
-            no_index=bool(origin.wheelhouse and not origin.index_url),
-            env=self._variables(node),
-        )
+        each(self.lacking, lambda node: node.call(step, self.order(node), *args, **kwargs))
 
     def _variables(self, node: Node) -> dict[str, str]:
         """They travel as the environment, since an index's URL may hold credentials."""

@@ -1,11 +1,11 @@
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from sparkfleet.builds.recipe import Recipe
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.values import Cell
 from sparkfleet.fusions import wording
-from sparkfleet.fusions.attempt import Attempt
+from sparkfleet.fusions.handover import Handover
 from sparkfleet.fusions.recipe import inputs, recipe_for
 from sparkfleet.release.plan import Change, Item, Note, Run, role
 from sparkfleet.release.steps import names
@@ -13,44 +13,47 @@ from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 from sparkfleet_runtime.node import fusions
-from sparkfleet_runtime.node.fusions import FusionsStatus, Outcome
+from sparkfleet_runtime.node.fusions import Outcome
+from sparkfleet_runtime.node.fusions_build import unit
+from sparkfleet_runtime.node.fusions_build.unit import BuildStatus, Survey
+from sparkfleet_runtime.node.layout import Layout
 
 COLUMN = "fusions"
 
 
 @role("Fusions")
 def environment(run: Run) -> Iterator[Item]:
-    """Goes last, so that serving never waits for it. It yields no `Problem` and no action of it raises."""
+    """Only starts the builds, which go on by themselves. It yields no `Problem`, and no action raises."""
     found = dict(zip(run.nodes, each(run.nodes, _survey), strict=True))
     surveys = {node: survey for node, survey in found.items() if not isinstance(survey, str)}
-    # Clusters that want the same environment compile Triton once.
-    attempts: dict[str, Attempt] = {}
-    cells: list[Cell] = []
+    # Clusters that want the same environment lend each other what they have compiled.
+    handovers: dict[str, Handover] = {}
+    items: list[Cell | Change] = []
     for cluster in run.clusters:
         wanting = [node for node in cluster.nodes if _wanted(node) and node in surveys]
         for node in cluster.nodes:
             if node not in surveys:
-                cells.append(Cell(cluster, node, COLUMN, "failed", False, str(found[node])))
+                items.append(Cell(cluster, node, COLUMN, "failed", False, str(found[node])))
             elif node not in wanting:
-                cells.append(Cell(cluster, node, COLUMN, "off"))
-                if surveys[node]["on"]:
-                    yield Change([node], "switch the fusions off", partial(_switch_off, run, node))
+                items.append(Cell(cluster, node, COLUMN, "off"))
+                items += _switch_off(run, node, surveys[node])
         try:
-            cells += _place(cluster, {node: surveys[node] for node in wanting}, attempts)
+            items += _place(run, cluster, {node: surveys[node] for node in wanting}, handovers)
         except (SparkfleetError, OSError) as error:
-            cells += [Cell(cluster, node, COLUMN, "failed", False, str(error)) for node in wanting]
-    for attempt in attempts.values():
-        if attempt.nodes:
-            yield Change(attempt.nodes, _summary(attempt.recipe), attempt.run)
-    yield from cells
+            items += [Cell(cluster, node, COLUMN, "failed", False, str(error)) for node in wanting]
+    yield from items
+    for handover in handovers.values():
+        if handover.nodes:
+            yield Change(handover.nodes, _summary(handover.recipe), handover.run)
+    cells = [item for item in items if isinstance(item, Cell)]
     for detail in dict.fromkeys(cell.detail for cell in cells if cell.detail):
         yield Note(f"{names(cell.node for cell in cells if cell.detail == detail)}: {detail}")
 
 
-def _survey(node: Node) -> FusionsStatus | str:
+def _survey(node: Node) -> Survey | str:
     """Returns the node's survey, or why it has to be left alone, such as a record of a newer format."""
     try:
-        return node.call(fusions.survey)
+        return node.call(unit.survey)
     except SparkfleetError as error:
         return str(error)
 
@@ -60,30 +63,54 @@ def _wanted(node: Node) -> bool:
     return node.facts["machine"] == "aarch64" if chosen is None else chosen
 
 
-def _place(cluster: Cluster, surveys: dict[Node, FusionsStatus], attempts: dict[str, Attempt]) -> list[Cell]:
-    """Enters the nodes that have work to do in an attempt, and returns every node's cell."""
+def _place(
+    run: Run, cluster: Cluster, surveys: dict[Node, Survey], handovers: dict[str, Handover]
+) -> Iterator[Cell | Change]:
+    """Enters the nodes that need a new build in a handover, and yields every node's cell."""
     if not surveys:
-        return []
-    recipe, cells = recipe_for(cluster.settings), []
+        return
+    recipe = recipe_for(cluster.settings)
     if others := {node.facts["machine"] for node in surveys} - {recipe.stack.machine}:
         found = f"{recipe.stack.path} is for {recipe.stack.machine}, not {', '.join(others)}"
         raise InputError(f"{found}. Set sparkfleet_fusions_stack, or sparkfleet_fusions: false.")
-    attempt = attempts.setdefault(recipe.id, Attempt(recipe))
+    handover = handovers.setdefault(recipe.id, Handover(recipe))
     for node, survey in surveys.items():
-        if not (outcome := _standing(node, survey, recipe)):
-            attempt.nodes.append(node)
-            cells.append(Cell(cluster, node, COLUMN, "pending"))
-            continue
-        if survey["current"] == recipe.id:
-            attempt.done.append(node)
-        detail = "" if fusions.is_gain(outcome) else wording.sentence(outcome)
-        cells.append(
-            Cell(cluster, node, COLUMN, wording.label(outcome), outcome["state"] == "verified", detail)
-        )
-    return cells
+        cell = partial(Cell, cluster, node, COLUMN)
+        if build := _under_way(node, survey, recipe):
+            if build["running"]:
+                yield cell(wording.build_label(build), True, wording.build_sentence(build))
+            else:
+                yield cell("pending")
+                yield _change(run, node, "resume the fusions' build", unit.resume)
+        elif outcome := _standing(node, survey, recipe):
+            if survey["build"]:
+                yield _change(run, node, "end the fusions' build, whose inputs are gone", unit.cancel)
+            if survey["current"] == recipe.id:
+                handover.lenders.append(node)
+            detail = "" if fusions.is_gain(outcome) else wording.sentence(outcome)
+            yield cell(wording.label(outcome), outcome["state"] == "verified", detail)
+        else:
+            handover.nodes.append(node)
+            yield cell("pending")
 
 
-def _standing(node: Node, survey: FusionsStatus, recipe: Recipe) -> Outcome | None:
+def _switch_off(run: Run, node: Node, survey: Survey) -> Iterator[Change]:
+    if survey["build"] or survey["has_objects"]:
+        yield _change(run, node, "end the fusions' build", unit.cancel)
+    # A build may yet switch them on before it is ended.
+    if survey["on"] or survey["build"]:
+        yield _change(run, node, "switch the fusions off", fusions.switch_off)
+
+
+def _under_way(node: Node, survey: Survey, recipe: Recipe) -> BuildStatus | None:
+    """The node's build, if it is the one that is wanted."""
+    build = survey["build"]
+    if not build or node.settings.fusions_retry or build["inputs"] != inputs(recipe, node.settings):
+        return None
+    return build
+
+
+def _standing(node: Node, survey: Survey, recipe: Recipe) -> Outcome | None:
     """The last attempt's outcome, if another attempt has no reason to go differently."""
     outcome = survey["outcome"]
     if not outcome or node.settings.fusions_retry or outcome["inputs"] != inputs(recipe, node.settings):
@@ -93,17 +120,19 @@ def _standing(node: Node, survey: FusionsStatus, recipe: Recipe) -> Outcome | No
 
 
 def _summary(recipe: Recipe) -> str:
-    sources = (
-        f"{name} {source.version or source.pin[:12]}" + " (compiled once)" * source.needs_build
-        for name, source in recipe.stack.sources.items()
-    )
-    return (
-        f"build and verify environment {recipe.id}: {', '.join(sources)}, {len(recipe.pins)} locked packages"
-    )
+    parts = []
+    for name, source in recipe.stack.sources.items():
+        remark = " (compiled)" if source.needs_build else ""
+        parts.append(f"{name} {source.version or source.pin[:12]}{remark}")
+    parts.append(f"{len(recipe.pins)} locked packages")
+    return f"build and verify environment {recipe.id} in the background: {', '.join(parts)}"
 
 
-def _switch_off(run: Run, node: Node) -> None:
-    try:
-        node.call(fusions.switch_off)
-    except SparkfleetError as error:
-        run.warn(f"the fusions are still on: {error}")
+def _change(run: Run, node: Node, summary: str, step: Callable[[Layout], None]) -> Change:
+    def action() -> None:
+        try:
+            node.call(step)
+        except SparkfleetError as error:
+            run.warn(f"could not {summary}: {error}")
+
+    return Change([node], summary, action)

@@ -11,7 +11,7 @@ from sparkfleet_runtime.node import files, records
 from sparkfleet_runtime.node.builds import folders
 from sparkfleet_runtime.node.builds.contents import FUSIONS_HOOK
 from sparkfleet_runtime.node.layout import USER, Layout
-from sparkfleet_runtime.node.process import progress, run, tail
+from sparkfleet_runtime.node.process import run, tail
 from sparkfleet_runtime.node.system import apt
 from sparkfleet_runtime.wording import amount
 
@@ -86,7 +86,6 @@ def switch_off(layout: Layout) -> None:
 
 
 def _verify(layout: Layout, venv: Path) -> dict[str, Any]:
-    progress("Verifying the fusions")
     argv: list[str | Path] = [
         venv / "bin/python",
         "-I",

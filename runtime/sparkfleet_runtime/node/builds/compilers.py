@@ -4,7 +4,7 @@ import os
 import pwd
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -50,20 +50,32 @@ def job_count(free: int, cores: int, job_gib: float) -> int:
 def wheel(layout: Layout, order: Order, tree: Tree, key: str, job_gib: float) -> None:
     """Build a source tree, patched, into the store."""
     job = Job(layout, order)
-    limits = _limits(job_gib)
+    jobs = _jobs(job_gib)
     with _work_folder(job, key) as work:
-        project = environment.unpack(job, tree, work / "source")
-        options = ["--wheel", "--no-build-isolation", "--no-sources", "--force-pep517", "--offline"]
-        arguments: list[str | Path] = ["--python", job.python, "--out-dir", work / "built", project]
-        doing = f"Building {tree['name']} with {limits['MAX_JOBS']} jobs"
-        _compile(job, work, doing, [job.uv_program, "build", *options, *arguments], limits)
-        _keep(layout, key, next((work / "built").glob("*.whl")))
+        environment.unpack(job, tree, work / "source")
+        build_unpacked(job, work, tree, key, jobs, {})
+
+
+def build_unpacked(job: Job, work: Path, tree: Tree, key: str, jobs: int, env: Mapping[str, str]) -> None:
+    """Builds the tree in `work/source` into the store, with whatever objects an earlier attempt left."""
+    shutil.rmtree(work / "built", ignore_errors=True)
+    project = work / "source" / tree["subdirectory"]
+    options = ["--wheel", "--no-build-isolation", "--no-sources", "--force-pep517", "--offline"]
+    arguments: list[str | Path] = ["--python", job.python, "--out-dir", work / "built", project]
+    doing = f"Building {tree['name']} with {jobs} jobs"
+    _compile(job, work, doing, [job.uv_program, "build", *options, *arguments], {**env, **_limits(jobs)})
+    _keep(job.layout, key, next((work / "built").glob("*.whl")))
+
+
+def builder_home(layout: Layout) -> Path:
+    """It lasts, since Triton's build downloads an LLVM there."""
+    return layout.root / "builds/home"
 
 
 def exllamav3_extension(layout: Layout, order: Order, key: str, job_gib: float) -> None:
     """Build what exllamav3 would otherwise compile on its first import, into the store."""
     job = Job(layout, order)
-    limits = _limits(job_gib)
+    limits = _limits(_jobs(job_gib))
     _require_nvcc(job)
     with _work_folder(job, key) as work:
         doing = f"Compiling exllamav3's extension with {limits['MAX_JOBS']} jobs"
@@ -76,7 +88,8 @@ def fused_kernel(layout: Layout, order: Order, job_gib: float) -> str | None:
     job = Job(layout, order)
     try:
         _require_nvcc(job)
-        job.run("Compiling the fused expert kernel", [job.python, "-I", "-m", _FUSED], _limits(job_gib), True)
+        limits = _limits(_jobs(job_gib))
+        job.run("Compiling the fused expert kernel", [job.python, "-I", "-m", _FUSED], limits, heavy=True)
     except SparkfleetError as error:
         return str(error)
     return None
@@ -84,8 +97,7 @@ def fused_kernel(layout: Layout, order: Order, job_gib: float) -> str | None:
 
 def _compile(job: Job, work: Path, doing: str, argv: list[str | Path], limits: dict[str, str]) -> None:
     """Builds as a user of its own, since root and the service user can read the API key."""
-    # The home lasts, since Triton's build downloads an LLVM there.
-    home = job.shared / "home"
+    home = builder_home(job.layout)
     base.add_user(BUILDER, home)
     home.mkdir(mode=0o700, exist_ok=True)
     shutil.chown(home, BUILDER, BUILDER)
@@ -94,10 +106,13 @@ def _compile(job: Job, work: Path, doing: str, argv: list[str | Path], limits: d
     job.run(doing, argv, limits | account, heavy=True, user=BUILDER)
 
 
-def _limits(job_gib: float) -> dict[str, str]:
-    jobs = str(job_count(free_memory(), len(os.sched_getaffinity(0)), job_gib))
+def _jobs(job_gib: float) -> int:
+    return job_count(free_memory(), len(os.sched_getaffinity(0)), job_gib)
+
+
+def _limits(jobs: int) -> dict[str, str]:
     names = ("MAX_JOBS", "CMAKE_BUILD_PARALLEL_LEVEL", "CARGO_BUILD_JOBS")
-    return dict.fromkeys(names, jobs) | {"NVCC_THREADS": "1"}
+    return dict.fromkeys(names, str(jobs)) | {"NVCC_THREADS": "1"}
 
 
 def _require_nvcc(job: Job) -> None:

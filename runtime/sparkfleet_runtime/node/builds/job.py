@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import time
 from collections import deque
@@ -17,10 +18,15 @@ from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.process import SYSTEM_PATH, progress, tail
 
 _CERTIFICATES = Path("/etc/ssl/certs/ca-certificates.crt")
-_STEP = re.compile(r"\[\s*(\d+/\d+|\d+%)\]")  # ninja's and make's counters
+COUNTER = re.compile(r"\[\s*(\d+/\d+|\d+%)\]")  # ninja's and make's
+HEADING = re.compile(r"== [\d-]{10} [\d:]{8} (.*)")  # of a step in the log
 _SOURCES = ("UV_DEFAULT_INDEX", "UV_FIND_LINKS", "UV_PYTHON_INSTALL_MIRROR")
 _TAIL_LINES = 25
 _PROGRESS_SECONDS = 15
+
+
+class StepKilled(SparkfleetError):
+    """The step's program did not fail by itself."""
 
 
 class Order(TypedDict):
@@ -112,13 +118,14 @@ class Job:
                 log.write(line)
                 last.append(line)
                 if time.monotonic() - reported > _PROGRESS_SECONDS:
-                    step = _STEP.search(line[:40])
+                    step = COUNTER.search(line[:40])
                     progress(f"{doing}: {step[1] if step else line.strip()[:80]}")
                     reported = time.monotonic()
+        end = f"The end of {self.log}:{tail(''.join(last), _TAIL_LINES)}"
+        if child.returncode in (-signal.SIGKILL, -signal.SIGTERM):
+            raise StepKilled(f"{doing} was killed, perhaps for lack of memory. {end}")
         if child.returncode:
-            how = "was killed, perhaps for lack of memory" if child.returncode == -9 else "failed"
-            end = tail("".join(last), _TAIL_LINES)
-            raise SparkfleetError(f"{doing} {how}. The end of {self.log}:{end}")
+            raise SparkfleetError(f"{doing} failed. {end}")
 
     def environment(self, extra: Mapping[str, str] | None = None) -> dict[str, str]:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "VIRTUAL_ENV"))}
@@ -144,4 +151,4 @@ def _give_way(pid: int) -> None:
     """The compilers that it starts inherit both: the kernel then kills one of them, never the model."""
     with suppress(OSError):
         Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
-        os.setpriority(os.PRIO_PROCESS, pid, 10)
+        os.setpriority(os.PRIO_PROCESS, pid, max(os.getpriority(os.PRIO_PROCESS, pid), 10))

@@ -10,6 +10,7 @@ from sparkfleet_runtime.node.builds import digests
 from sparkfleet_runtime.node.layout import Layout
 
 _RECEIPT = ".receipt"
+_RESERVED = ".reserved"
 
 
 def folder(layout: Layout) -> Path:
@@ -76,7 +77,16 @@ def accept(layout: Layout, key: str, sha256: str | None = None) -> None:
     incoming.rename(folder(layout) / key)
 
 
+def reserve(layout: Layout, keys: Collection[str]) -> None:
+    """Names what the build that runs between deploys needs, of which no environment has a record yet."""
+    if keys:
+        files.write(folder(layout) / _RESERVED, "\n".join(keys))
+    else:
+        (folder(layout) / _RESERVED).unlink(missing_ok=True)
+
+
 def keep_only(layout: Layout, kept: Collection[str]) -> None:
+    kept = {*kept, *(files.read(folder(layout) / _RESERVED) or "").splitlines()}
     for entry in list(folder(layout).glob("*")):
         if entry.name not in kept and entry.is_dir() and not entry.is_symlink():
             shutil.rmtree(entry)

@@ -1,0 +1,1 @@
+"""Building the fusions' environment in a unit of its own, which needs neither the controller nor the lock."""
