@@ -28,7 +28,7 @@ if "verify" in sys.orig_argv and os.path.exists("/etc/verify.py"):
 """,
 }
 TRITON = {"triton/__init__.py": "", "triton/backends.py": "backends = {'nvidia': None}\n"}
-# Like Triton's, it downloads into TRITON_HOME and then runs ninja. The third object waits for /etc/hold to go.
+# Like Triton's, it downloads into TRITON_HOME and then runs ninja. The last object waits for /etc/hold.
 BACKEND = """
 import json, os, pathlib, shutil, subprocess
 def build_wheel(folder, *_):
