@@ -12,8 +12,11 @@ from sparkfleet.builds import runtime_wheel
 from sparkfleet.builds.recipe import Recipe
 from sparkfleet.site.stack import load_stack
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node.builds import compilers
+from sparkfleet_runtime.node import state
+from sparkfleet_runtime.node.builds import compilers, release_record, stamps
 from sparkfleet_runtime.node.builds.compilers import GIB
+from sparkfleet_runtime.node.layout import Layout
+from tests.last_release.stored import unpack
 from tests.patches import releases
 from tests.sources.repositories import PROJECT
 from tests.sources.tiny import write_stack, write_wheel
@@ -60,6 +63,16 @@ def test_the_extension_is_reused_while_its_own_inputs_stand(recipe, change, reco
     after = recipe(**change)
     assert after.id != release
     assert (after.products["exllamav3"] != products["exllamav3"]) == recompiles
+
+
+@pytest.mark.parametrize(("lacks", "backend"), [(False, "exllamav3"), (True, "fused")])
+def test_an_unchecked_rank_takes_a_backend_that_its_release_has(tmp_path, lacks, backend):
+    layout = Layout(unpack("node.tar.gz", tmp_path) / "opt/sparkfleet")
+    launch = state.read(layout)["current"] | {"device": "cuda", "backend": "auto"}
+    folder = layout.release(launch["release"])
+    if lacks:
+        release_record.write(folder, release_record.read(folder) | {"lacks_extension": True})
+    assert stamps.backend(layout, launch) == backend
 
 
 def test_a_release_is_named_after_the_runtime_that_it_holds_which_lacks_the_agent(recipe, monkeypatch):

@@ -11,6 +11,7 @@ from sparkfleet.packages import index
 from sparkfleet.site.lock import Pin, format_lock
 from sparkfleet.site.stack import load_stack
 from tests.sandbox.snapshot import Snapshot
+from tests.sources import kernels
 from tests.sources.repositories import PROJECT, commit, git
 from tests.sources.tiny import diff_patch, pin_of, write_stack, write_wheel
 
@@ -46,8 +47,9 @@ class Fleet:
     def stack(self, **options):
         return write_stack(self.folder, [self.engine], self.lab.wheelhouse, **options)
 
-    def deploy(self, stack, *args, hosts=HOSTS, second_stack=None, **options):
+    def deploy(self, stack, *args, hosts=HOSTS, second_stack=None, settings=None, **options):
         variables = {"sparkfleet_stack": str(stack), "sparkfleet_root": self.root}
+        variables |= {f"sparkfleet_{name}": value for name, value in (settings or {}).items()}
         second = {"sparkfleet_stack": str(second_stack or stack)}
         options |= {"variables": variables, "host_variables": {h: v | second for h, v in SECOND.items()}}
         limit = [f"--limit={host}" for host in hosts]
@@ -218,6 +220,52 @@ def test_a_fork_compiles_once_for_the_fleet_and_again_only_when_it_changes(fleet
     product = json.loads(fleet.sh("spark-1", f"cat {newest}/release.json"))["products"]
     assert set(fleet.sh("spark-1", "ls builds/store").split()) == {pin, *product}
     assert answer(fleet, "spark-1") == "320"
+
+
+def test_a_release_does_without_exllamav3s_extension_only_where_our_kernel_can_serve(fleet):
+    pair, three = HOSTS[:2], HOSTS[:3]
+    wheels = [write_wheel(fleet.folder, name, "1.0", files) for name, files in kernels.PACKAGES.items()]
+    stack = write_stack(fleet.folder, wheels, fleet.lab.wheelhouse, device="cuda")
+    for host in three:
+        fleet.lab.on(host, f"mkdir -p {kernels.CUDA}/bin && touch {kernels.CUDA}/bin/nvcc")
+
+    def deploy(hosts, check=True, **settings):
+        settings |= {"cuda_home": kernels.CUDA, "build_job_gib": 0.1}
+        return fleet.deploy(stack, hosts=hosts, check=check, settings=settings)
+
+    def attempts():
+        return sum(fleet.sh(host, "cat logs/build-*").count("compiling the extension") for host in three)
+
+    def imports():
+        return {fleet.python(host, fleet.releases(host)[0], kernels.IMPORT) for host in three}
+
+    fleet.lab.on("spark-1", "touch", kernels.FUSED_COMPILES)
+    neither = deploy(pair, check=False)
+    assert neither.returncode == 1
+    assert re.search(
+        r"Neither .*no such instruction.*spark-2: Compiling the fused", neither.stdout, re.DOTALL
+    )
+    assert [fleet.releases(host) for host in pair] == [[], []]
+
+    for host in three:
+        fleet.lab.on(host, "touch", kernels.FUSED_COMPILES)
+    said = deploy(pair).stdout
+    assert "no such instruction" in said and "--data sparkfleet_exllamav3_retry=true" in said
+    assert "leave out exllamav3's extension, as the other nodes do" in deploy(three).stdout
+    said = deploy(three).stdout
+    assert "No changes." in said and "--data sparkfleet_exllamav3_retry=true" in said
+    (refusal,) = imports()
+    assert (attempts(), "did not compile" in refusal) == (2, True)
+
+    refused = deploy(three, check=False, backend="linear")
+    assert (refused.returncode, "sparkfleet_backend is linear" in refused.stdout) == (1, True)
+    assert imports() == {refusal}
+
+    for host in three:
+        fleet.lab.on(host, "touch", kernels.EXTENSION_COMPILES)
+    deploy(pair, exllamav3_retry=True)
+    assert "spark-3: build release" in deploy(three).stdout
+    assert imports() == {"compiled"}
 
 
 def test_pruning_frees_packages_that_no_release_links_and_they_can_come_back(fleet):

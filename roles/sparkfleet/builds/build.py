@@ -10,14 +10,18 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Concatenate
 
+from sparkfleet.builds import extension
 from sparkfleet.builds.recipe import Recipe
 from sparkfleet.builds.runtime_wheel import runtime
 from sparkfleet.builds.supply import Supply
 from sparkfleet.packages.archives import fetch, origin_of, whole_tree
 from sparkfleet.packages.index import UV, Origin, Platform
 from sparkfleet.release.plan import Problem
+from sparkfleet.release.steps import names
+from sparkfleet.remote.channel import Unreachable
 from sparkfleet.remote.node import Arguments, Node
 from sparkfleet.remote.parallel import each
+from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.builds import compilers, environment, releases
 from sparkfleet_runtime.node.builds.compilers import GIB
 from sparkfleet_runtime.node.builds.job import Order, Tree
@@ -35,7 +39,11 @@ class Build:
         self.supply = supply or Supply()
         self.supply.surveys |= self.surveys
         self.lacking = [node for node in nodes if not self.surveys[node]["state"]["complete"]]
-        self.warnings: dict[Node, str] = {}  # of this run
+        self.warnings: dict[Node, str] = {}  # of this run, about the fused kernel
+        self.extension_failure: str | None = None  # of this run
+        self.lacks_extension = False
+        self.gaining_extension: list[Node] = []  # have the release, and build it again only for that
+        self._settle_extension()
 
     def problems(self) -> Iterator[Problem]:
         for node in self.lacking:
@@ -54,6 +62,9 @@ class Build:
         ]
         parts = [", ".join([*sources, f"{len(self.recipe.pins)} locked packages"])]
         for name, key in self.recipe.products.items():
+            if key == self.recipe.extension and self.lacks_extension:
+                parts.append(f"leave out {name}'s extension, as the other nodes do")
+                continue
             holders = self.supply.holders(key)
             maker = holders[0] if holders else self.supply.makers.setdefault(key, self._builder())
             compiles = not holders and maker in self.lacking
@@ -78,6 +89,9 @@ class Build:
             # Builds come last, so that they see the other sources.
             for name in sorted(self.stack.sources, key=lambda name: self.stack.sources[name].needs_build):
                 self._add_source(name)
+        each(self.lacking, self._add_runtime)
+        if self.lacks_extension:
+            self._leave_out_extension()
         each(self.lacking, self._finish)
 
     def order(self, node: Node) -> Order:
@@ -111,6 +125,17 @@ class Build:
     def _survey(self, node: Node) -> releases.BuildResources:
         return node.call(releases.survey, self.recipe.folder, UV.version, _wheel_folder(node))
 
+    def _settle_extension(self) -> None:
+        """All nodes get the extension or none does, and one that has failed is not compiled unasked."""
+        without = [node for node, survey in self.surveys.items() if survey["lacks_extension"]]
+        if not without or not self.recipe.extension:
+            return
+        if extension.is_asked_for(list(self.surveys)) or self.supply.holders(self.recipe.extension):
+            self.gaining_extension = without
+            self.lacking += without
+        else:
+            self.lacks_extension = True
+
     def _missing(self, node: Node) -> list[str]:
         offered = self.platform.offered(map(Path, self.surveys[node]["wheelhouse"] or ()))
         return [str(pin) for pin in self.recipe.pins.values() if pin.key not in offered]
@@ -132,16 +157,46 @@ class Build:
             self._everywhere(environment.add_wheel, source.pin, changes)
         elif not source.build:
             self._everywhere(environment.add_checkout, self.send_tree(self.lacking, name))
-        if key := self.recipe.products.get(name):
-            if not self.supply.holders(key):
-                self._compile(self._builder(), name, key)
+        key = self.recipe.products.get(name)
+        if key and source.needs_build:
+            self._compile_once(name, key)
             self.supply.share(self.lacking, key)
-            if source.needs_build:
-                self._everywhere(environment.add_wheel, key, [])
-            else:
-                self._everywhere(environment.add_extension, key)
+            self._everywhere(environment.add_wheel, key, [])
+        elif key and not self.lacks_extension:
+            self._add_extension(name, key)
 
-    def _compile(self, node: Node, name: str, key: str) -> None:
+    def _add_extension(self, name: str, key: str) -> None:
+        try:
+            self._compile_once(name, key)
+        except Unreachable:
+            raise
+        except SparkfleetError as error:
+            if backend := extension.asking_backend(self.surveys):
+                remedy = f"sparkfleet_backend is {backend}, which needs it. `auto` can do without."
+                raise SparkfleetError(f"{error}\n{remedy}") from None
+            if having := [node for node in self.surveys if node not in self.lacking]:
+                reason = f"The release has it on {names(having)}, and must be the same on all nodes."
+                raise SparkfleetError(f"{error}\n{reason}") from None
+            self.lacks_extension = True
+            self.extension_failure = str(error)
+            return
+        self.supply.share(self.lacking, key)
+        self._everywhere(environment.add_extension, key)
+
+    def _leave_out_extension(self) -> None:
+        if self.warnings or not self.recipe.builds_fused_kernel:
+            lines = [
+                "Neither exllamav3's extension nor the fused kernel was built, and the experts need one."
+            ]
+            lines.append(self.extension_failure or extension.LEFT_OUT)
+            lines += [f"{node.name}: {warning}" for node, warning in self.warnings.items()]
+            raise SparkfleetError("\n".join(lines))
+        self._everywhere(environment.leave_out_extension, extension.LEFT_OUT)
+
+    def _compile_once(self, name: str, key: str) -> None:
+        if self.supply.holders(key):
+            return
+        node = self._builder()
         source, order = self.stack.sources[name], self.order(node)
         order["env"] |= self.compiler_variables(name)
         if source.needs_build:
@@ -150,16 +205,20 @@ class Build:
             node.call(compilers.exllamav3_extension, order, key, node.settings.build_job_gib)
         self.supply.note(node, key)
 
-    def _finish(self, node: Node) -> None:
-        order, warning = self.order(node), None
+    def _add_runtime(self, node: Node) -> None:
+        order = self.order(node)
         node.call(environment.add_runtime, order, runtime().filename, runtime().wheel())
         if self.recipe.builds_fused_kernel and (
             warning := node.call(compilers.fused_kernel, order, node.settings.build_job_gib)
         ):
             self.warnings[node] = warning
-        record = self.recipe.record([warning] if warning else [])
+
+    def _finish(self, node: Node) -> None:
+        record = self.recipe.record([self.warnings[node]] if node in self.warnings else [])
+        if self.lacks_extension:
+            record["lacks_extension"] = True
         compiled = [name for name, source in self.stack.sources.items() if source.needs_build]
-        node.call(environment.finish, order, record, compiled)
+        node.call(environment.finish, self.order(node), record, compiled)
 
     def _everywhere(
         self,

@@ -66,6 +66,12 @@ class Recipe:
         ]
         return {name: f"{name}-{self._product_name(name)[:16]}" for name in names}
 
+    @property
+    def extension(self) -> str | None:
+        """The store's key for exllamav3's extension, if that has to be compiled."""
+        keys = (key for name, key in self.products.items() if not self.stack.sources[name].needs_build)
+        return next(keys, None)
+
     def changes(self, source: str) -> list[Edit]:
         return self.edits.get(source, [])
 

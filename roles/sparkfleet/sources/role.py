@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from sparkfleet.builds import repair
+from sparkfleet.builds import extension, repair
 from sparkfleet.builds.build import Build
 from sparkfleet.builds.recipe import Recipe
 from sparkfleet.builds.supply import Supply
@@ -84,6 +84,8 @@ def _compared(cluster: Cluster, serving: str | None, wanted: str, patched: Patch
 
 def _build(run: Run, build: Build) -> None:
     build.run()
+    if build.extension_failure:
+        run.warn(f"{extension.LEFT_OUT}\n{build.extension_failure}")
     for node, warning in build.warnings.items():
         run.warn(f"{node.name}: {warning}")
 
@@ -99,17 +101,21 @@ def _repairs(run: Run, build: Build) -> Iterator[Item]:
             continue
         if change := repair.from_peers(node, id, drift, list(build.surveys)):
             yield change
-        else:
+        elif node not in build.lacking:
             build.lacking.append(node)
             yield Note(f"No node has a good copy of {repair.named(drift)}, so release {id} is built again")
 
 
 def _is_repaired(build: Build, node: Node) -> bool:
     survey = build.surveys[node]
-    return bool(survey["state"]["drift"]) or (survey["occupied"] and node in build.lacking)
+    # A rank that runs has no use for the extension, and a change of its backend restarts it anyway.
+    is_rebuilt = node in build.lacking and node not in build.gaining_extension
+    return bool(survey["state"]["drift"]) or (survey["occupied"] and is_rebuilt)
 
 
 def _kept_warnings(build: Build) -> Iterator[Note]:
+    if build.lacks_extension:
+        yield Note(f"In release {build.recipe.id}, {extension.LEFT_OUT}")
     for node, survey in build.surveys.items():
         for warning in survey["state"]["warnings"]:
             yield Note(f"{node.name}: when release {build.recipe.id} was built: {warning.splitlines()[0]}")

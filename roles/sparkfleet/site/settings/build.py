@@ -38,5 +38,8 @@ class BuildSettings(Section):
     """For one run, with `--data`: lets `serve.py`, `upgrade.py` or `rollback.py` return to what a rollback
     left."""
 
+    exllamav3_retry: bool = False
+    """For one run, with `--data`: compiles exllamav3's extension again for a release that is without it."""
+
     cuda_home: Annotated[NodePath, PER_HOST] = Path("/usr/local/cuda")
     """The CUDA toolkit on the nodes."""

@@ -58,6 +58,11 @@ def add_extension(layout: Layout, order: Order, key: str) -> None:
     files.write(Job(layout, order).site / library.name, library.read_bytes(), 0o755)
 
 
+def leave_out_extension(layout: Layout, order: Order, reason: str) -> None:
+    """Left alone, exllamav3 would try the same hour of compiling at every import, inside a rank too."""
+    files.write(Job(layout, order).site / "exllamav3/ext.py", f"raise ImportError({reason!r})\n")
+
+
 def add_checkout(layout: Layout, order: Order, tree: Tree) -> None:
     """A source that is not built: its folder goes on the path."""
     job = Job(layout, order)

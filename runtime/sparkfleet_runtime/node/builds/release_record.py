@@ -37,6 +37,7 @@ class ReleaseRecord(TypedDict):
     warnings: list[str]
     # One for each of `patches`. An older sparkfleet recorded none.
     changes: NotRequired[list[PatchChange]]
+    lacks_extension: NotRequired[bool]  # exllamav3's, which did not compile
 
 
 def read(folder: Path) -> ReleaseRecord | None:
@@ -48,6 +49,11 @@ def read(folder: Path) -> ReleaseRecord | None:
     if not record.keys() >= ReleaseRecord.__required_keys__:
         return None
     return record if (folder / "venv/bin/python").exists() else None
+
+
+def lacks_extension(folder: Path) -> bool:
+    record = read(folder)
+    return bool(record and record.get("lacks_extension"))
 
 
 def write(folder: Path, record: ReleaseRecord) -> None:

@@ -26,6 +26,7 @@ class BuildResources(TypedDict):
 
     state: Condition  # of the folder to be built
     occupied: bool  # whether the folder holds something that must stay until another build is complete
+    lacks_extension: bool  # whether it was built without exllamav3's
     stored: list[str]  # the keys in the store
     has_uv: bool
     warm: bool  # whether uv's cache holds packages
@@ -52,6 +53,7 @@ def survey(layout: Layout, folder: str, uv: str, wheelhouse: str | None) -> Buil
     return {
         "state": _condition(layout, path),
         "occupied": path.exists() and (layout.is_complete(path) or _is_needed(layout, path)),
+        "lacks_extension": layout.is_complete(path) and release_record.lacks_extension(path),
         "stored": store.keys(layout),
         "has_uv": (layout.root / f"builds/uv-{uv}").exists(),
         "warm": any(layout.package_cache.glob("archive-*/*")),

@@ -9,6 +9,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 from sparkfleet_runtime.artifact.ranks import DEFAULT_TENSOR_SIZE
 from sparkfleet_runtime.node import files, records
+from sparkfleet_runtime.node.builds import release_record
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.state import Launch, parallelism
 
@@ -46,7 +47,11 @@ def backend(layout: Layout, launch: Launch) -> str:
     if launch["backend"] != "auto":
         return launch["backend"]
     stamp = find(layout, launch, BACKEND)
-    return (stamp and stamp["backend"]) or (_UNPROVED if launch["device"] == "cuda" else "auto")
+    if stamp and stamp["backend"]:
+        return stamp["backend"]
+    if launch["device"] != "cuda":
+        return "auto"
+    return "fused" if release_record.lacks_extension(layout.release(launch["release"])) else _UNPROVED
 
 
 def tuning(layout: Layout, launch: Launch) -> str | None:
