@@ -4,6 +4,7 @@ It fails as vLLM does: every step needs all ranks, a lost rank makes requests ha
 and no rank can rejoin. STANDIN_FAULT is `crash` (rank 2 dies as it starts), `hang` or `wrong`.
 STANDIN_FLAWS holds words: `nan-int8` spoils padded batches in 8 bits, and `idle-drafter` never drafts.
 In 8 bits one logprob of one prompt moves far, as when rounding sends a token to another expert.
+STANDIN_NOISE is how far a batch moves every logprob.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from pathlib import Path
 
 FAULT = os.environ.get("STANDIN_FAULT")
 FLAWS = os.environ.get("STANDIN_FLAWS", "").split()
+NOISE = float(os.environ.get("STANDIN_NOISE", 0))
 STEP_SECONDS = 0.01
 FLAGS = []  # fleet.py puts the real vLLM's here
 
@@ -105,19 +107,25 @@ class Engine:
 
     async def complete(self, request, write):
         count, prompt = request["max_tokens"], request.get("prompt", "")
-        batch = len(prompt) if isinstance(prompt, list) and not isinstance(prompt[0], int) else 1
+        prompts = prompt if isinstance(prompt, list) and not isinstance(prompt[0], int) else [prompt]
+        batch = len(prompts)
         best = -3.0 if FAULT == "wrong" else -0.2
         eight_bits = (self.options.quantization or "").endswith("int8")
         if eight_bits and "nan-int8" in FLAWS and batch == 3:
             best = float("nan")
-        chosen = [best] * count
-        if eight_bits and str(prompt).startswith("def "):
-            chosen[0] -= 0.9
-        logprobs = {
-            "token_logprobs": chosen,
-            "top_logprobs": [{"token_id:1": logprob, "token_id:2": -4.0} for logprob in chosen],
-        }
-        reply = {"choices": [{"text": version("vllm"), "logprobs": logprobs}] * batch}
+        if batch > 1:
+            best -= NOISE
+        choices = []
+        for text in prompts:
+            chosen = [best] * count
+            if eight_bits and str(text).startswith("def "):
+                chosen[0] -= 0.9
+            logprobs = {
+                "token_logprobs": chosen,
+                "top_logprobs": [{"token_id:1": logprob, "token_id:2": -4.0} for logprob in chosen],
+            }
+            choices.append({"text": version("vllm"), "logprobs": logprobs})
+        reply = {"choices": choices}
         # One at a time, so that a probe waits behind a long request.
         async with BATCH:
             done = 0

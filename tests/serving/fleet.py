@@ -40,11 +40,10 @@ def standin_stack(folder, wheelhouse, version="1.0", **options):
     return write_stack(folder, [wheel], wheelhouse, **options)
 
 
-def stack_with(folder, text):
-    """The sandbox stack with one more patch, which adds to a file that every rank imports."""
+def stack_with(folder, text, path="vllm/entrypoints/cli/__init__.py"):
+    """The sandbox stack with one more patch, which adds to a file: by default one that every rank imports."""
     shutil.copytree(PROJECT / "inventories/stacks", folder, dirs_exist_ok=True)
     stack = folder / "sandbox.toml"
-    path = "vllm/entrypoints/cli/__init__.py"
     before = zipfile.Path(fetch(load_stack(stack), "vllm"), path).read_text()
     stack.write_text(f"{stack.read_text()}\n{diff_patch(folder, 'vllm', {path: (before, before + text)})}")
     return str(stack)

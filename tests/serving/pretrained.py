@@ -1,5 +1,6 @@
 """Pretrained models. The hosts have no route out, so a mock Hub offers them GPT-2."""
 
+import shutil
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +27,31 @@ OTHER_FORMATS = [
     "pytorch_model.bin",
     "tf_model.h5",
 ]
+
+# SmolLM2 was not trained on tools, but follows two examples.
+TEMPLATE_WITH_TOOLS = """\
+{% for city in ["Rome", "Lima"] if tools %}<|im_start|>user
+What is the weather in {{ city }} right now? Use the tool.<|im_end|>
+<|im_start|>assistant
+<tool_call>
+{"name": "{{ tools[0].function.name }}", "arguments": {"city": "{{ city }}"}}
+</tool_call><|im_end|>
+{% endfor %}{% for message in messages %}<|im_start|>{{ message.role }}
+{{ message.content }}<|im_end|>
+{% endfor %}<|im_start|>assistant
+{{ "" }}"""
+
+
+def smol_with_tools(folder):
+    from huggingface_hub import snapshot_download
+
+    shutil.copytree(snapshot_download(SMOL, allow_patterns=FILES), folder, ignore=only_our_files)
+    (folder / "chat_template.jinja").write_text(TEMPLATE_WITH_TOOLS)
+    return folder
+
+
+def only_our_files(folder, names):
+    return set(names) - set(FILES)
 
 
 def download():

@@ -76,6 +76,7 @@ def test_the_upgrade_brings_drafting_and_8_bits_and_passes_its_proof_and_can_be_
     assert "to int8 in groups of 64" in said
     assert "The stack holds the prefill chunk at 2048 tokens" in said
     assert "Logprobs are within" in said
+    assert "The old launch's own noise was 0" in said, "it is not on record, so it is measured"
     assert {"--speculative-config", "sparkfleet_exl3_int8"} <= set(command_line(fleet))
     assert fleet.state()["previous"] == fleet.old
     assert fleet.deploy("status").stdout.count("  drafting, 8 bits  ") == len(HOSTS)

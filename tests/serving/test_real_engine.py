@@ -27,6 +27,25 @@ import sys
 if "--node-rank=2" in sys.argv:
     raise RuntimeError("this patch breaks rank 2")
 """
+# The engine starts, and every logprob is finite. Attention just no longer sees tokens from BLIND_FROM on.
+BLIND = """
+
+import os
+
+
+def _forward(self, positions, hidden_states):
+    qkv, _ = self.qkv_proj(hidden_states)
+    q, k, v = qkv.split([self.q_size, self.kv_size, self.kv_size], dim=-1)
+    q, k = self.rotary_emb(positions, q, k)
+    seen = positions < int(os.environ.get("BLIND_FROM", 2048))
+    return self.o_proj(self.attn(q, k * seen[:, None], v * seen[:, None]))[0]
+
+
+LlamaAttention.forward = _forward
+"""
+SMOL_WITH_TOOLS = (
+    "--max-model-len 2688 --kv-cache-memory-bytes 256M --enable-auto-tool-choice --tool-call-parser hermes"
+)
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +94,7 @@ def greedy_answer(fleet):
 
 def test_the_endpoint_matches_transformers_on_the_decoded_model(first_glm, answer_of_four):
     assert "curl http://127.0.0.1:8000/v1/chat/completions" in first_glm.said
+    assert "Not proved, since the model is too small to know the answers" in first_glm.said
     tokens, logprobs = greedy(first_glm.variables["sparkfleet_model"], PROMPT, 8)
     assert answer_of_four == (tokens, pytest.approx(logprobs, abs=1e-3))
 
@@ -163,6 +183,43 @@ def test_three_hosts_serve_smollm2_and_it_names_a_capital_in_the_demo(first_glm,
     said = capsys.readouterr().out
     assert re.search("^Model: .*Paris", said, re.MULTILINE)
     assert f"3 hosts are serving {SMOL} at TP3." in said
+    assert [finding["passed"] for finding in fleet.state()["current"]["findings"]] == ["chat", "chat", None]
+
+
+def test_right_answers_prove_smollm2_and_a_patch_that_spoils_it_is_refused(first_glm, tmp_path):
+    fleet = first_glm.fleet
+    fleet.deploy("stop")
+    fleet.members = HOSTS[:1]
+    fleet.lab.variables = {}
+    model = pretrained.smol_with_tools(tmp_path / "smol")
+    fleet.use(model=str(model), engine_args=SMOL_WITH_TOOLS, skip_checks=[*UNCHANGED, "engine"])
+    spoiled = stack_with(tmp_path / "stack", BLIND, "vllm/model_executor/models/llama.py")
+
+    # This model has no logprobs on record, so only its answers can tell.
+    first = fleet.deploy("serve", stack=spoiled, engine_env={"BLIND_FROM": "3"}, check=False)
+    assert first.returncode == 1
+    assert "the model answers wrongly: 0 of 5 right, and 'What is the capital of France?' got" in first.stdout
+    assert "add answers to sparkfleet_skip_checks" in first.stdout
+    assert not any(fleet.pids())
+
+    said = fleet.deploy("serve").stdout
+    proved = r"Proved: known answers \([45] of 5 right\); a needle .* among 2,\d+ tokens\); a tool call \("
+    assert re.search(proved, said), said
+    assert "Not proved" not in said
+    before = fleet.state()["current"]
+
+    # Short prompts have the very same logprobs, so only the needle can tell.
+    upgrade = fleet.deploy("upgrade", stack=spoiled, check=False)
+    assert upgrade.returncode == 1
+    assert re.search(r"asked for the code 7391 among .* \[check: needle\]", upgrade.stdout), upgrade.stdout
+    assert f"went back to release {before['release']}" in upgrade.stdout
+    assert fleet.state()["current"] == before
+
+
+def test_gpt2_is_proved_as_far_as_it_can_be(first_gpt2):
+    assert "Proved: known answers (5 of 5 right, as plain text)." in first_gpt2.said
+    assert "Not proved, since the context holds only 1,024 tokens: a needle" in first_gpt2.said
+    assert "Not proved, since the launch offers no tools: a tool call." in first_gpt2.said
 
 
 def test_gpt2s_greedy_tokens_are_those_of_transformers(gpt2, snapshot):

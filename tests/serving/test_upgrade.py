@@ -77,6 +77,15 @@ def test_a_bad_release_is_undone(fleet, fault, settings, messages):
     assert fleet.version() == "1.0"
 
 
+def test_the_tolerance_follows_the_old_releases_own_noise(fleet):
+    noisy = fleet.deploy("upgrade", engine_env={"STANDIN_NOISE": "1"}).stdout
+    assert "(allowed: 0.25). The old launch's own noise was 0" in noisy
+    assert "Not proved, since the model is too small to know the answers: known answers; a needle" in noisy
+    # test_a_bad_release_is_undone has the same fault refused after a quiet release.
+    moved = fleet.deploy("upgrade", engine_env={"STANDIN_FAULT": "wrong"}).stdout
+    assert "within 2.8 of those before (allowed: 3). The old launch's own noise was 1" in moved
+
+
 def test_rollback_needs_no_source_and_nothing_returns_to_what_it_left_without_being_told_to(fleet):
     fleet.deploy("upgrade", stack=fleet.stack("2.0"))
     fleet.use(stack=fleet.stack("3.0"), served_name="newer", keep=0)

@@ -30,6 +30,15 @@ class Engine:
         is_wrong = flaw == "wrong" or any(rank.is_wrong for rank in meeting.ranks.values())
         return [[{"yes": -3.0 if is_wrong else -0.2, "no": -4.0}]]
 
+    def noise(self, layout, launch, recorded, timeout):
+        self._generate(timeout)
+        return 0.0
+
+    def sit(self, layout, launch, exam, timeout):
+        """Its faults are too slight for the known answers, and show only in the logprobs."""
+        self._generate(timeout)
+        return [{"name": "answers", "passed": "chat", "detail": "5 of 5 right"}]
+
     def progress_marks(self, layout, launch, timeout):
         meeting = self._reply(timeout)
         if self._world.is_overloaded and meeting.is_stepping:

@@ -115,8 +115,11 @@ class Channel:
     def _store_files_of(self, id):
         """Copying from a peer is not simulated, so an artifact that one node lacks is lost."""
 
-    def _store_takes_chats(self, id):
-        return True
+    def _subject_describe(self, id):
+        return {"config": {}, "weight_bytes": 10**11, "is_untrained": False}
+
+    def _subject_template(self, id, own):
+        return {"reasons": True, "takes_effort": True}
 
     def _releases_prune(self, kept):
         self._prune("releases", kept)

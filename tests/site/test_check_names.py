@@ -5,6 +5,7 @@ from pathlib import Path
 
 import sparkfleet
 from sparkfleet.cuda.boot_flags import QUIRKS
+from sparkfleet.serving.exam import TITLES
 from sparkfleet.site.check_names import CHECK_NAMES
 from sparkfleet_runtime.node.builds.stamps import CHECKS
 
@@ -19,7 +20,7 @@ USES = (
 def names_in_the_code():
     folder = Path(sparkfleet.__file__).parent
     # These yield a name and a message, of which their caller makes a problem.
-    names = {*CHECKS, *re.findall(rf"yield {NAME}, ", (folder / "cuda/checks.py").read_text())}
+    names = {*CHECKS, *TITLES, *re.findall(rf"yield {NAME}, ", (folder / "cuda/checks.py").read_text())}
     names.update(quirk.check for quirk in QUIRKS)
     for path in folder.rglob("*.py"):
         for use in USES:

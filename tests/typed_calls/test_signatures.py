@@ -28,6 +28,7 @@ from sparkfleet_runtime.node.cuda import setup
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.machine import Machine
 from sparkfleet_runtime.node.serving import report
+from sparkfleet_runtime.node.serving.exam import subject
 from sparkfleet_runtime.node.state import State, Terms
 from sparkfleet_runtime.node.system import facts
 
@@ -37,6 +38,7 @@ PLAIN = (str, int, float, bool, bytes, NoneType)
 UNTYPED = {
     # These hold a model's config.json, whose shape is its publisher's.
     (Summary, "config"),
+    (subject.Subject, "config"),
     (Subject, "model"),
     (Subject, "drafter"),
     # These hold any few fields of a Launch, which is checked in its own right.

@@ -13,11 +13,11 @@ from sparkfleet.cluster.observed import what_is_new
 from sparkfleet.cluster.put_off import Hold
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
-from sparkfleet.serving import fast_launch, waiting
+from sparkfleet.serving import exam, fast_launch, waiting
 from sparkfleet.serving.members import Leavers
 from sparkfleet.serving.switch import Switch
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node.serving import logprobs, staged, trial
+from sparkfleet_runtime.node.serving import control, logprobs, staged, trial
 from sparkfleet_runtime.node.state import Deployment, Launch, Policy, Terms, Trait, launch_part, place_of
 
 _ON_THEIR_OWN = "The nodes finish or undo the switch by themselves. deploys/status.py tells how it has ended."
@@ -25,6 +25,8 @@ _MAY_STAY_STOPPED = (
     "The ranks were to move, so the cluster stays stopped unless the nodes prove the switch. "
     "deploys/status.py tells how it has ended."
 )
+
+_NOISE_SECONDS = 60.0  # for each request, which may queue behind those of users
 
 # Runs the checks that were put off, and returns the launch that follows from them.
 Checks = Callable[[Hold], Launch]
@@ -46,11 +48,13 @@ def can_join(switch: Switch, launch: Launch, policy: Policy) -> bool:
     return is_same and terms["tolerance"] == _tolerance(switch, launch) and not terms["abandon"]
 
 
-def _tolerance(switch: Switch, launch: Launch) -> float | None:
-    """Only answers of the same model can be compared."""
+def _tolerance(switch: Switch, launch: Launch, measured: float | None = None) -> float | None:
+    """Only answers of the same model can be compared. `measured` stands in for a noise not on record."""
     current = switch.state["current"]
-    is_same_model = current and current["artifact"] == launch["artifact"]
-    return switch.cluster.settings.logprob_tolerance if is_same_model else None
+    if not current or current["artifact"] != launch["artifact"]:
+        return None
+    own = switch.cluster.settings.logprob_tolerance
+    return own or logprobs.tolerance_for(current, launch, current.get("noise", measured))
 
 
 class Attempt:
@@ -75,6 +79,7 @@ class Attempt:
         )
         self._was_running = (joined["otherwise"] if joined else switch.state["wanted"]) == "running"
         self._has_restarted = bool(joined)  # whether the ranks may have been stopped
+        self._measured: float | None = None  # the old launch's noise, where that is not on record
         self._old_owners = switch.seen.placement(self._old) if self._old else {}
 
     def carry_out(self, checks: Checks | None = None) -> None:
@@ -99,13 +104,15 @@ class Attempt:
         if current and current["token"] == self._tried["token"]:
             self._keep(current)
             return
+        verdict = switch.seen.verdict
         failure = self._failure(cause)
         standing = self._go_back()
         remedy = "" if self._is_rollback else fast_launch.remedy(self._launch, self._old)
-        raise SparkfleetError(f"{failure}\n{standing}{remedy}")
+        advice = exam.remedy(verdict["reason"]) if verdict else []
+        raise SparkfleetError("\n".join([failure, f"{standing}{remedy}", *advice]))
 
     def _new_trial(self) -> Deployment:
-        return Deployment(**self._launch, token=self._run.new_token(), answers=[])
+        return cast(Deployment, {**self._launch, "token": self._run.new_token(), "answers": []})
 
     def _head(self) -> Node:
         owners = self._switch.seen.placement(self._launch)
@@ -116,12 +123,28 @@ class Attempt:
 
     def _begin(self, head: Node, held: bool) -> None:
         switch = self._switch
+        self._set_terms(head)
         if self._old and self._was_running and place_of(self._old) != place_of(self._launch):
             self._stop_to_move(self._old)
         else:
             self._drain_in_place()
         switch.begin_trial(head, self._tried, self._terms, held)
         self._has_restarted = True
+
+    def _set_terms(self, head: Node) -> None:
+        paper = exam.for_trial(self._switch.cluster, head, self._launch, self._old)
+        self._terms["exam"] = exam.waived(paper) if self._is_rollback else paper
+        if self._old and "noise" not in self._old and self._terms["tolerance"] is not None:
+            self._measured = self._measure_noise(self._old)
+            self._terms["tolerance"] = _tolerance(self._switch, self._launch, self._measured)
+
+    def _measure_noise(self, old: Deployment) -> float | None:
+        """An older sparkfleet recorded none, but that launch can be asked while it still serves."""
+        seen = self._switch.seen
+        if seen.head and seen.is_serving:
+            with suppress(SparkfleetError):
+                return seen.head.call(control.noise, old, _NOISE_SECONDS)
+        return None
 
     def _stop_to_move(self, old: Deployment) -> None:
         """Otherwise two nodes could each take themselves for rank 0."""
@@ -153,6 +176,7 @@ class Attempt:
         self._switch.close_trial("a speed-up failed its check")
         self._launch = launch
         self._tried = self._new_trial()
+        self._terms["tolerance"] = _tolerance(self._switch, launch, self._measured)
         self._switch.begin_trial(head, self._tried, self._terms, held=False)
 
     def _hold(self, head: Node, held: bool) -> None:
@@ -171,7 +195,11 @@ class Attempt:
 
     def _keep(self, proved: Deployment) -> None:
         if self._old and self._terms["tolerance"] is not None:
-            self._run.say(f"    {logprobs.compare(self._old, proved, self._terms['tolerance'])}")
+            line = logprobs.compare(self._old, proved, self._terms["tolerance"])
+            noise = self._old.get("noise", self._measured)
+            if noise is not None:
+                line += f". The old launch's own noise was {noise:.2g}"
+            self._run.say(f"    {line}")
         try:
             self._switch.record()
         except SparkfleetError as error:

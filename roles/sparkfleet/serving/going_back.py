@@ -131,7 +131,9 @@ def _go_back(run: Run, cluster: Cluster, left: Launch, launch: Launch, policy: P
     else:
         Attempt(switch, launch, policy, abandon=trait).carry_out()
     head = switch.seen.placement(launch)[launch["addresses"][0]]
-    run.conclude(wording.endpoint(cluster, launch, head))
+    serving = switch.state["current"]
+    assert serving, "a launch has just been proved, or has been seen to serve"
+    run.conclude(wording.conclusion(cluster, serving, head))
     if trait:
         run.conclude(
             f"serve.py and upgrade.py now refuse {abandoned.describe(trait)}. If the inventory or the stack "

@@ -125,13 +125,13 @@ def _serve(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
 def _unchanged(
     run: Run, cluster: Cluster, seen: Observed, launch: Launch, converge: Callable[[], None]
 ) -> Iterator[Item]:
-    if seen.is_serving and seen.head:
+    if seen.is_serving and seen.head and seen.active:
         found = health.examine(cluster, seen.head, seen.reports, launch, run.sleep)
         yield found
         if found.works:
             doing = "answered a completion" if found.answers else f"is {found.message}"
             yield Note(f"{cluster.name} {doing}; serving does not restart")
-            yield Conclusion(wording.endpoint(cluster, launch))
+            yield Conclusion(wording.conclusion(cluster, seen.active))
             return
     yield Change(cluster.nodes, "wait for a completion from the ranks, which gave none just now", converge)
 
@@ -225,7 +225,9 @@ def _converge(run: Run, cluster: Cluster, planned: Choice, policy: Policy) -> No
     elif switch.seen.active:
         switch.record(policy=policy)
         waiting.for_service(run, cluster, switch.seen.active, policy)
-    run.conclude(wording.endpoint(cluster, launch))
+    serving = switch.state["current"]
+    assert serving, "a launch has just been proved, or has been seen to serve"
+    run.conclude(wording.conclusion(cluster, serving))
 
 
 def _final_launch(run: Run, seen: Observed, planned: Choice, failures: Failures) -> Launch:

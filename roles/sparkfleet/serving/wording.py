@@ -11,12 +11,12 @@ from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.release.past import is_harmless
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.openssh import tunnel_command
+from sparkfleet.serving import exam
 from sparkfleet.site import secrets
-from sparkfleet.site.engine_flags import last_value, parse, secret_values
+from sparkfleet.site.engine_flags import parse, secret_values
 from sparkfleet_runtime.node import masking
-from sparkfleet_runtime.node.artifacts import store
 from sparkfleet_runtime.node.serving import api
-from sparkfleet_runtime.node.state import Launch
+from sparkfleet_runtime.node.state import Deployment, Launch
 
 
 def text_diff(name: str, old: str, new: str) -> str:
@@ -40,6 +40,11 @@ def settings_diff(name: str, old: Mapping[str, Any] | None, new: Mapping[str, An
     return "\n".join(lines)
 
 
+def conclusion(cluster: Cluster, serving: Deployment, head: Node | None = None) -> str:
+    """What was proved, and then where it serves."""
+    return "\n".join(filter(None, (exam.summary(serving), endpoint(cluster, serving, head))))
+
+
 def endpoint(cluster: Cluster, launch: Launch, head: Node | None = None) -> str:
     """`head` is the node of rank 0, for a launch that may not follow the inventory's order."""
     head = head or cluster.nodes[0]
@@ -49,13 +54,14 @@ def endpoint(cluster: Cluster, launch: Launch, head: Node | None = None) -> str:
         host = f"[{host}]"
     url = f"http://{host}:{launch['api_port']}/v1"
     request: dict[str, object] = {"model": launch["served_name"]}
-    if last_value(launch["args"], "--chat-template") or head.call(store.takes_chats, launch["artifact"]):
+    template = exam.template_of(head, launch)
+    if template:
         route = "chat/completions"
         request["messages"] = [{"role": "user", "content": "Hello"}]
     else:
         route = "completions"
         request["prompt"] = "Once upon a time"
-    request["max_tokens"] = 64
+    request |= exam.chat_fields(template)
     curl = f"curl {url}/{route} --json {shlex.quote(json.dumps(request))}"
     if cluster.settings.api_key or api.is_public(launch):
         curl += ' -H @- <<< "Authorization: Bearer $SPARKFLEET_API_KEY"'

@@ -5,6 +5,7 @@ from sparkfleet.site.wording import closest
 CHECK_NAMES = (
     "access",
     "all-reduce",
+    "answers",
     "architecture",
     "arp",
     "backend",
@@ -25,6 +26,7 @@ CHECK_NAMES = (
     "memory",
     "mtu",
     "nccl",
+    "needle",
     "netplan",
     "os",
     "persist",
@@ -37,6 +39,7 @@ CHECK_NAMES = (
     "sbsa-watchdog",
     "subnet",
     "tcp",
+    "tool-call",
     "toolkit",
     "wheelhouse",
     "wiring",

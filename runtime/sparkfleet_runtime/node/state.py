@@ -56,11 +56,47 @@ class Launch(TypedDict):
 
 
 Answer = list[dict[str, float]]  # for each greedy step, the likeliest tokens and their logprobs
+Way = Literal["chat", "text"]  # of putting a question: in a chat, or as a text to continue
 
 
-class Deployment(Launch):
+class Finding(TypedDict):
+    """How one part of an exam went."""
+
+    name: str
+    passed: Way | None
+    detail: str  # what was passed, or why that is not proved
+
+
+class Evidence(TypedDict):
+    """What a launch showed when it was proved. An older sparkfleet kept the answers alone."""
+
+    answers: list[Answer]  # to the fixed prompts
+    noise: NotRequired[float]  # how far their logprobs moved when they were asked again
+    findings: NotRequired[list[Finding]]
+
+
+class Deployment(Launch, Evidence):
     token: str  # new with each switch; ranks start only when all nodes have taken up the same
-    answers: list[Answer]  # to the fixed prompts, from when it was proved
+
+
+class Chat(TypedDict):
+    """The fields of a chat request that get an answer from this model."""
+
+    max_tokens: int
+    reasoning_effort: NotRequired[str]
+
+
+class Part(TypedDict):
+    name: str  # of its check
+    ways: list[Way]  # tried in turn; none if it is not asked
+    excuse: str  # why the model need not pass it; empty if it must
+
+
+class Exam(TypedDict):
+    """The known answers that a trial asks for."""
+
+    chat: Chat
+    parts: list[Part]
 
 
 class Policy(TypedDict):
@@ -81,6 +117,7 @@ class Terms(TypedDict):
     tolerance: float | None  # for the logprobs against those of `current`; None if they cannot be compared
     abandon: Trait  # what a rollback leaves behind if it is proved; otherwise empty
     otherwise: Wanted  # if it fails
+    exam: NotRequired[Exam]
 
 
 class Identity(TypedDict):

@@ -101,8 +101,9 @@ class ServingSettings(Section):
     max_restarts: Count = 3
     """Failed restarts in a row after which the cluster stays down."""
 
-    logprob_tolerance: Number = 0.5
-    """How far a new release's logprobs may be from the old one's, on the same model."""
+    logprob_tolerance: Number | None = None
+    """How far a new release's logprobs may be from the old one's, on the same model. By default it follows
+    from [the old release's own noise](proof.md#logprobs)."""
 
     def conflicts(self) -> Iterator[str]:
         if not self.api_key and not ip_address(self.api_host).is_loopback:

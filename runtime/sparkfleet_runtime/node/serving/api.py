@@ -9,11 +9,15 @@ from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import files
 from sparkfleet_runtime.node.layout import RUN, Layout
 from sparkfleet_runtime.node.machine import Speed
+from sparkfleet_runtime.node.serving import logprobs
 from sparkfleet_runtime.node.serving.client import GREEDY, Server, is_finite
-from sparkfleet_runtime.node.state import Answer, Launch
+from sparkfleet_runtime.node.serving.exam import sitting
+from sparkfleet_runtime.node.state import Answer, Exam, Finding, Launch
 
 DRAIN_FILE = RUN / "draining"
 _PROMPTS = ("The capital of France is", "1, 2, 3, 4, 5, 6,", "def fibonacci(n):\n    if n <")
+# How often each prompt is in a batch, to measure the noise. CUDA graphs pad these sizes differently.
+_COPIES = (1, 2, 3)
 # A drafting engine takes several tokens in a step, and only its second step starts from verified drafts.
 _DRAFTING_WARM_UP_TOKENS = 12
 # The cache's usage is the one of these that moves during a long prefill.
@@ -48,8 +52,7 @@ def complete(layout: Layout, launch: Launch, timeout: float) -> None:
 def warm_up(layout: Layout, launch: Launch, timeout: float) -> None:
     """A batch, a long prefill and a lone request's decoding each compile kernels of their own."""
     engine = server(layout, launch)
-    with engine.request("/v1/models", 10) as response:
-        context = json.load(response)["data"][0]["max_model_len"]
+    context = engine.context(10)
     drafting = engine.metrics(10, ("vllm:spec_decode_",))
     tokens = _DRAFTING_WARM_UP_TOKENS if drafting else 2
     engine.completions(timeout, prompt=list(_PROMPTS), max_tokens=tokens)
@@ -57,15 +60,36 @@ def warm_up(layout: Layout, launch: Launch, timeout: float) -> None:
 
 
 def answers(layout: Layout, launch: Launch, timeout: float) -> list[Answer]:
+    """Each prompt is sent alone."""
+    engine = server(layout, launch)
+    return [_answers_in_a_batch(engine, [prompt], timeout)[0] for prompt in _PROMPTS]
+
+
+def noise(layout: Layout, launch: Launch, recorded: list[Answer], timeout: float) -> float:
+    """How far this launch's logprobs move from its own answers, when asked again and in batches.
+
+    Another batch takes other kernels and sums in another order, much as a sound new release does.
+    """
+    moves = [logprobs.distance(recorded, answers(layout, launch, timeout))]
+    for copies in _COPIES:
+        batched = _answers_in_a_batch(server(layout, launch), list(_PROMPTS) * copies, timeout)
+        moves.append(logprobs.distance(recorded * copies, batched))
+    return max(moves)
+
+
+def _answers_in_a_batch(engine: Server, prompts: list[str], timeout: float) -> list[Answer]:
     options = {"max_tokens": 4, "logprobs": 5, "return_tokens_as_token_ids": True}
     found: list[Answer] = []
-    for prompt in _PROMPTS:
-        choice = server(layout, launch).completions(timeout, prompt=prompt, **options)[0]
+    for prompt, choice in zip(prompts, engine.completions(timeout, prompt=prompts, **options), strict=False):
         steps = choice["logprobs"]["top_logprobs"]
         if not all(any(map(is_finite, step.values())) for step in steps):
             raise SparkfleetError(f"the model answers {prompt!r} with NaN or infinite logprobs")
         found.append(steps)
     return found
+
+
+def sit(layout: Layout, launch: Launch, exam: Exam, timeout: float) -> list[Finding]:
+    return sitting.sit(server(layout, launch), exam, timeout)
 
 
 def speed(layout: Layout, launch: Launch, timeout: float) -> Speed:

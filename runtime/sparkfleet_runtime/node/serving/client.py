@@ -57,6 +57,11 @@ class Server:
             choices: list[dict[str, Any]] = reply["choices"]
         return choices
 
+    def context(self, timeout: float | None) -> int:
+        """The most tokens that a prompt and its reply may have together."""
+        with self.request("/v1/models", timeout) as response:
+            return int(json.load(response)["data"][0]["max_model_len"])
+
     def metrics(self, timeout: float | None, names: tuple[str, ...]) -> list[str]:
         """The lines of /metrics that start with one of the names."""
         with self.request("/metrics", timeout) as response:

@@ -10,7 +10,7 @@ from sparkfleet_runtime.node.machine import Machine, Speed
 from sparkfleet_runtime.node.process import essentials
 from sparkfleet_runtime.node.serving import api, report, staged, trial, units
 from sparkfleet_runtime.node.serving.report import Report
-from sparkfleet_runtime.node.state import Launch, State
+from sparkfleet_runtime.node.state import Deployment, Launch, State
 
 _LAST_LINES = 20
 
@@ -84,6 +84,10 @@ def stop_rank(machine: Machine) -> None:
 
 def speed(machine: Machine, launch: Launch, timeout: float) -> Speed:
     return machine.engine.speed(machine.layout, launch, timeout)
+
+
+def noise(machine: Machine, serving: Deployment, timeout: float) -> float:
+    return machine.engine.noise(machine.layout, serving, serving["answers"], timeout)
 
 
 def key_digest(key: str) -> str:

@@ -1,10 +1,10 @@
 """What follows from the records. Nodes and controllers must agree on it, so all of it is pure."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, TypedDict
+from typing import Literal, TypedDict, cast
 
 from sparkfleet_runtime.node import state
-from sparkfleet_runtime.node.state import Answer, Launch, State
+from sparkfleet_runtime.node.state import Deployment, Evidence, Launch, State
 
 
 class Verdict(TypedDict):
@@ -12,7 +12,7 @@ class Verdict(TypedDict):
 
     token: str
     outcome: Literal["open", "proved", "failed"]
-    answers: list[Answer]  # of a proved one
+    evidence: Evidence  # of a proved one
     reason: str  # why it failed
     culprits: list[int]  # the ranks whose logs may tell more
 
@@ -26,7 +26,8 @@ class Doing(TypedDict):
 
 
 def failed(token: str, reason: str, culprits: Sequence[int] = ()) -> Verdict:
-    return Verdict(token=token, outcome="failed", answers=[], reason=reason, culprits=list(culprits))
+    nothing = Evidence(answers=[])
+    return Verdict(token=token, outcome="failed", evidence=nothing, reason=reason, culprits=list(culprits))
 
 
 def forgotten(token: str) -> Verdict:
@@ -96,7 +97,7 @@ def settled(before: State, verdict: Verdict) -> State:
 
     if current and state.launch_part(current) != state.launch_part(trial):
         after["previous"] = current
-    after["current"] = trial | {"answers": verdict["answers"]}
+    after["current"] = cast(Deployment, {**trial, **verdict["evidence"]})
     after["policy"] = terms["policy"]
     after["abandoned"] = abandoning(before["abandoned"], terms["abandon"], trial)
     return after

@@ -8,6 +8,19 @@ from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.state import Answer, Deployment, Launch, parallelism
 
 _FAR = 100.0  # for a token that is no longer among the likeliest
+# The noise is the largest of some 80 moves, and a sound release may well exceed it once.
+_TIMES_THE_NOISE = 3
+# A launch may show no noise, and a large logit in bfloat16 still moves in steps of 0.125.
+_LEAST = 0.25
+_LEAST_FOR_ANOTHER_LAUNCH = 0.5
+
+
+def tolerance_for(old: Launch, new: Launch, noise: float | None) -> float:
+    """From the old launch's own noise. That says nothing of other flags, such as a cache in 8 bits."""
+    if noise is None:
+        return _LEAST_FOR_ANOTHER_LAUNCH
+    is_alike = _rounding(old) == _rounding(new) and old["args"] == new["args"]
+    return max(_TIMES_THE_NOISE * noise, _LEAST if is_alike else _LEAST_FOR_ANOTHER_LAUNCH)
 
 
 def compare(old: Deployment, new: Deployment, tolerance: float) -> str:
@@ -21,10 +34,10 @@ def compare(old: Deployment, new: Deployment, tolerance: float) -> str:
     if moved > tolerance:
         raise SparkfleetError(
             f"it answers differently from {old['release']} on the same model: a logprob moved by "
-            f"{moved:.3g}{measure}, and sparkfleet_logprob_tolerance is {tolerance:g}. "
-            "If that is meant, raise it for one run"
+            f"{moved:.3g}{measure}, and {tolerance:.3g} is allowed. "
+            "If that is meant, raise sparkfleet_logprob_tolerance for one run"
         )
-    return f"Logprobs are within {moved:.2g} of those before{measure} (allowed: {tolerance:g})"
+    return f"Logprobs are within {moved:.2g} of those before{measure} (allowed: {tolerance:.3g})"
 
 
 def _rounding(launch: Launch) -> tuple[list[str], int]:

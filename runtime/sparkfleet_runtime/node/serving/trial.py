@@ -6,7 +6,7 @@ A controller may hold a trial before its start, to run checks in the memory that
 """
 
 import json
-from typing import NotRequired, TypedDict
+from typing import NotRequired, TypedDict, cast
 
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import copies, files, state
@@ -15,7 +15,7 @@ from sparkfleet_runtime.node.machine import Machine
 from sparkfleet_runtime.node.serving import decide, logprobs
 from sparkfleet_runtime.node.serving.client import NoAnswer
 from sparkfleet_runtime.node.serving.decide import Verdict
-from sparkfleet_runtime.node.state import Answer, Deployment, State, Terms
+from sparkfleet_runtime.node.state import Deployment, Evidence, State, Terms
 
 GATHER_SECONDS = 90  # for the watchdogs to stop their ranks and find each other
 HOLD_SECONDS = 120  # that a hold outlasts its last renewal
@@ -36,7 +36,9 @@ def begin(machine: Machine, wanted: State, held: bool) -> None:
     """The workers must hold this state already, since rank 0 now announces its trial."""
     trial, terms = wanted["trial"], wanted["terms"]
     assert trial and terms
-    verdict = Verdict(token=trial["token"], outcome="open", answers=[], reason="", culprits=[])
+    verdict = Verdict(
+        token=trial["token"], outcome="open", evidence=Evidence(answers=[]), reason="", culprits=[]
+    )
     with machine.disk.locked(_LOCK):
         state.write(machine.layout, wanted, machine.disk)
         _open(machine, verdict, terms, held)
@@ -73,14 +75,10 @@ def close(machine: Machine, failure: Verdict) -> None:
 
 
 def judge(machine: Machine, trial: Deployment, terms: Terms, current: Deployment | None) -> None:
-    """Asks the warm engine the fixed prompts, and ends the trial by its answers."""
+    """Questions the warm engine, and ends the trial by its answers."""
     try:
-        answers = _answers(machine, trial, terms)
-        if answers is None:
-            return
-        if current and terms["tolerance"] is not None:
-            logprobs.compare(current, trial | {"answers": answers}, terms["tolerance"])
-        _prove(machine, trial["token"], answers)
+        if evidence := _evidence(machine, trial, terms, current):
+            _prove(machine, trial["token"], evidence)
     except SparkfleetError as error:
         close(machine, decide.failed(trial["token"], str(error), [0]))
     except OSError as error:
@@ -91,20 +89,35 @@ def damage(machine: Machine) -> list[str]:
     return copies.read(machine.disk, machine.layout.proof, _PROOF_FORMAT).damage
 
 
-def _answers(machine: Machine, trial: Deployment, terms: Terms) -> list[Answer] | None:
+def _evidence(
+    machine: Machine, trial: Deployment, terms: Terms, current: Deployment | None
+) -> Evidence | None:
     """None if the trial ends first. Silence is for the watchdog to judge, since the engine may be busy."""
     while (verdict := look(machine, trial["token"])) and verdict["outcome"] == "open":
         try:
-            return machine.engine.answers(machine.layout, trial, terms["policy"]["start_timeout"])
+            return _examine(machine, trial, terms, current)
         except NoAnswer:
             machine.clock.sleep(1)
     return None
 
 
-def _prove(machine: Machine, token: str, answers: list[Answer]) -> None:
+def _examine(machine: Machine, trial: Deployment, terms: Terms, current: Deployment | None) -> Evidence:
+    engine, timeout = machine.engine, terms["policy"]["start_timeout"]
+    answers = engine.answers(machine.layout, trial, timeout)
+    evidence = Evidence(answers=answers)
+    # A wrong answer says more than a logprob, so it is looked for first.
+    if "exam" in terms:
+        evidence["findings"] = engine.sit(machine.layout, trial, terms["exam"], timeout)
+    if current and terms["tolerance"] is not None:
+        logprobs.compare(current, trial | {"answers": answers}, terms["tolerance"])
+    evidence["noise"] = engine.noise(machine.layout, trial, answers, timeout)
+    return evidence
+
+
+def _prove(machine: Machine, token: str, evidence: Evidence) -> None:
     with machine.disk.locked(_LOCK):
         if _is_open(machine, token):
-            proof = {"format": _PROOF_FORMAT, "token": token, "answers": answers}
+            proof = {"format": _PROOF_FORMAT, "token": token, **evidence}
             copies.write(machine.disk, machine.layout.proof, proof)
 
 
@@ -118,7 +131,8 @@ def _look(machine: Machine, token: str) -> Verdict | None:
     if proof and proof["token"] == token:
         # Its writer may have been killed before the flush, and a proof that was told must not be lost.
         machine.disk.flush(machine.layout.proof.parent)
-        return Verdict(token=token, outcome="proved", answers=proof["answers"], reason="", culprits=[])
+        evidence = cast(Evidence, {name: proof[name] for name in Evidence.__annotations__ if name in proof})
+        return Verdict(token=token, outcome="proved", evidence=evidence, reason="", culprits=[])
     if not (opened := _opened(machine, token)):
         return None
     verdict = opened["verdict"]
@@ -138,7 +152,7 @@ def _opened(machine: Machine, token: str) -> _Opened | None:
 
 
 def _open(machine: Machine, verdict: Verdict, terms: Terms, held: bool) -> None:
-    # One timeout is for the start, and one for the fixed prompts.
+    # One timeout is for the start, and one for the proof.
     seconds = HOLD_SECONDS if held else GATHER_SECONDS + 2 * terms["policy"]["start_timeout"]
     _save(machine, _Opened(deadline=machine.clock.monotonic() + seconds, verdict=verdict, held=held))
 
