@@ -5,7 +5,6 @@ import statistics
 
 import pytest
 
-from sparkfleet.site import settings
 from sparkfleet_runtime.node.serving import api, logprobs
 from tests.gpu import launches, wide_margins
 from tests.gpu.cluster import SHARING_THE_GPU, Cluster
@@ -92,4 +91,7 @@ def test_a_deploys_own_requests_are_answered(clusters):
 
 def test_an_upgrade_to_the_default_launch_passes_its_proof(clusters):
     new, old = (api.answers(cluster.layout, cluster.launch, 300) for cluster in clusters)
-    assert logprobs.typical_distance(old, new) <= settings.Settings().logprob_tolerance
+    default, plain = clusters
+    noise = api.noise(plain.layout, plain.launch, old, 300)
+    print(f"The plain launch's noise is {noise:.3g}")
+    assert logprobs.typical_distance(old, new) <= logprobs.tolerance_for(plain.launch, default.launch, noise)

@@ -63,7 +63,7 @@ def compose(
         if reason := _why_unasked(name, model, template, launch, skipped):
             parts.append(Part(name=name, ways=[], excuse=reason))
             continue
-        ways = _ways(name, template, launch, passed.get(name))
+        ways = _ways(name, model, template, launch, passed.get(name))
         excuse = "" if name in passed else _excuse(name, model, template)
         parts.append(Part(name=name, ways=ways, excuse=excuse))
     return Exam(chat=chat_fields(template), parts=parts)
@@ -144,14 +144,19 @@ def _attends_far(model: Subject) -> bool:
     return bool(sizes.size(model["config"], sizes.HEADS)) and (not window or window >= _FAR)
 
 
-def _ways(name: str, template: Template | None, launch: Launch, passed: Way | None) -> list[Way]:
+def _ways(
+    name: str, model: Subject, template: Template | None, launch: Launch, passed: Way | None
+) -> list[Way]:
     """A base model or a classifier may have a chat template and not chat. It can still continue a text."""
     if not template:
         return ["text"]
     is_for_chats = _offers_tools(launch) or last_value(launch["args"], "--reasoning-parser")
-    if name == TOOL_CALL or (name == ANSWERS and (is_for_chats or passed == "chat")):
-        return ["chat"]
-    return ["chat", "text"]
+    must_chat = {
+        ANSWERS: is_for_chats or passed == "chat",
+        NEEDLE: is_for_chats and model["weight_bytes"] >= _CAPABLE_BYTES,
+        TOOL_CALL: True,
+    }
+    return ["chat"] if must_chat[name] else ["chat", "text"]
 
 
 def _is_tiny(model: Subject) -> bool:
