@@ -108,6 +108,20 @@ def assert_refused(root, *words, rank=0):
     assert message in check(root).problems
 
 
+def assert_only_warned(root, *words):
+    """The check passes with a warning that has all of `words`, and the experts load."""
+    report = check(root)
+    assert report.problems == []
+    assert_listed(report.warnings, *words)
+    assert not any("Download" in warning for warning in report.warnings)
+    assert open_artifact(root).experts(3, 0)
+
+
+def assert_record_fault(root, *words):
+    """Only a folder with no index needs its bitmap and sidecars."""
+    (assert_only_warned if (root / INDEX).exists() else assert_refused)(root, *words)
+
+
 def assert_listed(problems, *words):
     assert any(all(word in problem for word in words) for problem in problems), problems
 

@@ -14,6 +14,7 @@ from tests.artifact.support import (
     MANIFEST,
     RETAINED,
     assert_listed,
+    assert_only_warned,
     assert_refused,
     editing,
     editing_tensors,
@@ -75,7 +76,7 @@ def test_an_unreadable_config_or_index_is_one_problem(copy, layout, name):
     assert problem.startswith(f"{name}: a Git LFS pointer")
 
 
-@pytest.mark.parametrize("name", [CONFIG, BITMAP, "tokenizer.json"])
+@pytest.mark.parametrize("name", [CONFIG, "tokenizer.json"])
 def test_a_missing_file_is_one_problem(hybrid, name):
     (hybrid / name).unlink()
     (problem,) = check(hybrid).problems
@@ -115,27 +116,40 @@ def test_a_path_that_leaves_the_folder_though_a_sound_shard_is_there(hybrid, abs
         index["weight_map"][tensor_name(0, "up_proj.rank0.suh")] = path
         manifest["files"][0]["path"] = path
     assert_refused(hybrid, INDEX, "leaves the folder")
-    assert_listed(check(hybrid).problems, f"{MANIFEST}: the path", "leaves the folder")
-    with pytest.raises(ArtifactError, match="leaves the folder"):
-        publisher_hashes(hybrid)
+    assert_listed(check(hybrid).warnings, f"{MANIFEST}: the path", "leaves the folder")
+    assert not any("outside" in path for path in publisher_hashes(hybrid))
 
 
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
         (lambda manifest: manifest["files"][0].update(bytes=5), f"{MANIFEST} says 5."),
+        (lambda manifest: manifest.update(state="RUNNING"), "state is 'RUNNING'"),
+    ],
+)
+def test_a_manifest_that_faults_the_weights(hybrid, edit, words):
+    with editing(hybrid / MANIFEST) as manifest:
+        edit(manifest)
+    assert_listed(check(hybrid).problems, words)
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
         (lambda manifest: manifest["files"][0].update(sha256="abc"), "not 64 hex digits"),
         (lambda manifest: manifest["files"].pop(0), f"does not list '{RETAINED}'"),
         (lambda manifest: manifest["files"].append(manifest["files"][0] | {"bytes": 5}), "listed twice"),
         (lambda manifest: manifest.update(indexed_tensor_count=583_090), "says 583,090"),
         (lambda manifest: manifest.update(schema_version="2"), "'2', expected an integer"),
-        (lambda manifest: manifest.update(state="RUNNING"), "state is 'RUNNING'"),
+        (lambda manifest: manifest.update(schema_version=3), "this sparkfleet reads 1 to 2"),
+        (lambda manifest: manifest.update(files={"a": "b"}), "expected a list of objects"),
+        (lambda manifest: manifest["files"].append(manifest["files"][0] | {"path": "gone.md"}), "gone.md"),
     ],
 )
-def test_a_manifest_that_disagrees(hybrid, edit, words):
+def test_a_manifest_that_is_itself_at_fault(hybrid, edit, words):
     with editing(hybrid / MANIFEST) as manifest:
         edit(manifest)
-    assert_listed(check(hybrid).problems, words)
+    assert_only_warned(hybrid, words)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +157,6 @@ def test_a_manifest_that_disagrees(hybrid, edit, words):
     [
         ("q4", part(3)),
         ("q4", RETAINED),
-        ("q4", "chat_template.jinja"),
         ("3.0bpw", part(1)),
         ("tr3-2.0bpw", "layer-04-part-tail-1.safetensors"),
         ("sidecars", part(2)),

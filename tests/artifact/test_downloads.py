@@ -56,8 +56,9 @@ def test_an_edited_config_is_named_and_served_as_edited(model):
 
 def test_a_small_file_that_differs_without_an_edit_is_damaged(tmp_path):
     model = as_downloaded(write_plain(tmp_path))
+    written = (model / CONFIG).stat().st_mtime - 1
     (model / CONFIG).write_text((model / CONFIG).read_text().replace("128", "129"))
-    os.utime(model / CONFIG, (0, 0))
+    os.utime(model / CONFIG, (written, written))
     for problems, _ in verdicts(model):
         assert_listed(problems, CONFIG, "download it again")
 
@@ -97,6 +98,8 @@ def test_a_repositorys_folder_stands_for_its_snapshot(tmp_path):
 
     other = shutil.copytree(snapshot, snapshot.with_name("0" * 40), symlinks=True)
     assert (snapshot_in(repository), snapshot_in(repository, other.name)) == (snapshot, other)
+    (repository / "refs/v2").write_text(other.name)
+    assert snapshot_in(repository, "v2") == other
     with pytest.raises(ArtifactError, match="has no snapshot 1111"):
         snapshot_in(repository, "1" * 40)
     (repository / "refs/main").unlink()

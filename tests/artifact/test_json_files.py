@@ -9,7 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparkfleet_runtime.artifact import ArtifactError, check, open_artifact
-from tests.artifact.support import BITMAP, CONFIG, INDEX, MANIFEST, assert_listed, editing, part, read
+from tests.artifact.support import (
+    BITMAP,
+    CONFIG,
+    INDEX,
+    MANIFEST,
+    assert_listed,
+    assert_only_warned,
+    editing,
+    part,
+    read,
+)
 
 METADATA = [CONFIG, INDEX, BITMAP, MANIFEST, part(0, "json")]
 
@@ -43,22 +53,31 @@ def test_the_bitmap_may_pad_its_layers_and_map_its_experts(hybrid):
         pytest.param(b"[" * 100_000, "nested too deeply", id="deep"),
     ],
 )
-def test_unreadable_json_is_named(hybrid, data, words):
-    (hybrid / BITMAP).write_bytes(data)
-    (problem,) = check(hybrid).problems
+def test_unreadable_json_is_named(copy, data, words):
+    root = copy("sidecars")
+    (root / BITMAP).write_bytes(data)
+    (problem,) = check(root).problems
     assert problem.startswith(BITMAP) and words in problem
+
+
+@pytest.mark.parametrize("name", [BITMAP, MANIFEST, part(0, "json")])
+def test_a_record_that_is_not_needed_may_be_unreadable(hybrid, name):
+    (hybrid / name).write_text("<html>")
+    assert_only_warned(hybrid, name, "not valid JSON")
 
 
 @pytest.mark.parametrize("name", METADATA)
 def test_a_huge_file_is_not_read(hybrid, name):
     os.truncate(hybrid / name, 1 << 40)
-    assert_listed(check(hybrid).problems, name, "over the limit")
+    report = check(hybrid)
+    assert_listed(report.problems if name in (CONFIG, INDEX) else report.warnings, name, "over the limit")
 
 
-def test_one_cause_does_not_flood_the_list(hybrid):
-    with editing(hybrid / BITMAP) as bitmap:
+def test_one_cause_does_not_flood_the_list(copy):
+    root = copy("sidecars")
+    with editing(root / BITMAP) as bitmap:
         bitmap["layers"]["3"]["tail_k2"] *= 10_000
-    assert len(check(hybrid).problems) == 1
+    assert len(check(root).problems) == 1
 
 
 _TEXT = st.text(max_size=4) | st.sampled_from(["\ud800", "\0", "..", "/", ".", "layers", "x" * 5000])
@@ -93,7 +112,9 @@ def test_any_wrong_value_gives_a_printable_message_or_none(sound, tmp_path, name
         text = json.dumps(contents).encode()
         (root / name).write_bytes(len(text).to_bytes(8, "little") + text + original[end:] if shard else text)
         report = check(root)
-        assert all(problem.isprintable() and len(problem) < 1000 for problem in report.problems)
+        assert all(
+            problem.isprintable() and len(problem) < 1000 for problem in report.problems + report.warnings
+        )
         try:
             open_artifact(root).experts(3, 0)
         except ArtifactError:

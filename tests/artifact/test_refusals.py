@@ -11,6 +11,8 @@ from tests.artifact.support import (
     CONFIG,
     INDEX,
     assert_listed,
+    assert_only_warned,
+    assert_record_fault,
     assert_refused,
     editing,
     editing_tensors,
@@ -23,12 +25,22 @@ from tests.artifact.support import (
 
 
 @pytest.mark.parametrize("state", ["FAIL", "pass", None])
-def test_a_bitmap_that_is_not_pass(hybrid, state):
-    with editing(hybrid / BITMAP) as bitmap:
+def test_a_bitmap_that_is_not_pass_and_no_index(copy, state):
+    root = copy("sidecars")
+    with editing(root / BITMAP) as bitmap:
         bitmap["state"] = state
     with pytest.raises(ArtifactError, match=f"state is {state!r}, not 'PASS', so layer 3"):
-        open_artifact(hybrid).experts(3, 0)
-    assert_listed(check(hybrid).problems, BITMAP, "not 'PASS'")
+        open_artifact(root).experts(3, 0)
+    assert_listed(check(root).problems, BITMAP, "not 'PASS'")
+
+
+def test_beside_an_index_only_a_state_that_means_failure_is_refused(hybrid):
+    with editing(hybrid / BITMAP) as bitmap:
+        bitmap["state"] = "STRUCTURAL_PASS"
+    assert (check(hybrid).problems, check(hybrid).edited) == ([], [BITMAP])
+    with editing(hybrid / BITMAP) as bitmap:
+        bitmap["state"] = "failed"
+    assert_refused(hybrid, BITMAP, "state is 'failed'")
 
 
 @pytest.mark.parametrize("layout", ["hybrid", "sidecars"])
@@ -36,20 +48,20 @@ def test_an_expert_missing_from_the_bitmaps_lists(copy, layout):
     root = copy(layout)
     with editing(root / BITMAP) as bitmap:
         expert = bitmap["layers"]["3"]["tail_k3"].pop()
-    assert_refused(root, BITMAP, f"layer 3 expert {expert} is missing")
+    assert_record_fault(root, BITMAP, f"layer 3 expert {expert} is missing")
 
 
 def test_an_expert_missing_from_expert_k(copy):
     root = copy("shadowed")
     with editing(root / BITMAP) as bitmap:
         bitmap["layers"]["3"]["expert_k"].pop()
-    assert_refused(root, BITMAP, "layer 3 expert 8 is missing")
+    assert_record_fault(root, BITMAP, "layer 3 expert 8 is missing")
 
 
 def test_a_layer_missing_from_the_bitmap(hybrid):
     with editing(hybrid / BITMAP) as bitmap:
         del bitmap["layers"]["3"]
-    assert_refused(hybrid, BITMAP, "layer 3 has neither")
+    assert_record_fault(hybrid, BITMAP, "layer 3 has neither")
 
 
 @pytest.mark.parametrize("again", ["tail_k2", "keep_k4"])
@@ -58,21 +70,21 @@ def test_an_expert_twice_in_the_bitmap(copy, again):
     with editing(root / BITMAP) as bitmap:
         lists = bitmap["layers"]["3"]
         lists[again].append(expert := lists["tail_k2"][0])
-    assert_refused(root, BITMAP, f"layer 3 expert {expert} is listed twice")
+    assert_record_fault(root, BITMAP, f"layer 3 expert {expert} is listed twice")
 
 
 def test_a_bitmap_that_contradicts_itself(hybrid):
     with editing(hybrid / BITMAP) as bitmap:
         lists = bitmap["layers"]["3"]
         lists["tail_k3"].append(expert := lists["tail_k2"].pop())
-    assert_refused(hybrid, f"layer 3 expert {expert} has K=2 in expert_k", "list for K=3")
+    assert_record_fault(hybrid, f"layer 3 expert {expert} has K=2 in expert_k", "list for K=3")
 
 
 @pytest.mark.parametrize("k", [1, 5, 2.5, "3", True, None])
 def test_a_bitmap_k_outside_2_to_4(hybrid, k):
     with editing(hybrid / BITMAP) as bitmap:
         bitmap["layers"]["3"]["expert_k"][5] = k
-    assert_refused(hybrid, f"layer 3 expert 5 has K={k!r}, not an integer from 2 to 4")
+    assert_record_fault(hybrid, f"layer 3 expert 5 has K={k!r}, not an integer from 2 to 4")
 
 
 @pytest.mark.parametrize("layout", ["hybrid", "sidecars"])
@@ -80,7 +92,7 @@ def test_an_expert_missing_from_the_sidecars(copy, layout):
     root = copy(layout)
     with editing(root / part(0, "json")) as sidecar:
         expert = sidecar["experts"].pop()
-    assert_refused(root, "layers/layer-03-part-*.json", f"layer 3 expert {expert} is missing")
+    assert_record_fault(root, "layers/layer-03-part-*.json", f"layer 3 expert {expert} is missing")
 
 
 @pytest.mark.parametrize("layout", ["hybrid", "sidecars"])
@@ -89,7 +101,7 @@ def test_an_expert_twice_in_the_sidecars(copy, layout):
     expert = read(root / part(2, "json"))["experts"][0]
     with editing(root / part(0, "json")) as sidecar:
         sidecar["experts"].append(expert)
-    assert_refused(root, f"layer 3 expert {expert} is listed twice")
+    assert_record_fault(root, f"layer 3 expert {expert} is listed twice")
 
 
 @pytest.mark.parametrize(("layout", "words"), [("hybrid", "the sidecars say"), ("sidecars", "is missing")])
@@ -97,7 +109,7 @@ def test_a_sidecar_that_claims_another_shards_expert(copy, layout, words):
     root = copy(layout)
     with editing(root / part(0, "json")) as owner, editing(root / part(1, "json")) as other:
         other["experts"].append(expert := owner["experts"].pop())
-    assert_refused(root, f"layer 3 expert {expert}", words)
+    assert_record_fault(root, f"layer 3 expert {expert}", words)
 
 
 def test_an_expert_missing_from_the_index(hybrid):
@@ -113,12 +125,22 @@ def test_more_experts_than_the_config_has(copy):
 
 
 @pytest.mark.parametrize("projection", ["gate_proj", "up_proj", "down_proj"])
-def test_a_tensor_whose_k_is_not_the_bitmaps(hybrid, projection):
-    expert = read(hybrid / part(2, "json"))["experts"][1]
+def test_a_tensor_whose_k_is_not_the_bitmaps_and_no_index(copy, projection):
+    root = copy("sidecars")
+    expert = read(root / part(2, "json"))["experts"][1]
     name = tensor_name(expert, f"{projection}.rank2.trellis")
-    with editing_tensors(hybrid, part(2)) as kinds:
+    with editing_tensors(root, part(2)) as kinds:
         kinds[name] = ("I16", (8, 8, 48))
-    assert_refused(hybrid, part(2), f"layer 3 expert {expert} is packed at K=3", "says 4", rank=2)
+    assert_refused(root, part(2), f"layer 3 expert {expert} is packed at K=3", "says 4", rank=2)
+
+
+def test_beside_an_index_the_tensors_overrule_the_bitmap(copy):
+    root = copy("shadowed")
+    with editing(root / BITMAP) as bitmap:
+        tiers = bitmap["layers"]["3"]["expert_k"]
+        tiers[expert := tiers.index(4)] = 2
+    assert_only_warned(root, f"layer 3 expert {expert} has K=2, but is packed at K=4")
+    assert open_artifact(root).experts(3, 0)[0][expert].gate.k == 4
 
 
 @pytest.mark.parametrize(
@@ -147,7 +169,7 @@ def test_a_wrong_tensor(copy, tail, kind, words):
 def test_a_k4_count_other_than_the_config_declares(hybrid):
     with editing(hybrid / CONFIG) as config:
         config["quantization_config"]["k4_retained_experts_per_layer"] = 3
-    assert_refused(hybrid, "layer 3 has 2 K4 experts, config.json declares 3")
+    assert_only_warned(hybrid, "layer 3 has 2 K4 experts, config.json declares 3")
 
 
 def test_counts_and_sizes_that_published_configs_misstate_are_not_read(hybrid):
@@ -191,6 +213,6 @@ def test_a_layer_or_rank_out_of_range(sound, layer, rank, words):
 def test_an_edit_is_seen_though_the_index_is_kept_between_layers(hybrid):
     assert open_artifact(hybrid) is open_artifact(hybrid)
     open_artifact(hybrid).experts(3, 0)
-    with editing(hybrid / BITMAP) as bitmap:
-        bitmap["layers"]["3"]["expert_k"][0] = 7
-    assert_refused(hybrid, "K=7")
+    with editing(hybrid / INDEX) as index:
+        del index["weight_map"][tensor_name(0, "up_proj.rank0.suh")]
+    assert_refused(hybrid, "missing its tensor up_proj.rank0.suh")

@@ -6,7 +6,7 @@ import pytest
 
 from sparkfleet.synth import synthesize
 from sparkfleet_runtime.artifact import check
-from tests.artifact.support import CONFIG, MANIFEST, assert_refused, editing, rename_tensors
+from tests.artifact.support import CONFIG, assert_refused, editing, rename_tensors
 
 
 def assert_unsupported(root, *words):
@@ -67,10 +67,3 @@ def test_slices_for_two_ranks(tmp_path, width_declared):
 def test_a_missing_rank_is_damage_and_no_other_tp_size(hybrid):
     rename_tensors(hybrid, lambda name: None if ".rank3." in name else name)
     assert_refused(hybrid, "layer 3 expert 0 is missing its tensor gate_proj.rank3", rank=3)
-
-
-def test_a_newer_manifest(hybrid):
-    with editing(hybrid / MANIFEST) as manifest:
-        manifest["schema_version"] = 3
-    (problem,) = check(hybrid).problems
-    assert "schema_version is 3" in problem and "Upgrade sparkfleet" in problem

@@ -10,7 +10,7 @@ import httpx2
 import huggingface_hub
 import numpy
 import pytest
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 from safetensors.numpy import save_file
 
 from sparkfleet.models import describe, parallelism
@@ -103,6 +103,16 @@ def test_the_hubs_failures_come_with_a_remedy(monkeypatch, status, said, is_inpu
     with pytest.raises(SparkfleetError, match=said) as caught:
         demo_model.obtain("hf://org/name", 1, ROOM)
     assert isinstance(caught.value, InputError) == is_input
+
+
+def test_a_gated_model_is_refused_in_the_hubs_words(hub, monkeypatch):
+    def refuse(name, file, revision):
+        response = httpx2.Response(403, request=httpx2.Request("GET", "http://hub.invalid"))
+        raise GatedRepoError("You are not in the authorized list.", response=response)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    with pytest.raises(InputError, match=r"Accept its terms .* not in the authorized list"):
+        demo_model.obtain("hf://org/name", 1, ROOM)
 
 
 @pytest.mark.parametrize("source", ["", "org/name", "hf://name", "hf://org/name@main", "spark-1:/srv/model"])

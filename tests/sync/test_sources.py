@@ -2,18 +2,24 @@
 
 import json
 import os
+import random
 import re
 import shutil
+import signal
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
+from sparkfleet.artifacts import hub_client
+from sparkfleet.packages.index import Origin, Platform
 from sparkfleet.remote.bundle import compiled_bundle
 from sparkfleet.sandbox import wiring
+from sparkfleet.site.stack import load_stack
 from sparkfleet_runtime.wording import amount
 from tests.artifact.plain import write_plain
-from tests.sandbox.lab import PROJECT
+from tests.sandbox.lab import PROJECT, wait_until
 from tests.sync import mock_hub
 from tests.sync.support import (
     HOSTS,
@@ -119,27 +125,39 @@ def test_serve_names_a_model_that_is_missing_or_bad(site, lab, model):
 
 @pytest.fixture
 def hub(site, model, tmp_path):
-    """Syncs from a mock Hub on the lab's own network. Returns the result, and the requests that it made."""
+    """Syncs from a mock Hub on the lab's own network. Returns the result, and the requests that it made.
+
+    The lab's controller has no route out, so the Hub's client lies in the hosts' wheelhouse.
+    """
+    here = Platform.of(load_stack(Path(site.lab.variables["sparkfleet_stack"])))
+    for wheel in hub_client.obtain(hub_client.pins(), here, Origin()):
+        if not (site.lab.wheelhouse / wheel.name).exists():
+            shutil.copy(wheel, site.lab.wheelhouse)
     log = tmp_path / "requests"
     with site.lab.popen(sys.executable, mock_hub.__file__, wiring.CONTROLLER_ADDRESS, model, log) as server:
         endpoint = server.stdout.readline().strip()
         assert endpoint.startswith(f"http://{wiring.CONTROLLER_ADDRESS}:")
 
-        def sync(*args, **options):
+        def sync(*args, deploy=site.sync, **options):
             log.write_text("")
-            options |= {"model_revision": mock_hub.REVISION, "hub_endpoint": endpoint}
-            result = site.sync(f"hf://{mock_hub.REPOSITORY}", *args, **options)
+            result = deploy(f"hf://{mock_hub.REPOSITORY}", *args, hub_endpoint=endpoint, **options)
             return result, [json.loads(line) for line in log.read_text().splitlines()]
 
+        def change(**attributes):
+            print(json.dumps(attributes), file=server.stdin, flush=True)
+            assert json.loads(server.stdout.readline()) == attributes
+
+        sync.change = change
         yield sync
 
 
 def test_a_hub_revision_is_downloaded_once_by_one_node(site, lab, hub, model):
     result, _ = hub(check=False)
     assert result.returncode == 1
-    assert "401" in result.stdout and "sparkfleet_hub_token" in result.stdout
+    assert "gated repo" in result.stdout and "sparkfleet_hub_token" in result.stdout
 
     result, requests = hub(hub_token=mock_hub.TOKEN)
+    assert f"at commit {mock_hub.REVISION}" in result.stdout
     site.assert_holds(model)
     sent = Counter()
     for request in requests:
@@ -153,9 +171,51 @@ def test_a_hub_revision_is_downloaded_once_by_one_node(site, lab, hub, model):
         lab.on("spark-1", "grep", "-rq", mock_hub.TOKEN, site.root, "/var/log", check=False).returncode == 1
     )
 
+    # The branch moves on, and another controller deploys.
+    hub.change(commits={"2" * 40: str(model)}, branches={"main": "2" * 40})
+    site.cache = site.cache.with_name("another cache")
     result, requests = hub(hub_token=mock_hub.TOKEN)
     assert "No changes." in result.stdout
     assert requests == []
+    result, _ = hub("--dry", "--data", "sparkfleet_model_update=true", hub_token=mock_hub.TOKEN)
+    assert f"from commit {mock_hub.REVISION} to {'2' * 40}" in result.stdout
+
+
+def test_a_download_ends_with_the_deploy_and_resumes_within_a_file(site, lab, hub, model):
+    (model / BALLAST).write_bytes(random.Random(9).randbytes(16 * MIB))
+    partial = f"{site.root}/artifacts/.incoming/partial/{hashes(model)[BALLAST]}"
+
+    def clients():
+        return lab.on("spark-1", "pgrep", "-f", "Xutf8 /proc/self/f[d]", check=False).stdout.split()
+
+    hub.change(stall_at=11 * MIB)
+    deploy, _ = hub(deploy=site.start, hub_token=mock_hub.TOKEN)
+    with deploy:
+        try:
+            wait_until(
+                lambda: lab.on("spark-1", "stat", "-c%s", partial, check=False).stdout == f"{10 * MIB}\n",
+                timeout=300,
+            )
+            assert clients()
+            shown = lab.on("spark-1", "cat /proc/[0-9]*/cmdline /proc/[0-9]*/environ", check=False).stdout
+            assert "PYTHONPATH" in shown and mock_hub.TOKEN not in shown
+        finally:
+            lab.signal(deploy, signal.SIGKILL)
+    wait_until(lambda: not clients())
+
+    hub.change(stall_at=None, xet="on")
+    _, requests = hub(hub_token=mock_hub.TOKEN)
+    site.assert_holds(model)
+    assert [request["bytes"] for request in requests if request["file"] == BALLAST] == [6 * MIB]
+
+
+def test_an_edited_model_on_a_node_is_named_in_the_plan_and_arrives_as_it_is(site, tmp_path):
+    model = write_model(tmp_path / "q4", layout="q4")
+    (model / "chat_template.jinja").write_text("{{ messages }}")
+    site.place("spark-2", model, "/srv/edited")
+    plan, _, copying = site.sync("spark-2:/srv/edited").stdout.partition("verify and complete")
+    assert "chat_template.jinja: differs from what exl3-manifest.json lists" in plan and copying
+    site.assert_holds(model)
 
 
 def test_hosts_that_join_take_the_weights_from_their_peers(site, lab, hub, model):

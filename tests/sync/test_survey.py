@@ -74,8 +74,13 @@ def test_an_edited_copy_is_not_taken_for_the_model_that_its_manifest_describes(t
     copy = shutil.copytree(synthesize(tmp_path / "q4", "q4", **SMALL), tmp_path / "copy")
     with editing(copy / "config.json") as config:
         config["text_config"]["num_experts_per_tok"] = 1
-    (problem,) = stored(copy)["problems"]
-    assert problem.startswith("config.json: its sha256 is")
+    found = stored(copy)
+    assert found["problems"] == []
+    assert (
+        found["files"]["config.json"][1]
+        == hashes(copy)["config.json"]
+        != hashes(tmp_path / "q4")["config.json"]
+    )
 
 
 def test_after_a_repair_only_the_repaired_file_is_hashed(model, hashed):
@@ -105,8 +110,7 @@ def test_too_many_files_are_refused(model, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model": "hf://org/name"}, "sparkfleet_model_revision: an hf:// model needs one"),
-        ({"model": "hf://org/name", "model_revision": "main"}, "40 hex digits"),
+        ({"model": "hf://org/name", "model_revision": "../main"}, "a branch, a tag, or a commit"),
         ({"model": "hf://name"}, "expected hf://ORG/NAME"),
         ({"model": "https://example.org/org/name"}, "HOST:/path or hf://ORG/NAME"),
         ({"model_copies": ["models"]}, "starts with / or ~/"),

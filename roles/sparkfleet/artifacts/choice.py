@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from sparkfleet.artifacts import fitting, refusals
-from sparkfleet.artifacts.origin import Origin, open_origin
+from sparkfleet.artifacts.opening import open_origin
+from sparkfleet.artifacts.origin import Origin
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.launch import sizing_for, sizing_of
 from sparkfleet.cluster.values import KnownDrafter, KnownModel, Value
@@ -81,14 +82,22 @@ def _open_model(cluster: Cluster) -> Origin:
         raise InputError(
             f"cluster {cluster.name} has no model. Set sparkfleet_model to a folder, HOST:/path or hf://ORG/NAME."
         )
-    return open_origin(cluster, "sparkfleet_model", settings.model, settings.model_revision)
+    return open_origin(
+        cluster, "sparkfleet_model", settings.model, settings.model_revision, settings.model_update
+    )
 
 
 def _open_drafter(cluster: Cluster, chosen: Parallelism) -> Origin | None:
     settings = cluster.settings
     if not settings.drafter_source:
         return None
-    drafter = open_origin(cluster, "sparkfleet_drafter", settings.drafter_source, settings.drafter_revision)
+    drafter = open_origin(
+        cluster,
+        "sparkfleet_drafter",
+        settings.drafter_source,
+        settings.drafter_revision,
+        settings.drafter_update,
+    )
     if reasons := refusals.of_drafter(cluster, drafter, chosen):
         raise InputError(f"{drafter.name} cannot draft: {' '.join(reasons)}")
     drafter.hash()  # The checks are stamped with its id, and it is small.

@@ -84,9 +84,13 @@ def _plan(run: Run, cluster: Cluster, origin: Origin, alone: bool, is_drafter: b
     def assess(node: Node) -> staging.Needs | None:
         return node.call(staging.assess, origin.files, origin.folders(node), cluster.settings.deep_verify)
 
+    yield from origin.plan()
     needy = {
         node: needs for node, needs in zip(cluster.nodes, each(cluster.nodes, assess), strict=True) if needs
     }
+    if changed := sorted({path for needs in needy.values() for path in needs["changed"]}):
+        names = some(changed, _MOST_LEFT_OUT)
+        yield Note(f"{origin.name}: new or changed since these weights were last synced: {names}.")
     for node, needs in needy.items():
         for folder in copies_on(node):
             if folder in needs["unused"] and not is_drafter:

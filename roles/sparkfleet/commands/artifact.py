@@ -24,7 +24,9 @@ def artifact() -> None:
 
 @artifact.command("check")
 @_folder
-@click.option("--deep", is_flag=True, help="Also hash every file whose publisher or download gave a hash.")
+@click.option(
+    "--deep", is_flag=True, help="Also hash the weights, if their publisher or download gave hashes."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def check_command(folder: Path, deep: bool, as_json: bool) -> None:
     """List every problem in DIR, or else its tiers, size, numbers of ranks and memory per rank."""

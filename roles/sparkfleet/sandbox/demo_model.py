@@ -56,7 +56,8 @@ def _from_hub(source: str, hosts: int, memory: int) -> DemoModel:
     stored = sum(repository.sizes[shard] for shard in repository.shards)
     _require_parallelism(source, summary, hosts)
     _require_room(source, summary, stored, hosts, memory)
-    machine.say(f"Downloading {name} ({amount(stored)}), unless the Hugging Face cache has it")
+    wanted = f"{name} at commit {repository.commit}"
+    machine.say(f"Downloading {wanted} ({amount(stored)}), unless the Hugging Face cache has it")
     return DemoModel(repository.download(), summary["chat_template"])
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import httpx2
 import huggingface_hub
@@ -13,7 +12,7 @@ from sparkfleet.site.settings.model import HUB
 from sparkfleet_runtime.artifact import own
 from sparkfleet_runtime.artifact.config import CONFIG
 from sparkfleet_runtime.artifact.contents import Contents
-from sparkfleet_runtime.artifact.files import JSON_LIMIT, parse_object, require_size
+from sparkfleet_runtime.artifact.files import JSON_LIMIT, require_size
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 
 
@@ -23,14 +22,14 @@ class Repository(Contents):
     def __init__(self, name: str) -> None:
         self._name = name
         with self._explaining_errors():
-            self._commit = huggingface_hub.model_info(name).sha
-            tree = huggingface_hub.list_repo_tree(name, recursive=True, revision=self._commit)
+            self.commit = huggingface_hub.model_info(name).sha
+            tree = huggingface_hub.list_repo_tree(name, recursive=True, revision=self.commit)
             self.sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
         self.files = set(self.sizes)
 
-    def read(self, name: str, limit: int = JSON_LIMIT) -> dict[str, Any]:
+    def read_bytes(self, name: str, limit: int = JSON_LIMIT) -> bytes:
         require_size(name, self.sizes[name], limit)
-        return parse_object(self._download(name).read_bytes(), name)
+        return self._download(name).read_bytes()
 
     def download(self) -> Path:
         """Returns a folder in the Hugging Face cache, with the files that vLLM loads."""
@@ -41,7 +40,7 @@ class Repository(Contents):
 
     def _download(self, name: str) -> Path:
         with self._explaining_errors():
-            return Path(huggingface_hub.hf_hub_download(self._name, name, revision=self._commit))
+            return Path(huggingface_hub.hf_hub_download(self._name, name, revision=self.commit))
 
     @contextmanager
     def _explaining_errors(self) -> Iterator[None]:
@@ -50,6 +49,12 @@ class Repository(Contents):
             yield
         except errors.HFValidationError:
             raise InputError(f"{source} is not a name that the Hub allows. Check its spelling.") from None
+        except errors.GatedRepoError as error:
+            said = " ".join(str(error).split())
+            raise InputError(
+                f"{source} is gated. Accept its terms on the Hub, and set HF_TOKEN to that account's token. "
+                f"huggingface_hub says: {said}"
+            ) from None
         except errors.HfHubHTTPError as error:
             status = error.response.status_code
             if status in (401, 403, 404):

@@ -5,7 +5,7 @@ The controller's check, the node's check and the model loader share this parser,
 
 from sparkfleet_runtime.artifact.files import ArtifactError
 from sparkfleet_runtime.artifact.folder import Artifact, open_artifact
-from sparkfleet_runtime.artifact.manifest import publisher_hashes
+from sparkfleet_runtime.artifact.integrity import publisher_hashes
 from sparkfleet_runtime.artifact.packed import Cut, Expert, Projection, RankExperts, Span
 from sparkfleet_runtime.artifact.report import Report, check
 

@@ -12,10 +12,19 @@ from typing import Any
 
 from sparkfleet_runtime.artifact import glm
 from sparkfleet_runtime.artifact.config import CONFIG, QUANTIZATION_CONFIG, Config, text_section
-from sparkfleet_runtime.artifact.files import AGAIN, JSON_LIMIT, MIB, ArtifactError, inside, read_object, show
+from sparkfleet_runtime.artifact.files import (
+    AGAIN,
+    JSON_LIMIT,
+    MIB,
+    ArtifactError,
+    inside,
+    parse_object,
+    read_bytes,
+    show,
+)
 from sparkfleet_runtime.artifact.index import INDEX, INDEX_LIMIT, PACKED
 from sparkfleet_runtime.artifact.listings import BITMAP
-from sparkfleet_runtime.artifact.manifest import MANIFESTS, listed_files
+from sparkfleet_runtime.artifact.manifest import MANIFESTS, Published, listed_files, read_published
 from sparkfleet_runtime.artifact.shard import read_header
 
 _SINGLE = "model.safetensors"
@@ -29,8 +38,12 @@ class Contents(ABC):
     files: Collection[str]  # relative paths
 
     @abstractmethod
+    def read_bytes(self, name: str, limit: int = JSON_LIMIT) -> bytes:
+        """Refuses a file of more than `limit` bytes."""
+
     def read(self, name: str, limit: int = JSON_LIMIT) -> dict[str, Any]:
         """A JSON file."""
+        return parse_object(self.read_bytes(name, limit), name)
 
     def stored_names(self) -> Iterable[str]:
         """The tensors in the shards' own headers, where those can be read."""
@@ -48,8 +61,9 @@ class Contents(ABC):
     @cached_property
     def weight_map(self) -> dict[str, str] | None:
         """Tensor -> file, if there is an index."""
-        if INDEX not in self.files:
-            return None
+        return self._read_weight_map() if INDEX in self.files else None
+
+    def _read_weight_map(self) -> dict[str, str]:
         found = self.read(INDEX, INDEX_LIMIT).get("weight_map")
         if not isinstance(found, dict) or not all(isinstance(file, str) for file in found.values()):
             raise ArtifactError(f"{INDEX}: weight_map is {show(found)}, expected tensors' files. {AGAIN}")
@@ -81,7 +95,30 @@ class Contents(ABC):
     def listed(self) -> set[str]:
         """The files that the publisher's manifest vouches for."""
         manifests = [name for name in MANIFESTS if name in self.files]
-        return listed_files(self.read(manifests[0])) if manifests else set()
+        try:
+            return listed_files(self.read(manifests[0])) if manifests else set()
+        except ArtifactError:  # The check warns of it.
+            return set()
+
+    @cached_property
+    def published(self) -> Published:
+        return read_published(self.files, self.read)
+
+    def is_weights(self, path: str) -> bool:
+        """Whether tensors are loaded from the file. Only such a file has to be as its publisher made it."""
+        if self._indexed_files is None:
+            return path.endswith(".safetensors")
+        return path in self._indexed_files
+
+    @cached_property
+    def _indexed_files(self) -> set[str] | None:
+        if INDEX not in self.files:
+            return None
+        try:
+            # The check of an EXL3 artifact would else hold half a million names twice.
+            return set(self._read_weight_map().values())
+        except ArtifactError:  # The check reports it.
+            return None
 
     def _declares_exl3(self) -> bool:
         sections = [
@@ -108,8 +145,8 @@ class FolderContents(Contents):
             with suppress(OSError):
                 self.files.update(folder + name for name in os.listdir(root / folder) if name[0] != ".")
 
-    def read(self, name: str, limit: int = JSON_LIMIT) -> dict[str, Any]:
-        return read_object(self.root, name, limit=limit, unique=False)
+    def read_bytes(self, name: str, limit: int = JSON_LIMIT) -> bytes:
+        return read_bytes(self.root, name, limit)
 
     def stored_names(self) -> Iterable[str]:
         for shard in self.shards:

@@ -11,28 +11,30 @@ from sparkfleet_runtime.artifact.files import ArtifactError
 
 # The Hub knows a large file by its sha256, and a small one by its id in git.
 _HASH = re.compile("[0-9a-f]{64}|[0-9a-f]{40}")
-_COMMIT = re.compile("[0-9a-f]{40}")
+COMMIT = re.compile("[0-9a-f]{40}")
 _METADATA = ".cache/huggingface/download"
 _UNFINISHED = (".aria2", ".incomplete", ".part", ".partial", ".crdownload")
+_NOTED_WITHIN = 10  # seconds from a file's last byte to the note of its download
 
 
 class Download(NamedTuple):
     digest: str
     source: str  # where the hash stands
-    at: float | None  # when it ended, if that is on record
+    at: float | None = None  # when it ended, if that is on record
+    commit: str | None = None
 
 
 def download_of(root: Path, path: str) -> Download | None:
     """From the name of a blob in the Hugging Face cache, or from what `hf download --local-dir` notes."""
     if blob := blob_of(root / path):
-        return Download(blob, f"blobs/{blob}", None)
+        return Download(blob, f"blobs/{blob}")
     source = f"{_METADATA}/{path}.metadata"
     if not os.path.isfile(root / source):
         return None
     try:
         with (root / source).open(encoding="utf-8-sig") as file:
-            _, digest, at = file.read(1024).split()
-        return Download(digest, source, float(at)) if _HASH.fullmatch(digest) else None
+            commit, digest, at = file.read(1024).split()
+        return Download(digest, source, float(at), commit) if _HASH.fullmatch(digest) else None
     except (OSError, ValueError):  # huggingface_hub, too, takes such a note for absent.
         return None
 
@@ -45,23 +47,33 @@ def blob_of(path: Path) -> str | None:
     return target.name if target.parent.name == "blobs" and _HASH.fullmatch(target.name) else None
 
 
-def compare(root: Path, path: str, sha256: str, problems: list[str], warnings: list[str]) -> None:
-    """Holds a file to its download. People edit configs and templates, but not weights."""
+def require_unchanged(root: Path, path: str, sha256: str) -> None:
+    """Holds a file to the hash that its download left, if any."""
     download = download_of(root, path)
     if not download:
         return
-    found = sha256 if len(download.digest) == len(sha256) else git_id(root / path)
-    if found == download.digest:
-        return
-    maybe_edited = download.at is None or (root / path).stat().st_mtime > download.at
-    if maybe_edited and not path.endswith(".safetensors"):
-        warnings.append(f"{path}: differs from what was downloaded, and is served as edited.")
-        return
-    keep = "put the file in the link's place" if download.at is None else f"delete {download.source}"
-    problems.append(
-        f"{path}: its hash is {found}, but it was downloaded as {download.digest}. "
-        f"Delete it and download it again. If you changed it on purpose, {keep}."
-    )
+    found = _hash_like(download, root / path, sha256)
+    if found != download.digest:
+        keep = "put the file in the link's place" if download.at is None else f"delete {download.source}"
+        raise ArtifactError(
+            f"{path}: its hash is {found}, but it was downloaded as {download.digest}. "
+            f"Delete it and download it again. If you changed it on purpose, {keep}."
+        )
+
+
+def was_edited(root: Path, path: str, sha256: str) -> bool:
+    """Refuses a file that differs though nothing has written to it since its download."""
+    download = download_of(root, path)
+    if not download or _hash_like(download, root / path, sha256) == download.digest:
+        return False
+    # A file that was put in its place may be older, since wget, unzip and `cp -p` keep its time.
+    if download.at is not None and 0 <= download.at - (root / path).stat().st_mtime < _NOTED_WITHIN:
+        require_unchanged(root, path, sha256)
+    return True
+
+
+def _hash_like(download: Download, file: Path, sha256: str) -> str:
+    return sha256 if len(download.digest) == len(sha256) else git_id(file)
 
 
 def git_id(path: Path) -> str:
@@ -88,9 +100,10 @@ def snapshot_in(folder: Path, revision: str | None = None) -> Path:
     snapshots = folder / "snapshots"
     if os.path.lexists(folder / "config.json") or not os.path.isdir(snapshots):
         return folder
-    commits = sorted(name for name in os.listdir(snapshots) if _COMMIT.fullmatch(name))
-    if not revision and os.path.isfile(folder / "refs/main"):
-        revision = (folder / "refs/main").read_text(encoding="utf-8-sig", errors="replace").strip()
+    commits = sorted(name for name in os.listdir(snapshots) if COMMIT.fullmatch(name))
+    reference = folder / "refs" / (revision or "main")
+    if os.path.isfile(reference):
+        revision = reference.read_text(encoding="utf-8-sig", errors="replace").strip()
     if not revision and len(commits) == 1:
         revision = commits[0]
     if not revision or revision not in commits:

@@ -115,7 +115,16 @@ def require_size(name: str, size: int, limit: int) -> None:
         raise ArtifactError(f"{name}: {size:,} bytes, over the limit of {limit // MIB} MiB. {AGAIN}")
 
 
-def read_object(root: Path, name: str, *, limit: int = JSON_LIMIT, unique: bool = True) -> dict[str, Any]:
+def read_bytes(root: Path, name: str, limit: int = JSON_LIMIT) -> bytes:
     with opened(root, name) as (file, size):
         require_size(name, size, limit)
-        return parse_object(file.read(), name, unique=unique)
+        return file.read()
+
+
+def read_object(root: Path, name: str, *, limit: int = JSON_LIMIT, unique: bool = True) -> dict[str, Any]:
+    return parse_object(read_bytes(root, name, limit), name, unique=unique)
+
+
+def as_warning(problem: str, consequence: str) -> str:
+    """For a fault in a file that serving can do without. Another download would bring the same file."""
+    return f"{problem.removesuffix(AGAIN).rstrip()} {consequence}"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sparkfleet_runtime.artifact.config import CONFIG, QUANTIZATION_CONFIG, read_config
+from sparkfleet_runtime.artifact.contents import FolderContents
 from sparkfleet_runtime.artifact.files import ArtifactError, exists, show
 from sparkfleet_runtime.artifact.index import INDEX, Index, read_index
 from sparkfleet_runtime.artifact.layer import LayerReader
@@ -14,6 +15,7 @@ from sparkfleet_runtime.artifact.listings import BITMAP, read_bitmap, state_prob
 from sparkfleet_runtime.artifact.mtp import Mtp, MtpExperts, mtp_reader, read_mtp
 from sparkfleet_runtime.artifact.packed import RankExperts
 from sparkfleet_runtime.artifact.ranks import DEFAULT_TENSOR_SIZE, TENSOR_SIZES
+from sparkfleet_runtime.artifact.records import bitmap_failure
 from sparkfleet_runtime.artifact.retained import read_retained
 from sparkfleet_runtime.wording import either
 
@@ -40,7 +42,14 @@ class Artifact:
 
     @cached_property
     def bitmap(self) -> dict[str, Any] | None:
-        return read_bitmap(self.root) if exists(self.root, BITMAP) else None
+        """None beside an index. Without one, only the bitmap can tell an expert from its shadow copy."""
+        if exists(self.root, INDEX) or not exists(self.root, BITMAP):
+            return None
+        return read_bitmap(self.root)
+
+    @cached_property
+    def _failure(self) -> str | None:
+        return bitmap_failure(FolderContents(self.root))
 
     @cached_property
     def mtp(self) -> Mtp:
@@ -78,6 +87,8 @@ class Artifact:
             )
         if self.bitmap is not None and (problem := state_problem(self.bitmap, f"layer {layer}")):
             raise ArtifactError(problem)
+        if self._failure:
+            raise ArtifactError(self._failure)
         make_reader = mtp_reader if drafts else LayerReader
         reader = make_reader(self.root, self.config, self.index, self.bitmap, int(layer))
         found = reader.read(int(rank), int(size))

@@ -3,24 +3,18 @@
 import codecs
 import hashlib
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from sparkfleet_runtime.artifact import downloads, own
+from sparkfleet_runtime.artifact import downloads
 from sparkfleet_runtime.artifact.config import CONFIG
 from sparkfleet_runtime.artifact.contents import Contents, FolderContents
-from sparkfleet_runtime.artifact.files import (
-    AGAIN,
-    ArtifactError,
-    collecting,
-    exists,
-    opened,
-    read_object,
-    show,
-)
-from sparkfleet_runtime.artifact.index import INDEX, Index
-from sparkfleet_runtime.artifact.manifest import Claim, Published
+from sparkfleet_runtime.artifact.files import AGAIN, ArtifactError, collecting, opened, show
+from sparkfleet_runtime.artifact.index import INDEX, INDEX_LIMIT, Index
+from sparkfleet_runtime.artifact.manifest import Claim, Published, size_on_disk
+from sparkfleet_runtime.artifact.own import is_loaded
+from sparkfleet_runtime.wording import some
 
 NO_TOKENIZER = "There is no tokenizer. To serve, add the model's or give vLLM --tokenizer."
 NO_CHAT_TEMPLATE = (
@@ -34,6 +28,19 @@ _TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 _SERVING_JSON = (_TOKENIZER, TOKENIZER_CONFIG, "generation_config.json", "processor_config.json")
 CHAT_TEMPLATE = "chat_template.jinja"
 _VOCABULARIES = (_TOKENIZER, "vocab.json", "vocab.txt", "tekken.json", ".model", ".tiktoken")
+
+
+def publisher_hashes(root: str | os.PathLike[str]) -> dict[str, tuple[int, str]]:
+    """Relative path -> (bytes, sha256). Where the publisher gives no size, it is that on disk, or 0."""
+    folder = Path(root)
+    return {
+        path: (size_on_disk(folder / path) if claim.size is None else claim.size, claim.sha256)
+        for path, claim in FolderContents(folder).published.claims.items()
+    }
+
+
+def weight_claims(contents: Contents) -> dict[str, Claim]:
+    return {path: claim for path, claim in contents.published.claims.items() if contents.is_weights(path)}
 
 
 def check_claims(root: Path, claims: dict[str, Claim], deep: bool, problems: list[str]) -> None:
@@ -57,17 +64,15 @@ def check_claims(root: Path, claims: dict[str, Claim], deep: bool, problems: lis
             problems.append(problem)
 
 
-def check_downloads(
-    contents: FolderContents, paths: Collection[str], problems: list[str], warnings: list[str]
-) -> int:
-    """Hashes the model's files for which a download left a hash. Returns how many those are."""
+def check_downloads(contents: FolderContents, paths: Collection[str], problems: list[str]) -> int:
+    """Hashes the weights for which a download left a hash. Returns how many files those are."""
     root = contents.root
-    known = [path for path in paths if downloads.download_of(root, path) and os.path.isfile(root / path)]
-    known = own.of_repository(contents, known)
+    known = [path for path in paths if contents.is_weights(path) and downloads.download_of(root, path)]
+    known = [path for path in known if os.path.isfile(root / path) and is_loaded(contents, path)]
 
     def compare(path: str) -> None:
         with collecting(problems), opened(root, path) as (file, _):
-            downloads.compare(root, path, hashlib.file_digest(file, "sha256").hexdigest(), problems, warnings)
+            downloads.require_unchanged(root, path, hashlib.file_digest(file, "sha256").hexdigest())
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(compare, known))
@@ -80,7 +85,7 @@ def check_unfinished(
     """Some downloaders give a file its full size first, so that it looks whole."""
     others = downloads.leftovers(contents.root)
     for working, path in downloads.unfinished(paths).items():
-        if own.is_loaded(contents, path):
+        if is_loaded(contents, path):
             problems.append(
                 f"{path}: its download did not finish, as {working} shows. "
                 "Let it finish. If it has, delete that file."
@@ -90,19 +95,15 @@ def check_unfinished(
     warnings.extend(f"{working}: an unfinished download, so a file may be missing." for working in others)
 
 
-def check_coverage(published: Published, index: Index, problems: list[str]) -> None:
-    """The manifest and the index must describe the same model."""
+def coverage_warnings(published: Published, index: Index) -> Iterator[str]:
+    """Where the manifest and the index describe different models. The index is what is served."""
     if published.tensor_count not in (None, index.tensor_count):
-        problems.append(
-            f"{INDEX}: names {index.tensor_count:,} tensors, "
-            f"{published.manifest} says {published.tensor_count:,}. {AGAIN}"
-        )
+        stated = f"{published.manifest} says {published.tensor_count:,}"
+        yield f"{INDEX}: names {index.tensor_count:,} tensors, {stated}."
     listed = {path for path, claim in published.claims.items() if claim.source == published.manifest}
-    if listed:
-        problems.extend(
-            f"{published.manifest}: does not list {show(file)}, which {INDEX} uses. {AGAIN}"
-            for file in sorted({str(Path(file)) for file in index.files} - listed)
-        )
+    unlisted = sorted({str(Path(file)) for file in index.files} - listed)
+    if listed and unlisted:
+        yield f"{published.manifest}: does not list {some(map(show, unlisted), most=3)}, which {INDEX} uses."
 
 
 def has_tokenizer(files: Iterable[str]) -> bool:
@@ -115,34 +116,33 @@ def has_chat_template(contents: Contents) -> bool:
     return bool(contents.optional(TOKENIZER_CONFIG).get("chat_template"))
 
 
-def check_serving_files(root: Path, problems: list[str], warnings: list[str]) -> None:
-    if not exists(root, CONFIG):
+def check_serving_files(contents: Contents, problems: list[str], warnings: list[str]) -> None:
+    if CONFIG not in contents.files:
         problems.append(f"{CONFIG}: the file is missing. {AGAIN}")
-    if not has_tokenizer(os.listdir(root)):
-        if exists(root, TOKENIZER_CONFIG):
+    if not has_tokenizer(contents.files):
+        if TOKENIZER_CONFIG in contents.files:
             problems.append(f"{_TOKENIZER}: the file is missing. {AGAIN}")
         else:
             warnings.append(NO_TOKENIZER)
     else:
         with collecting(problems):
-            if not has_chat_template(FolderContents(root)):
+            if not has_chat_template(contents):
                 warnings.append(NO_CHAT_TEMPLATE)
     for name in (CONFIG, *_SERVING_JSON, CHAT_TEMPLATE):
-        if not exists(root, name):
+        if name not in contents.files:
             continue
         with collecting(problems):
             if name in _SERVING_JSON:
-                read_object(root, name, unique=False)
-            if _starts_with_mark(root, name) and name != CHAT_TEMPLATE:
+                contents.read(name)
+            if _starts_with_mark(contents, name) and name != CHAT_TEMPLATE:
                 warnings.append(f"{name}: {MARKED}")
 
 
-def check_index_encoding(root: Path, warnings: list[str]) -> None:
+def check_index_encoding(contents: Contents, warnings: list[str]) -> None:
     """For a plain model, whose index is read by vLLM and not by our loader."""
-    if exists(root, INDEX) and _starts_with_mark(root, INDEX):
+    if INDEX in contents.files and _starts_with_mark(contents, INDEX):
         warnings.append(f"{INDEX}: {MARKED}")
 
 
-def _starts_with_mark(root: Path, name: str) -> bool:
-    with opened(root, name) as (file, _):
-        return file.read(3) == codecs.BOM_UTF8
+def _starts_with_mark(contents: Contents, name: str) -> bool:
+    return contents.read_bytes(name, INDEX_LIMIT).startswith(codecs.BOM_UTF8)

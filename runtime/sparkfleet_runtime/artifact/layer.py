@@ -1,14 +1,21 @@
-"""Reads one routed layer: finds each expert's tensors, and holds every other account against them."""
+"""Reads one routed layer: finds each expert's tensors through the index, or else through the sidecars."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sparkfleet_runtime.artifact.config import Config
+from sparkfleet_runtime.artifact.config import CONFIG, Config
+from sparkfleet_runtime.artifact.contents import FolderContents
 from sparkfleet_runtime.artifact.files import AGAIN, ArtifactError, collecting, exists, inside
 from sparkfleet_runtime.artifact.index import INDEX, Index, Locations, expert_prefix
-from sparkfleet_runtime.artifact.listings import BITMAP, bitmap_tiers, name_experts, sidecar_files
+from sparkfleet_runtime.artifact.listings import (
+    BITMAP,
+    bitmap_tiers,
+    name_experts,
+    no_sidecars,
+    sidecar_files,
+)
 from sparkfleet_runtime.artifact.packed import Expert, RankExperts
 from sparkfleet_runtime.artifact.shard import Stored, read_header
 from sparkfleet_runtime.artifact.tensors import PROJECTIONS, LayerTensors, Part
@@ -21,7 +28,7 @@ class LayerReader:
     root: Path
     config: Config
     index: Index | None
-    bitmap: dict[str, Any] | None
+    bitmap: dict[str, Any] | None  # if the tensors must agree with it
     layer: int
 
     def __post_init__(self) -> None:
@@ -30,13 +37,11 @@ class LayerReader:
 
     def read(self, rank: int = 0, size: int = 1) -> list[RankExperts]:
         """The slices of one of `size` ranks, or nothing if there are problems. A lone rank holds all."""
-        count, tiers, listed = self.config.num_experts, {}, {}
-        with collecting(self.problems):
-            if self.bitmap is not None:
-                tiers = bitmap_tiers(self.bitmap, self.layer, count, self.problems)
-        with collecting(self.problems):
-            listed = sidecar_files(self.root, self.layer, count, exists(self.root, INDEX), self.problems)
-        locations = self._through_index(self.index, listed) if self.index else self._through_sidecars(listed)
+        tiers = {}
+        if self.bitmap is not None:
+            with collecting(self.problems):
+                tiers = bitmap_tiers(self.bitmap, self.layer, self.config.num_experts, self.problems)
+        locations = self._through_index(self.index) if self.index else self._through_sidecars()
 
         found: list[RankExperts] = []
         with collecting(self.problems):
@@ -44,11 +49,13 @@ class LayerReader:
                 tensors = LayerTensors(self.root, self.config, self.layer, locations, self._headers)
                 for part in tensors.parts(rank, size):
                     found.append(self._slice(tensors, sorted(locations), rank, part, tiers))
-        if found and not self.problems:
-            self._count_k4(found[0])
+        if found and not self.problems and not self.index:
+            source = BITMAP if self.bitmap is not None else CONFIG
+            if problem := k4_problem(found[0], self.config, source):
+                self.problems.append(problem)
         return [] if self.problems else found
 
-    def _through_index(self, index: Index, listed: dict[int, str]) -> Locations:
+    def _through_index(self, index: Index) -> Locations:
         """Only what the index names is ever read, which keeps shadow copies out."""
         indexed, count = index.experts[self.layer], self.config.num_experts
         if missing := [expert for expert in range(count) if expert not in indexed]:
@@ -58,19 +65,17 @@ class LayerReader:
         files = {expert: set(indexed[expert].values()) for expert in range(count) if expert in indexed}
         self._open(files)
         readable = [expert for expert in files if files[expert] <= self._headers.keys()]
-        names = {file: Path(file).name for file in (*self._headers, *listed.values())}
-        for expert in readable:
-            if expert in listed and names[listed[expert]] not in {names[file] for file in files[expert]}:
-                self._note(INDEX, [expert], f"is in {min(files[expert])}, the sidecars say {listed[expert]}")
         return {expert: indexed[expert] for expert in readable}
 
-    def _through_sidecars(self, listed: dict[int, str]) -> Locations:
+    def _through_sidecars(self) -> Locations:
+        listed = {}
+        with collecting(self.problems):
+            contents = FolderContents(self.root)
+            count = self.config.num_experts
+            listed = sidecar_files(contents.files, contents.read, self.layer, count, self.problems)
         # The check comes here with an index that it could not read too, and has said so.
         if not listed and not self.problems and not exists(self.root, INDEX):
-            self.problems.append(
-                f"layers/layer-{self.layer:02}-part-*.json: layer {self.layer} has no sidecars, "
-                f"and there is no {INDEX}. {AGAIN}"
-            )
+            self.problems.append(no_sidecars(self.layer))
         self._open({expert: {file} for expert, file in listed.items()})
         prefixes = {expert_prefix(self.layer, expert): expert for expert in listed}
         locations: Locations = defaultdict(dict)
@@ -109,14 +114,13 @@ class LayerReader:
                 self.problems.append(str(error))
         return RankExperts(self.layer, rank, self.config.hidden_size, part.stop - part.start, tuple(experts))
 
-    def _count_k4(self, experts: RankExperts) -> None:
-        found = sum(all(projection.k == 4 for projection in expert) for expert in experts)
-        if self.config.k4_count not in (None, found):
-            source = BITMAP if self.bitmap is not None else "config.json"
-            self.problems.append(
-                f"{source}: layer {self.layer} has {found} K4 experts, "
-                f"{self.config.k4_source} {self.config.k4_count}. {AGAIN}"
-            )
-
     def _note(self, source: str, experts: list[int], what: str) -> None:
         self.problems.append(f"{source}: {name_experts(self.layer, experts)} {what}. {AGAIN}")
+
+
+def k4_problem(experts: RankExperts, config: Config, source: str) -> str | None:
+    found = sum(all(projection.k == 4 for projection in expert) for expert in experts)
+    if config.k4_count in (None, found):
+        return None
+    declared = f"{config.k4_source} {config.k4_count}"
+    return f"{source}: layer {experts.layer} has {found} K4 experts, {declared}. {AGAIN}"

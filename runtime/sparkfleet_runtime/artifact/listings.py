@@ -1,21 +1,33 @@
 """What the bitmap and the sidecars say of one layer. Each must list every expert exactly once."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Collection, Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar
 
 from sparkfleet_runtime.artifact.files import AGAIN, ArtifactError, is_count, read_object, show
+from sparkfleet_runtime.artifact.index import INDEX
 from sparkfleet_runtime.wording import some
 
 BITMAP = "tier_bitmap.json"
 TIERS = (2, 3, 4)
 TIER_LISTS = {"tail_k2": 2, "tail_k3": 3, "keep_k4": 4}
+_FAILED = re.compile("FAIL|ERROR|ABORT|RUNNING|PENDING|PROGRESS|PARTIAL|INCOMPLETE", re.IGNORECASE)
 
 T = TypeVar("T")
 
 
 def read_bitmap(root: Path) -> dict[str, Any]:
     return read_object(root, BITMAP)
+
+
+def declared_failure(record: dict[str, Any], source: str) -> str | None:
+    """Publishers have many words for success, so only one that means failure counts."""
+    state = record.get("state")
+    if isinstance(state, str) and _FAILED.search(state):
+        return f"{source}: state is {show(state)}. Use an artifact whose conversion finished."
+    return None
 
 
 def state_problem(bitmap: dict[str, Any], subject: str) -> str | None:
@@ -64,13 +76,16 @@ def bitmap_tiers(bitmap: dict[str, Any], layer: int, count: int, problems: list[
     return tiers
 
 
-def sidecar_files(root: Path, layer: int, count: int, indexed: bool, problems: list[str]) -> dict[int, str]:
-    """Expert -> shard; empty if the layer has no sidecars."""
+def sidecar_files(
+    files: Collection[str], read: Callable[[str], dict[str, Any]], layer: int, count: int, problems: list[str]
+) -> dict[int, str]:
+    """Expert -> shard; empty if no sidecar of the layer lists experts. `read` parses one of the `files`."""
     pattern = f"layer-{layer:02}-part-*.json"
-    paths = sorted(root.glob(f"layers/{pattern}")) or sorted(root.glob(pattern))
-    names = [str(path.relative_to(root)) for path in paths if not path.name.endswith(".safetensors.json")]
-    lists = {name: read_object(root, name, unique=False).get("experts") for name in names}
-    if not lists or (indexed and all(experts is None for experts in lists.values())):
+    sidecars = sorted(name for name in files if not name.endswith(".safetensors.json"))
+    names = [name for name in sidecars if fnmatchcase(name, f"layers/{pattern}")]
+    names = names or [name for name in sidecars if fnmatchcase(name, pattern)]
+    lists = {name: read(name).get("experts") for name in names}
+    if all(experts is None for experts in lists.values()):
         return {}
     listed = [
         (expert, name.removesuffix(".json") + ".safetensors")
@@ -78,6 +93,13 @@ def sidecar_files(root: Path, layer: int, count: int, indexed: bool, problems: l
         for expert in _list(experts, name, layer, "experts")
     ]
     return _once_each(listed, str(Path(names[0]).with_name(pattern)), layer, count, problems)
+
+
+def no_sidecars(layer: int) -> str:
+    return (
+        f"layers/layer-{layer:02}-part-*.json: layer {layer} has no sidecars that list its experts, "
+        f"and there is no {INDEX}. {AGAIN}"
+    )
 
 
 def _list(value: object, source: str, layer: int, key: str) -> list[Any]:

@@ -47,9 +47,14 @@ _RELATIVE_IMPORT = re.compile(r"^\s*(?:from|import)\s+\..*", re.MULTILINE)
 _CODE_LIMIT = 1 << 20
 
 
+def is_read_by_vllm(path: str) -> bool:
+    """A config, a tokenizer's file, a template or the model's code, by its usual name."""
+    return bool(_SERVING.fullmatch(path))
+
+
 def is_loaded(contents: Contents, path: str) -> bool:
     """Whether serving or our check may read it."""
-    if path == INDEX or _SERVING.fullmatch(path) or path in contents.shards:
+    if path == INDEX or is_read_by_vllm(path) or path in contents.shards:
         return True
     if not contents.is_exl3:
         return False

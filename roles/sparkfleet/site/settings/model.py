@@ -1,5 +1,4 @@
 import re
-from collections.abc import Iterator
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator
@@ -33,12 +32,21 @@ def _model_source(text: str) -> str:
     return source(text, "sparkfleet_model_revision")
 
 
+def _revision(text: str) -> str:
+    if re.fullmatch("[0-9a-fA-F]{40}", text):
+        return text.lower()
+    if not re.fullmatch(r"\w[\w.+-]*(/\w[\w.+-]*)*", text):
+        raise ValueError("expected a branch, a tag, or a commit's 40 hex digits")
+    return text
+
+
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
 _Folder = Annotated[Text, like(r"(/|~/).*", "a path that starts with / or ~/")]
 Commit = Annotated[Text, BeforeValidator(lower), like("[0-9a-f]{40}", "a commit's 40 hex digits")]
+Revision = Annotated[Text, AfterValidator(_revision)]
 
 
 class ModelSettings(Section):
@@ -48,9 +56,16 @@ class ModelSettings(Section):
     """Any model in safetensors that vLLM serves, or GLM-5.3-Flash with EXL3 experts: a folder on the
     controller, `HOST:/path` on one of the nodes, or `hf://ORG/NAME`."""
 
-    model_revision: Commit | None = None
-    """The commit of an `hf://` model, or of a `models--ORG--NAME` folder, in full. Quote it: YAML reads
-    some hashes as numbers."""
+    model_revision: Revision | None = None
+    """The branch, tag or commit of an `hf://` model, or of a `models--ORG--NAME` folder. By default `main`.
+    Quote it: YAML reads some as numbers."""
+
+    model_update: bool = False
+    """Move an `hf://` model to its branch's newest commit. Otherwise it
+    [stays where it is](artifacts.md#commits). For one run: `--data sparkfleet_model_update=true`."""
+
+    drafter_update: bool = False
+    """The same for an `hf://` drafter."""
 
     trust_remote_code: bool = False
     """Let vLLM run the Python files that come with the model or the drafter, on every node."""
@@ -78,7 +93,3 @@ class ModelSettings(Section):
 
     sync_port: Port | None = None
     """The TCP port on which nodes offer each other files during a sync. By default, any free one."""
-
-    def conflicts(self) -> Iterator[str]:
-        if self.model and self.model.startswith(HUB) and not self.model_revision:
-            yield "sparkfleet_model_revision: an hf:// model needs one. Copy the commit's hash from the Hub."

@@ -1,69 +1,46 @@
-"""A Hugging Face repository at one commit. With urllib, since a bare node has no huggingface_hub."""
+"""A Hugging Face repository at one commit: its files, held to their hashes, and their way into the pool."""
 
+import base64
 import hashlib
-import io
-import json
 import re
-import time
-import urllib.error
-import urllib.request
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from http.client import HTTPException, HTTPResponse
+import threading
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, TypedDict
-from urllib.parse import quote, urlsplit
 
 from sparkfleet_runtime.artifact import downloads
-from sparkfleet_runtime.artifact.files import inside
+from sparkfleet_runtime.artifact.files import inside, is_count
 from sparkfleet_runtime.artifact.walk import MOST_FILES
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import masking
-from sparkfleet_runtime.node.artifacts import copies, store
-from sparkfleet_runtime.node.artifacts.manifest import Files
+from sparkfleet_runtime.node.artifacts import copies, hub_process, store
+from sparkfleet_runtime.node.artifacts.hub_process import Client, Interrupted, Repository
+from sparkfleet_runtime.node.artifacts.manifest import Files, digest_of, size_of
 from sparkfleet_runtime.node.artifacts.pool import Pool, Receipt, listing, writing
 from sparkfleet_runtime.node.files import sha256
 from sparkfleet_runtime.node.layout import Layout
 
 GIT = "git-"  # before the id of a file that the Hub keeps in git, and so knows no sha256 of
-_TIMEOUT = 30
-_LISTING_LIMIT = 64 << 20
-_NEXT_PAGE = re.compile(r'<([^>]*)>;\s*rel="?next')
-_ADVICE = {
-    401: "If the repository is private or gated, set sparkfleet_hub_token to a token that may read it.",
-    403: "Accept the repository's terms on the Hub, as the owner of sparkfleet_hub_token.",
-    404: "Check sparkfleet_model and sparkfleet_model_revision, or the drafter's two settings.",
-}
+_DIGEST = re.compile(f"[0-9a-f]{{64}}|{GIT}[0-9a-f]{{40}}")
 
-
-class Repository(TypedDict):
-    endpoint: str
-    name: str
-    revision: str
-    token: str | None
-
-
-# What a plan has read, by route, so that the download that follows it need not fetch it again.
+# What a plan has read, by hash, so that the download that follows it need not fetch it again.
 _read: dict[str, bytes] = {}
+# Where a firewall bars Xet's servers, each file would else wait for all of Xet's retries.
+_xet_failed = threading.Event()
 
 
-class _Interrupted(SparkfleetError):
-    """Another try may get further."""
+def resolve(layout: Layout, repository: Repository) -> str:
+    """The commit that the repository's branch or tag is at now."""
+    with hub_process.client(repository) as client:
+        commit = str(client.ask("commit"))
+    if not downloads.COMMIT.fullmatch(commit):
+        raise SparkfleetError(
+            f"the Hub names no commit for {repository['revision']}. Check sparkfleet_hub_endpoint."
+        )
+    return commit
 
 
-class _Redirects(urllib.request.HTTPRedirectHandler):
-    """Large files come from other hosts, which must not see the token."""
-
-    def redirect_request(self, req: urllib.request.Request, *args: Any) -> Any:
-        following = super().redirect_request(req, *args)
-        if following and urlsplit(following.full_url)[:2] != urlsplit(req.full_url)[:2]:
-            following.remove_header("Authorization")
-        return following
-
-
-def list_files(layout: Layout, repository: Repository, folders: Sequence[str]) -> Files:
+def list_files(layout: Layout, client: Client, folders: Sequence[str]) -> Files:
     """A file kept in git stands under its git id, unless this node has a copy to take the sha256 from."""
-    files = _tree(repository)
+    files = _tree(client)
     pooled = listing(Pool(layout).verified)
     nearby = store.folders(layout)
     for folder in folders:
@@ -77,6 +54,17 @@ def list_files(layout: Layout, repository: Repository, folders: Sequence[str]) -
     return {path: [size, digest] for path, (size, digest) in files.items() if "/." not in f"/{path}"}
 
 
+def read(client: Client, path: str, size: int, digest: str) -> bytes:
+    """A small file, verified, without touching the disk."""
+    if digest not in _read:
+        data = base64.b64decode(client.ask("read", path, size))
+        git_id = GIT + hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest()
+        if digest not in (git_id, hashlib.sha256(data).hexdigest()):
+            raise _mismatch(path)
+        _read[digest] = data
+    return _read[digest]
+
+
 def download(
     layout: Layout, repository: Repository, paths: dict[str, str], wanted: dict[str, int]
 ) -> Receipt:
@@ -84,136 +72,61 @@ def download(
     pool = Pool(layout)
     before, error = pool.received(), None
     try:
-        for digest, size in wanted.items():
-            _append(repository, paths[digest], pool.partial / digest, size)
-    except _Interrupted as interruption:
+        with hub_process.client(repository, None if _xet_failed.is_set() else pool.scratch) as client:
+            for digest, size in wanted.items():
+                _complete(client, paths[digest], pool.partial / digest, size)
+    except Interrupted as interruption:
         error = str(interruption)
     with writing():
         return pool.settle(wanted, before, error)
 
 
-def download_plain(layout: Layout, repository: Repository, path: str, size: int, git_id: str) -> str:
-    """Fetches a file that is kept in git, and returns its sha256."""
+def download_plain(layout: Layout, repository: Repository, files: Files) -> dict[str, str]:
+    """Fetches files that are kept in git, and returns the sha256 for each git id."""
     pool = Pool(layout)
     pool.create()
-    draft = pool.partial / git_id
-    _retrying(lambda: _append(repository, path, draft, size))
-    if _git_id(draft) != git_id:
-        draft.unlink()
-        raise _mismatch(path)
-    digest = sha256(draft)
-    pool.keep(draft, digest)
-    return digest
+    found = {}
+    with hub_process.client(repository) as client:
+        for path in files:
+            git_id = digest_of(files, path)
+            draft = pool.partial / git_id
+            _complete(client, path, draft, size_of(files, path))
+            if _git_id(draft) != git_id:
+                draft.unlink()
+                raise _mismatch(path)
+            found[git_id] = sha256(draft)
+            pool.keep(draft, found[git_id])
+    return found
 
 
-def read(repository: Repository, path: str, size: int, digest: str) -> bytes:
-    """A small file, verified, without touching the disk."""
-    buffer = io.BytesIO()
-    _retrying(lambda: _continue(repository, path, buffer, size))
-    data = buffer.getvalue()
-    git_id = GIT + hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest()
-    if digest not in (git_id, hashlib.sha256(data).hexdigest()):
-        raise _mismatch(path)
-    _read[_route(repository, path)] = data
-    return data
+def _complete(client: Client, path: str, draft: Path, size: int) -> None:
+    """The draft is named by the hash that it should come to have."""
+    with writing():
+        draft.touch()
+        if draft.name in _read:
+            draft.write_bytes(_read[draft.name])
+    if draft.stat().st_size < size and client.ask("download", path, str(draft), size):
+        _xet_failed.set()
 
 
-def _retrying(step: Callable[[], None]) -> None:
-    for pause in (1, 2):
-        with suppress(_Interrupted):
-            return step()
-        time.sleep(pause)
-    return step()
+def _tree(client: Client) -> dict[str, tuple[int, str]]:
+    # This gets the Hub's own reason if the repository is gated, private or missing.
+    client.ask("commit")
+    rows = client.ask("files", MOST_FILES + 1)
+    if len(rows) > MOST_FILES:
+        raise SparkfleetError(f"the repository holds over {MOST_FILES:,} files. Name a model.")
+    files = {}
+    for row in rows:
+        path = inside(row["path"], "the Hub's list of files")
+        digest = str(row["sha256"] or f"{GIT}{row['git_id']}")
+        if not _DIGEST.fullmatch(digest) or not is_count(row["size"]):
+            raise SparkfleetError(f"the Hub lists no hash or size for {path}. Check sparkfleet_hub_endpoint.")
+        files[path] = row["size"], digest
+    return files
 
 
 def _mismatch(path: str) -> SparkfleetError:
     return SparkfleetError(f"{path}: what the Hub sent does not have the hash that it lists. Run again.")
-
-
-def _route(repository: Repository, path: str) -> str:
-    return f"{repository['name']}/resolve/{repository['revision']}/{quote(path)}"
-
-
-def _append(repository: Repository, path: str, target: Path, size: int) -> None:
-    with writing(), target.open("ab") as file:
-        _continue(repository, path, file, size)
-
-
-def _continue(repository: Repository, path: str, file: BinaryIO, size: int) -> None:
-    route = _route(repository, path)
-    file.write(_read.get(route, b"")[file.tell() :])
-    if file.tell() >= size:
-        return
-    with _get(repository, route, file.tell()) as response:
-        if response.status != 206:
-            file.truncate(0)
-            file.seek(0)
-        while file.tell() < size and (chunk := response.read1(1 << 20)):
-            with writing():
-                file.write(chunk)
-    if file.tell() < size:
-        raise _Interrupted(f"the download of {path} ended after {file.tell():,} of {size:,} bytes")
-
-
-@contextmanager
-def _get(repository: Repository, route: str, offset: int = 0) -> Iterator[HTTPResponse]:
-    headers = {"User-Agent": "sparkfleet", "Accept-Encoding": "identity"}
-    if repository["token"]:
-        headers["Authorization"] = f"Bearer {repository['token']}"
-    if offset:
-        headers["Range"] = f"bytes={offset}-"
-    url = f"{repository['endpoint']}/{route}"
-    try:
-        opener = urllib.request.build_opener(_Redirects)
-        with opener.open(urllib.request.Request(url, headers=headers), timeout=_TIMEOUT) as response:
-            yield response
-    except urllib.error.HTTPError as error:
-        answer = f"{_shown(repository)}/{route.partition('?')[0]} answered {error.code}"
-        if error.code in _ADVICE:
-            raise SparkfleetError(f"{answer}. {_ADVICE[error.code]}") from None
-        raise _Interrupted(answer) from None
-    except (OSError, HTTPException) as error:
-        cause = masking.masked(str(getattr(error, "reason", error)), [repository["token"] or ""])
-        raise _Interrupted(
-            f"cannot read from {_shown(repository)} ({cause}). Check the node's network"
-        ) from None
-
-
-def _tree(repository: Repository) -> dict[str, tuple[int, str]]:
-    """The `siblings` of the model's own route may be cut short, or empty. The tree is whole."""
-    route = f"api/models/{repository['name']}/tree/{repository['revision']}"
-    query, files, count = "recursive=true", {}, 0
-    while query:
-        with _get(repository, f"{route}?{query}") as response:
-            text = response.read(_LISTING_LIMIT)
-            following = _NEXT_PAGE.search(response.headers.get("Link", ""))
-        try:
-            rows = json.loads(text)
-            for row in rows:
-                if row["type"] == "file":
-                    files[inside(row["path"], repository["name"])] = _entry(row)
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            advice = "Check sparkfleet_hub_endpoint, and for a gated repository sparkfleet_hub_token."
-            cause = error if isinstance(error, SparkfleetError) else advice
-            raise SparkfleetError(f"{_shown(repository)} sent no usable list of files. {cause}") from None
-        count += len(rows)
-        if count > MOST_FILES:
-            raise SparkfleetError(f"{repository['name']} holds over {MOST_FILES:,} files. Name a model.")
-        # Only the query is taken, so that the token goes to no other host than the one that was set.
-        query = urlsplit(following[1]).query if following and rows else ""
-    return files
-
-
-def _entry(row: dict[str, Any]) -> tuple[int, str]:
-    digest = row["lfs"]["oid"] if row.get("lfs") else GIT + row["oid"]
-    if not re.fullmatch(f"[0-9a-f]{{64}}|{GIT}[0-9a-f]{{40}}", digest):
-        raise ValueError(digest)
-    return int(row["size"]), digest
-
-
-def _shown(repository: Repository) -> str:
-    """A mirror's URL may hold a token in its path."""
-    return masking.masked_url(repository["endpoint"])
 
 
 def _git_id(path: Path) -> str:

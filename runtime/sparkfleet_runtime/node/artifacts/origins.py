@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
-from sparkfleet_runtime.artifact import ArtifactError, check, publisher_hashes
+from sparkfleet_runtime.artifact import ArtifactError, check
 from sparkfleet_runtime.artifact.contents import FolderContents
 from sparkfleet_runtime.artifact.summary import Summary, from_stored, summarize
 from sparkfleet_runtime.node import records
@@ -40,13 +40,14 @@ def examine(layout: Layout, files: Files) -> Origin:
     """Checks a downloaded artifact that is assembled. It need not be marked complete."""
     folder = layout.artifact(identify(files))
     report = check(folder)
-    if problems := report.problems or disagreements(files, publisher_hashes(folder)):
+    contents = FolderContents(folder)
+    if problems := report.problems or disagreements(files, contents):
         raise ArtifactError("\n  ".join(["this revision cannot be served:", *problems]))
     return Origin(
         version=VERSION,
         files=files,
         warnings=report.warnings,
-        summary=summarize(FolderContents(folder), report),
+        summary=summarize(contents, report),
     )
 
 

@@ -36,6 +36,7 @@ class Needs(TypedDict):
     reuse_bytes: int
     disk_bytes: int
     unused: list[str]  # those of the folders that have none of its files
+    changed: list[str]  # the files that are not as in the last artifact with the same weights
 
 
 class Holdings(TypedDict):
@@ -72,6 +73,7 @@ def assess(layout: Layout, files: Files, folders: list[str], deep: bool) -> Need
         reuse_bytes=sum(reuse.values()),
         disk_bytes=max(0, sum(fetch) + sum(copied) - freed),
         unused=[folder for folder in folders if not copies.offers_any(folder, files)],
+        changed=[] if condition["complete"] else _changed(layout, files),
     )
 
 
@@ -136,6 +138,23 @@ def seal(layout: Layout, files: Files) -> None:
             write(folder / MARK, "")
         Pool(layout).remove()
     store.drop_idle_page_cache(layout, folder.name)
+
+
+def _changed(layout: Layout, files: Files) -> list[str]:
+    """This names an edit also where no manifest and no download has left a hash."""
+    siblings = {}
+    for folder, record in records_in(store.home(layout)).items():
+        if layout.is_complete(folder) and _weights(record["files"]) == _weights(files):
+            siblings[(folder / MARK).stat().st_mtime_ns] = record["files"]
+    if not siblings:
+        return []
+    last = siblings[max(siblings)]
+    # A file on the Hub may still stand under its git id. It would have its sha256 if we held a copy.
+    return sorted(path for path in files if last.get(path) != files[path])
+
+
+def _weights(files: Files) -> dict[str, str]:
+    return {path: digest for path, digest in digests(files).items() if path.endswith(".safetensors")}
 
 
 def _unproven(layout: Layout, files: Files) -> list[str]:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import TypedDict
 
 from sparkfleet_runtime.artifact import ArtifactError, check, downloads, own, publisher_hashes
-from sparkfleet_runtime.artifact.contents import FolderContents
-from sparkfleet_runtime.artifact.files import opened
+from sparkfleet_runtime.artifact.contents import Contents, FolderContents
+from sparkfleet_runtime.artifact.files import collecting, opened
 from sparkfleet_runtime.artifact.folder import require_folder
+from sparkfleet_runtime.artifact.integrity import weight_claims
 from sparkfleet_runtime.artifact.summary import Summary, summarize
 from sparkfleet_runtime.artifact.walk import Tree, walk
 from sparkfleet_runtime.node.artifacts.manifest import VERSION, Files, digest_of, digests
@@ -148,22 +149,24 @@ def _complete(root: Path, found: SourceListing) -> SourceListing:
 
 
 def _judged(root: Path, found: SourceListing) -> SourceListing:
-    """Holds the hashes to those of the publisher and of the download."""
+    """Holds the weights to the hashes of the publisher and of the download. The check has seen the rest."""
+    contents = FolderContents(root)
     judged = found.copy()
-    judged["problems"] = disagreements(found["files"], publisher_hashes(root))
-    judged["warnings"] = list(found["warnings"])
+    judged["problems"] = disagreements(found["files"], contents)
     for path, digest in digests(found["files"]).items():
-        downloads.compare(root, path, digest, judged["problems"], judged["warnings"])
+        if contents.is_weights(path):
+            with collecting(judged["problems"]):
+                downloads.require_unchanged(root, path, digest)
     return judged
 
 
-def disagreements(files: Files, published: dict[str, tuple[int, str]]) -> list[str]:
+def disagreements(files: Files, contents: Contents) -> list[str]:
     return [
-        f"{path}: its sha256 is {digest_of(files, path)}, the publisher's is {digest}. "
+        f"{path}: its sha256 is {digest_of(files, path)}, the publisher's is {claim.sha256}. "
         "Download the file again. "
         "If you changed it on purpose, put the new hash in the publisher's manifest or sidecar."
-        for path, (_, digest) in sorted(published.items())
-        if path in files and digest_of(files, path) != digest
+        for path, claim in sorted(weight_claims(contents).items())
+        if path in files and digest_of(files, path) != claim.sha256
     ]
 
 
