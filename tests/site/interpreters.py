@@ -1,5 +1,6 @@
 """The Pythons that the controller supports, and where a test gets each."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -36,6 +37,13 @@ def interpreter(version):
     found = _find(version, folder)
     assert found, f"{folder} holds no Python {version} that runs"
     return found
+
+
+def node_python():
+    """One that can run the agent here. conda's cannot."""
+    if not hasattr(os, "memfd_create"):
+        pytest.skip("this Python lacks memfd_create, which a node's has")
+    return sys.executable
 
 
 def _find(version, folder):

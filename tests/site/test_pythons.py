@@ -13,7 +13,8 @@ from sparkfleet.builds.recipe import Recipe
 from sparkfleet.remote.bundle import bundle_digest
 from sparkfleet.site.project import template_dir
 from sparkfleet.site.stack import load_stack
-from tests.site.interpreters import UV, VERSIONS, interpreter
+from tests.site import agent_start
+from tests.site.interpreters import UV, VERSIONS, interpreter, node_python
 from tests.site.project import SECRET, VAULT, Project, contents
 from tests.sources.tiny import diff_patch, write_stack, write_wheel
 
@@ -117,6 +118,13 @@ def test_a_newcomers_first_commands(newcomer, version, installed):
     # Otherwise two controllers of one lab would restart the cluster in turn.
     names = output(newcomer, "python", "-c", NAMES).split()
     assert names == [Recipe(load_stack(STACK)).id, bundle_digest()]
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_it_starts_the_agent_on_a_node_with_another_python(newcomer, version):
+    suffix = ".pyc" if sys.version.startswith(f"{version}.") else ".py"
+    origin = output(newcomer, "python", "-P", agent_start.__file__, node_python())
+    assert origin.endswith(f"/sparkfleet_runtime/__init__{suffix}\n")
 
 
 @pytest.mark.parametrize("version", [OLDEST, NEWEST])

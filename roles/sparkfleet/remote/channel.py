@@ -73,8 +73,7 @@ class Channel:
         self._errors, self._errors_read = "", Event()
         self._pieces: list[bytes] = []
         self.ssh_connection = ""
-        # Without the terminal, a local sudo cannot take it over.
-        self._process = Child(command, new_session=True)
+        self._process = Child(command, own_group=True)
         gevent.spawn(self._read_errors, password)
         gevent.spawn(self._watch)
         self._start_agent()

@@ -66,4 +66,5 @@ def _local_command() -> list[str]:
     variables = [f"PATH={SYSTEM_PATH}", f"HOME={user.pw_dir}", f"USER={user.pw_name}"]
     # If the operator has come to this Spark by SSH, the fabric must not take that address away.
     variables.append(f"SSH_CONNECTION={os.environ.get('SSH_CONNECTION', '')}")
-    return ["env", "-i", "--chdir=/", *variables, *AGENT]
+    # Without the terminal, sudo cannot take it over.
+    return ["setsid", "--wait", "env", "-i", "--chdir=/", *variables, *AGENT]

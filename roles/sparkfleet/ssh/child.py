@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 from collections.abc import Mapping
+from typing import Any
 
 import gevent
 from gevent import os as cooperative_os
@@ -20,11 +21,16 @@ class Child:
     """
 
     def __init__(
-        self, command: list[str], env: Mapping[str, str] = os.environ, new_session: bool = False
+        self, command: list[str], env: Mapping[str, str] = os.environ, own_group: bool = False
     ) -> None:
+        """In a process group of its own, it gets no signal from the terminal.
+
+        A session of its own cannot be had from a Python that was built for old systems, as conda's are.
+        """
         self.input, their_input = _socket_pair()
         self.output, their_output = _socket_pair()
         self.errors, their_errors = _socket_pair()
+        group: dict[str, Any] = {"setpgroup": 0} if own_group else {}
         # Before the child can end, or its end would go unnoticed.
         gevent.get_hub().loop.install_sigchld()
         with their_input, their_output, their_errors:
@@ -37,9 +43,9 @@ class Child:
                     (os.POSIX_SPAWN_DUP2, their_output.fileno(), 1),
                     (os.POSIX_SPAWN_DUP2, their_errors.fileno(), 2),
                 ],
-                setsid=new_session,
                 # Python ignores this signal, and a child would inherit that.
                 setsigdef=[signal.SIGPIPE],
+                **group,
             )
 
     def finish(self) -> tuple[int, str, str]:
