@@ -16,6 +16,7 @@ from sparkfleet.release.steps import names, problem_lines
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet.site import secrets
+from sparkfleet.status.lost import drop_lost
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import state
 from sparkfleet_runtime.node.artifacts import store
@@ -80,6 +81,16 @@ class ClusterStatus:
 
 
 def examine(run: Run, cluster: Cluster) -> ClusterStatus:
+    """A node that dies meanwhile gets a row, like one that was never reached."""
+    while True:
+        try:
+            return _examine(run, cluster)
+        except SparkfleetError:
+            if not drop_lost(cluster):
+                raise
+
+
+def _examine(run: Run, cluster: Cluster) -> ClusterStatus:
     seen = Observed(cluster)
     found = run.find(Health, cluster)
     if not found and seen.head and seen.active and seen.phase == "serving":
