@@ -8,6 +8,8 @@ from urllib.parse import quote, unquote
 MASK = "****"
 # A shorter secret would match all over ordinary text, and so give itself away.
 SHORTEST = 6
+# So would these passwords, which people do choose: "****-smi" hides nothing.
+_EVERYWHERE = ("nvidia", "ubuntu", "sparkfleet")
 
 _SECRET_WORD = re.compile(
     r"[a-z]*(secret|password|passwd|passphrase|credential|token)s?"
@@ -99,7 +101,7 @@ def without(text: str, secrets: Iterable[str]) -> str:
     """The text without these secrets, also where JSON, Python, a shell or a URL has escaped them."""
     spellings = set()
     for secret in secrets:
-        if len(secret) >= SHORTEST:
+        if len(secret) >= SHORTEST and secret not in _EVERYWHERE:
             spellings.update(_spellings(secret))
     for spelling in sorted(spellings, key=len, reverse=True):
         text = text.replace(spelling, MASK)
