@@ -1,0 +1,115 @@
+"""A node's records as a report shows them, and what they say of the release's checks."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from sparkfleet.report import launches
+from sparkfleet.report.host_checks import Verdict
+from sparkfleet.report.scrubber import Scrubber
+from sparkfleet_runtime.node import masking
+from sparkfleet_runtime.node.builds.stamps import CHECKS
+from sparkfleet_runtime.node.report.stored import Stored
+
+# Diffs, which are the owner's code, and long lists of hashes.
+_LEFT_OUT = ("changes", "patched", "files", "diff", "sha256")
+_MOST_ITEMS = 64
+_DEEPEST = 8
+
+
+def shown(stored: Stored, scrubber: Scrubber) -> dict[str, object]:
+    """The scrubber learns the launches' secrets, and has yet to see the result."""
+    found: dict[str, object] = {}
+    for name, record in stored["records"].items():
+        try:
+            found[name] = _pruned(json.loads(record["text"]), scrubber, depth=0)
+        except (ValueError, RecursionError) as error:
+            found[name] = f"damaged, {len(record['text'])} characters: {error}"
+    return found
+
+
+def newest_stamps(stored: Stored) -> dict[str, dict[str, Any]]:
+    """What each check found when it last passed, with the time of that and the release."""
+    found = {}
+    for name, record in sorted(stored["records"].items(), key=lambda entry: entry[1]["written"]):
+        if not name.endswith("/checks.json"):
+            continue
+        try:
+            for key, stamp in json.loads(record["text"])["passed"].items():
+                place = {"release": name.split("/")[1], "written": record["written"]}
+                found[key.rpartition("-")[0]] = {"text": str(stamp["text"]), **stamp, **place}
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            continue  # The record is shown as it is, or as damaged.
+    return found
+
+
+def verdicts(stored: Stored, is_checking: bool) -> dict[str, Verdict]:
+    """Only a pass is recorded. So a check whose log is newer than its last pass has failed since."""
+    stamps = newest_stamps(stored)
+    logged = {name: stored["logs_written"].get(f"check-{name}.log", 0) for name in (*CHECKS, *stamps)}
+    found = {}
+    for check, log_time in logged.items():
+        stamp = stamps.get(check)
+        if stamp and stamp["written"] >= log_time:
+            found[check] = Verdict("passed", f"release {stamp['release']}: {stamp['text']}")
+        elif not log_time:
+            found[check] = Verdict("not run")
+        elif is_checking and log_time == max(logged.values()):
+            found[check] = Verdict("not run", "It is running now.")
+        else:
+            found[check] = Verdict("failed", f"Its last run left no pass. See logs/check-{check}.log.")
+    return found | _proved_answers(stored)
+
+
+def _proved_answers(stored: Stored) -> dict[str, Verdict]:
+    """What the current launch showed in its trial. One that fails a check does not become current."""
+    found = {}
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        for finding in json.loads(stored["records"]["state.json"]["text"])["current"]["findings"]:
+            detail = str(finding["detail"])
+            found[str(finding["name"])] = Verdict("passed" if finding["passed"] else "not run", detail)
+    return found
+
+
+def _pruned(value: object, scrubber: Scrubber, depth: int) -> object:
+    if not isinstance(value, dict | list):
+        return value
+    if depth > _DEEPEST:
+        return "..."
+    if isinstance(value, list):
+        items = [_pruned(item, scrubber, depth + 1) for item in value[:_MOST_ITEMS]]
+        return items if len(value) <= _MOST_ITEMS else [*items, "..."]
+
+    fields: dict[str, object] = {}
+    for key, item in list(value.items())[:_MOST_ITEMS]:
+        if key in _LEFT_OUT:
+            continue
+        if key == "args" and isinstance(item, list):
+            fields[key] = launches.arguments([str(word) for word in item], scrubber)
+        elif key == "env" and isinstance(item, dict):
+            fields[key] = launches.variables({name: str(text) for name, text in item.items()}, scrubber)
+        elif key in ("args", "env") or _names_a_secret(key, item):
+            scrubber.hide(str(item or ""))
+            fields[key] = item and masking.MASK
+        elif key == "answers" and _holds_logprobs(item):
+            fields[key] = [_likeliest_tokens(answer) for answer in item]
+        else:
+            fields[key] = _pruned(item, scrubber, depth + 1)
+    return fields
+
+
+def _names_a_secret(key: str, value: object) -> bool:
+    """A record's `token` names a switch."""
+    return key != "token" and isinstance(value, str) and masking.is_secret(key, value)
+
+
+def _holds_logprobs(answers: Any) -> bool:
+    try:
+        return all(isinstance(_likeliest_tokens(answer), str) for answer in answers)
+    except (TypeError, ValueError, AttributeError):
+        return False
+
+
+def _likeliest_tokens(answer: list[dict[str, float]]) -> str:
+    """What the model answered to one of our own prompts. Its logprobs would fill pages."""
+    return "".join(max(step.items(), key=lambda entry: entry[1])[0] for step in answer)
