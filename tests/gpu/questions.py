@@ -26,10 +26,10 @@ def successors(token, count):
     return [token := successor(token) for _ in range(count)]
 
 
-def answers_of(cluster):
+def answers_of(cluster, batches=_BATCHES):
     """For each prompt, its last token and the cluster's choice."""
     answers = []
-    for batch in _BATCHES:
+    for batch in batches:
         prompts = [prompt_of(length) for length in batch]
         for prompt, choice in zip(prompts, ask(cluster, prompts), strict=True):
             answers.append((prompt[-1], choice))

@@ -23,6 +23,8 @@ SDISTS = {
     "vllm-0.25.1": "ddbdec3f1c0f21afa70b7eb6ddf3faa29d26b1302ee4b5d5e00ec3af41b0c2e4",
 }
 WHEELS = {
+    "vllm-0.33.0": "e9e404f52c8494b69bd83fe99fe7ecfa9f6b89fbd156d2a9639c24ea41d6d606",
+    "vllm-0.34.0": "7d96231fc141ad4b3a441292b77362b285b335ca7d1b0e2ab441d4ebde82f405",
     "vllm-0.35.0": "c83a6cbd23f42e80015d7952c68addc8c4d5605fe13f8374c48d927024ddfe4c",
     "exllamav3-0.0.43": "11b7700b89ba8151796c955f7a0a05f404726eb0c95a4fc9eb628bf20e57c7c2",
     "exllamav3-1.0.0": "577e165a866df6c01b4681a723799ca4fc4ed45ee9c6ce2e7d5ce81a9f162ffb",

@@ -314,6 +314,7 @@ def test_the_real_stack_refuses_an_exllamav3_that_cannot_be_built_for_arm(tmp_pa
     stack = Path(shutil.copy(STACKS / "gb10.toml", tmp_path))
     shutil.copy(STACKS / "gb10.lock", tmp_path)
     report = bump(stack, "exllamav3==1.4.9", "--write")
-    assert not report["ok"] and [entry["verdict"] for entry in report["patches"]] == ["conflict", "applies"]
+    first, *others = [entry["verdict"] for entry in report["patches"]]
+    assert (report["ok"], first, set(others)) == (False, "conflict", {"applies"})
     assert report["missing_imports"] == []
     assert stack.read_bytes() == (STACKS / "gb10.toml").read_bytes()

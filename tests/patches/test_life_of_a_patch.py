@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from sparkfleet.models import glm
 from sparkfleet.site.project import template_dir
 from sparkfleet.site.stack import load_stack
 from tests.patches import releases
@@ -28,7 +29,7 @@ def test_a_patch_is_written_refreshed_and_found_merged(tmp_path, monkeypatch):
     lab.run("bump", "vllm==0.33.0", "--write")
 
     lab.run("patch", "edit", "vllm")
-    assert lab.subjects() == ["vllm 0.33.0", "vllm-b12x-swigluoai"]
+    assert lab.subjects() == ["vllm 0.33.0", "vllm-b12x-swigluoai", *glm.PATCHES]
     edit(lab.tree / FILE, OLD, NEW)
     lab.git("commit", "--all", "--message", "Name no script\n\nA wheel has no tools/ folder.")
     lab.run("patch", "save")

@@ -21,7 +21,7 @@ _DEFAULTS = {
         *("--kv-cache-dtype", "fp8"),
         *("--max-model-len", "262144"),
         *("--max-num-batched-tokens", str(PREFILL_CHUNK)),
-        # No check covers the vision tower.
+        # vLLM prepares its images only in the Rust frontend, which would not ask for the API key.
         "--language-model-only",
         *_REASONING,
         *_TOOLS,
@@ -30,6 +30,9 @@ _DEFAULTS = {
     # The sandbox's patched attention is dense, has no vision tower and keeps no prefix states.
     "cpu": ("--max-model-len", "512", "--language-model-only", "--no-enable-prefix-caching"),
 }
+
+# The bundled patches that it needs on a GB10.
+PATCHES = ("vllm-sm12x-no-pdl", "vllm-glm-topk-fill", "vllm-glm-pool-bounds")
 
 _HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads", "linear_num_heads")
 _WIDTHS = ("intermediate_size", "moe_intermediate_size")
