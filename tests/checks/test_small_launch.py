@@ -9,6 +9,7 @@ from sparkfleet.checks.small_launch import small_launch
 from sparkfleet.cluster import speedups
 from sparkfleet.models import assumed
 from sparkfleet.site.engine_flags import last_value
+from sparkfleet_runtime.node.state import Parallelism
 from sparkfleet_runtime.plugin import launch
 from tests.plugin.launches import gb10_launch
 
@@ -41,9 +42,17 @@ def test_the_prefill_chunk_reaches_the_default_launch_and_the_check():
 def test_it_gets_the_flags_that_choose_kernels_and_no_others():
     kept = ["--block_size=256", "-cc.mode", "0", "-O1", "--no-enable-prefix-caching", "--dtype", "half"]
     kept += ["--cudagraph-capture-sizes", "6", "12", "--quantization-config", "{}", "--no-async-scheduling"]
+    kept += ["--additional-config.kda_prefill_backend=triton", "--moe-backend", "marlin", "-ep"]
+    kept += ["--no-enable-flashinfer-autotune", "--sparse-indexer-topk-backend", "torch"]
     others = ["--max-model-len", "-1", "--lora-modules", "a=/a", "b=/b", "--speculative-config.model=/draft"]
     arguments = small_launch(GLM, [*others, *kept, *others]).args
     assert [word for word in arguments if word in kept + others] == kept
+
+
+@pytest.mark.parametrize(("asked", "tried"), [("fp8", "fp8"), ("bitsandbytes", None)])
+def test_a_plain_model_is_quantised_as_the_launch_says_if_random_weights_can_be(asked, tried):
+    plain = replace(GLM, exl3=False).on(Parallelism(4, 1))
+    assert last_value(small_launch(plain, ["-q", asked]).args, "--quantization") == tried
 
 
 def test_an_owners_drafting_is_tried_if_it_needs_no_weights():

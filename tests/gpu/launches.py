@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from sparkfleet.models import assumed
+from sparkfleet.models import assumed, memory
 from sparkfleet_runtime.plugin.launch import ARGUMENTS, drafting_arguments, in_eight_bits
 
 PROJECT = Path(__file__).parents[2]
@@ -23,6 +23,7 @@ def arguments(eight_bits=True, drafting=True, loading=ARGUMENTS):
     words = list(in_eight_bits(loading) if eight_bits else loading)
     words += assumed("cuda").defaults
     words += _ENGINE["args"]
+    words.append("--no-enable-flashinfer-autotune")
     if drafting:
         words += drafting_arguments()
     return words
@@ -39,4 +40,4 @@ def as_on_a_spark():
 
 def variables():
     inherited = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
-    return _ENGINE["env"] | inherited
+    return memory.VARIABLES["cuda"] | _ENGINE["env"] | inherited

@@ -25,6 +25,8 @@ def test_an_example_loads_and_plans(plan, tmp_path, monkeypatch, patch, backend)
     (tmp_path / path).parent.mkdir(parents=True)
     (tmp_path / path).write_text(stack_text)
     monkeypatch.chdir(tmp_path)
+    # The example's commit is a placeholder, so a checkout with no files stands in for the fork.
+    monkeypatch.setattr("sparkfleet.cluster.engine_traits.fetch", lambda *_: tmp_path)
 
     (cluster,) = load_fleet({f"spark-{rank}": yaml.safe_load(variables) for rank in range(int(hosts))})
     assert cluster.stack.path.samefile(tmp_path / path)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from sparkfleet import artifacts
+from sparkfleet.cluster.across_hosts import NO_AUTOTUNE
 from sparkfleet.cluster.values import KnownDrafter, StagedArtifact
 from sparkfleet.release.plan import Note
 from sparkfleet.site.stack import load_stack
@@ -69,7 +70,8 @@ def test_a_plain_model_is_launched_without_the_plugin_or_glms_flags(plan, tmp_pa
     assert planned.launch["served_name"] == "llama"
     stack = planned.cluster.stack.engine.args
     memory = ["--gpu-memory-utilization", "0.75", "--kv-cache-memory-bytes", "16G"]
-    assert planned.launch["args"] == ["--max-model-len", "auto", *memory, *stack, "--max-model-len", "100"]
+    own = ["--max-model-len", "100"]
+    assert planned.launch["args"] == ["--max-model-len", "auto", *memory, *stack, *own, NO_AUTOTUNE]
     assert not any("glm" in word or "fp8" in word for word in stack)
     assert plan(tmp_path / "llama", served_name="mine").launch["served_name"] == "mine"
 
@@ -226,7 +228,7 @@ def test_a_stack_with_glms_flags_serves_glm_and_refuses_other_models(plan, tmp_p
     planned = plan(synthesize(tmp_path / "glm", **SMALL), stack=old_stack)
     assert planned.problems == ""
     # So a flag that its owner has taken out stays out.
-    assert planned.launch["args"] == [*ARGUMENTS, *old_stack.engine.args]
+    assert planned.launch["args"] == [*ARGUMENTS, *old_stack.engine.args, NO_AUTOTUNE]
     problems = plan(write_plain(tmp_path / "llama"), stack=old_stack).problems
     assert str(old_stack.path) in problems
     assert all(flag in problems for flag in OLD_ARGUMENTS.split('"') if flag.startswith("--"))

@@ -36,11 +36,25 @@ REFUSED = {
     "--load-format=auto": "their own loader",
     '--quantization-config={"linear":"fp8_per_channel"}': "set sparkfleet_dense_bits to 8",
 }
+# A lab's flags on a ring, and then the autotuning, ShardQ and ShardQ's threshold that vLLM ends up with.
+RINGS = {
+    "": [False, False, 1024],
+    "-ac.sparse_mla_shard_q_min_tokens 7": [False, False, 7],
+    "--attention_config.sparse_mla_shard_q_min_tokens=7": [False, False, 7],
+    """--attention-config '{"sparse_mla_shard_q_min_tokens": 7}'""": [False, False, 7],
+    "--kernel-config.enable_flashinfer_autotune true -ac.sparse_mla_shard_q true": [True, True, 1024],
+}
+MEDIA = {
+    "--no-language-model-only": "requires the Rust frontend",
+    "--enable-mm-embeds": "requires the Rust frontend",
+    '--no-language-model-only --limit-mm-per-prompt={"image":0,"video":0}': "text only",
+}
 FAST = (speedups.DRAFTING, speedups.EIGHT_BITS)
 SNIPPET = """
 import os
 os.environ.update(given["variables"])
 import vllm.envs
+from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 from sparkfleet_runtime.errors import InputError
@@ -51,6 +65,21 @@ def refusal(arguments):
     try:
         configure(arguments)
     except (InputError, ValueError) as error:
+        return str(error)
+
+def across_hosts(arguments):
+    config = configure(arguments)
+    attention = config.attention_config
+    tuning = config.kernel_config.enable_flashinfer_autotune
+    return [tuning, attention.sparse_mla_shard_q, attention.sparse_mla_shard_q_min_tokens]
+
+def takes_media(arguments):
+    model = configure(arguments).model_config
+    if not model.supports_multimodal_inputs:
+        return "text only"
+    try:
+        MULTIMODAL_REGISTRY.create_processor(model)
+    except ValueError as error:
         return str(error)
 
 head = parse(given["ranks"][0])
@@ -67,6 +96,8 @@ result = {
     "completion": complete(given["configs"]["check"], given["request"]),
     "refusals": {flag: refusal([*given["plain"], flag]) for flag in given["refused"]},
     "without_mtp": refusal(given["without_mtp"]),
+    "across_hosts": {name: across_hosts(arguments) for name, arguments in given["rings"].items()},
+    "media": {flags: takes_media([*given["plain"], *flags.split()]) for flags in given["media"]},
     "drafter_in_a_pipeline": refusal([*given["plain"], *given["drafter"], "--pipeline-parallel-size=2"]),
 }
 """
@@ -123,6 +154,10 @@ def given(tmp_path_factory, variables):
         "without_mtp": command(LAYOUT, launch, 0, artifact(tmp_path_factory.mktemp("no-mtp")))[2:],
         "drafter": drafting_arguments(str(drafter)),
         "refused": list(REFUSED),
+        "rings": {
+            flags: command(LAYOUT, gb10_launch(ring=True, engine_args=flags), 0, model)[2:] for flags in RINGS
+        },
+        "media": list(MEDIA),
         # Without the two that would send this machine's vLLM elsewhere.
         "variables": {
             name: value
@@ -177,6 +212,16 @@ def test_the_operators_arguments_win(found):
     }
     assert {name: found["overridden"][name] for name in wanted} == wanted
     assert gb10_launch(engine_env={"MAX_JOBS": "2"})["env"]["MAX_JOBS"] == "2"
+
+
+@pytest.mark.parametrize("flags", RINGS)
+def test_a_ring_neither_tunes_nor_shards_queries_unless_the_lab_says_so(found, flags):
+    assert found["across_hosts"][flags] == RINGS[flags]
+
+
+@pytest.mark.parametrize("flags", MEDIA)
+def test_vllm_cannot_start_with_the_media_that_the_plan_refuses(found, flags):
+    assert MEDIA[flags] in found["media"][flags]
 
 
 def test_the_engine_check_has_the_real_models_shapes_and_cache_type(found):

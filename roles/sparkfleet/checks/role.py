@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from sparkfleet.checks import own_flags, wording
+from sparkfleet.checks import glm_faults, own_flags, wording
 from sparkfleet.checks.runner import Runner
 from sparkfleet.checks.trial import Trial
 from sparkfleet.cluster.put_off import PutOff
@@ -18,6 +18,7 @@ def release(run: Run) -> Iterator[Item]:
     clusters = [cluster for cluster in run.clusters if cluster.nodes]
     for trial in each(clusters, partial(Trial, run)):
         yield from own_flags.against_model(trial.cluster, trial.model)
+        yield from glm_faults.foreseen(run, trial.cluster)
         runner = Runner(trial)
         for check in CHECKS:
             yield from _plan(trial, runner, check)

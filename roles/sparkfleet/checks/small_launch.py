@@ -22,8 +22,13 @@ _KEPT = re.compile(
     r"--(no-)?(dtype|kv-cache-dtype|block-size|enforce-eager|disable-custom-all-reduce|quantization-config"
     r"|(attention|kernel|kda|gdn|mamba|linear|moe|sparse-indexer)-.*|enable-flashinfer-autotune"
     r"|compilation-config|optimization-level|performance-mode|.*cudagraph-capture-sizes?"
-    r"|enable-prefix-caching|prefix-match-unit|enable-chunked-prefill|async-scheduling.*|.*timeout-seconds)"
+    r"|enable-prefix-caching|prefix-match-unit|enable-chunked-prefill|async-scheduling.*|.*timeout-seconds"
+    r"|additional-config|model-impl|monokernel|ir-op-priority|use-replayssm|replayssm-buffer-len"
+    r"|disable-hybrid-kv-cache-manager|enable-expert-parallel|all2all-backend|enable-hc-sp"
+    r"|decode-context-parallel-size|dcp-.*)"
 )
+# These come with loaders of their own, which make up no weights.
+_OWN_LOADERS = ("bitsandbytes", "gguf")
 # Of these the small model's limits are ceilings: below them, the real launch's values hold.
 _BATCH_LIMITS = ("max-num-seqs", "max-num-batched-tokens")
 # vLLM captures graphs for 1, 2, 4 and 8 requests, and pads the others.
@@ -58,6 +63,9 @@ def small_launch(
 
     limits = _limits(small, serving)
     args = [*small.loading, *_kept(engine_flags.parse(serving))]
+    quantization = engine_flags.last_value(serving, "--quantization")
+    if quantization and not model.exl3 and quantization not in _OWN_LOADERS:
+        args += ["--quantization", quantization]
     args += [f"--{name}={value}" for name, value in limits.items()]
     args = speedups.arguments(args, names, drafter_folder if drafter else None)
 

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from sparkfleet.cluster import across_hosts
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.sizing import Sizing
 from sparkfleet.cluster.values import KnownDrafter, KnownModel, Network, StagedRelease, Values
-from sparkfleet.models import Model, assumed
+from sparkfleet.models import Model, assumed, memory
 from sparkfleet.site import recipes
 from sparkfleet.site.engine_flags import last_size
 from sparkfleet.site.engine_rules import PIPELINE, TENSOR, is_stock
@@ -71,6 +72,7 @@ def launch_of(run: Values, cluster: Cluster, artifact: str) -> Launch:
     if settings.trust_remote_code:
         arguments.append(TRUST)
     arguments += own_arguments(cluster)
+    arguments += across_hosts.arguments(cluster, network.ring, own_arguments(cluster))
     by_rank = _rank_settings(cluster)
     launch = Launch(
         release=release.id,
@@ -88,7 +90,7 @@ def launch_of(run: Values, cluster: Cluster, artifact: str) -> Launch:
         watch_port=settings.watch_port,
         backend=settings.backend,
         args=arguments,
-        env={**cluster.stack.engine.env, **settings.engine_env},
+        env={**memory.VARIABLES[cluster.stack.device], **cluster.stack.engine.env, **settings.engine_env},
     )
     if any(own != by_rank[0] for own in by_rank):
         launch["by_rank"] = by_rank

@@ -16,6 +16,9 @@ ACTIVATIONS = 4 * GIB
 # For a model that is not known, or not known to fit.
 USUAL_SHARE, USUAL_CACHE = 0.75, 16 * GIB
 USUAL_ARGUMENTS = {"cuda": (SHARE, f"{USUAL_SHARE}", CACHE, f"{USUAL_CACHE // GIB}G"), "cpu": ()}
+# A sparse indexer asks for wider logits with each chunk of a prompt, up to this size, and torch keeps every
+# narrower block. On a Spark nothing makes it give them back. Models without an indexer do not read this.
+VARIABLES: dict[str, dict[str, str]] = {"cuda": {"VLLM_SPARSE_INDEXER_MAX_LOGITS_MB": "64"}, "cpu": {}}
 
 # What weights and cache may take of a host. A Spark that runs out may need a power cycle, and its owners
 # report some 20 GiB for activations, vLLM's processes and the system.

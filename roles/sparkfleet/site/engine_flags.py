@@ -4,11 +4,13 @@ Short forms and abbreviations are those of the release in vllm_flags.txt. Any ot
 keeps the name that it was given.
 """
 
+import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 TABLE = Path(__file__).with_name("vllm_flags.txt")
 
@@ -97,6 +99,22 @@ def last_fraction(words: Sequence[str], name: str) -> float | None:
     except ValueError:
         return None
     return fraction if 0 < fraction <= 1 else None
+
+
+def dotted(words: Sequence[str], name: str) -> list[Flag]:
+    """The flags that each set one field of a JSON option."""
+    return [flag for flag in parse(words) if flag.name == name and flag.key is not None]
+
+
+def fields(words: Sequence[str], name: str) -> dict[str, Any] | None:
+    """Reads a JSON option. As in vLLM, dotted keys replace a whole object. None if it is no object."""
+    if flags := dotted(words, name):
+        return {str(flag.key): flag.value for flag in flags}
+    try:
+        found = json.loads(last_value(words, name) or "{}")
+    except (ValueError, RecursionError):
+        return None
+    return found if isinstance(found, dict) else None
 
 
 def without(words: Sequence[str], names: Collection[str]) -> list[str]:
