@@ -70,7 +70,7 @@ def test_the_settings_as_people_write_them(given, expected):
     [
         ({"dense_bits": 4}, "sparkfleet_dense_bits: expected 'auto', 8 or 16, found 4"),
         ({"dense_bits": False}, "sparkfleet_dense_bits: expected 'auto', 8 or 16"),
-        ({"drafter": "hf://org/draft"}, "sparkfleet_drafter_revision: an hf:// drafter needs one"),
+        ({"drafter_revision": "two words"}, "sparkfleet_drafter_revision: expected a branch, a tag"),
         ({"drafter": "hf://org/draft@main"}, "with the commit in sparkfleet_drafter_revision"),
     ],
 )

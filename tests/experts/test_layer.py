@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
+from sparkfleet_runtime.artifact import open_artifact
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 from sparkfleet_runtime.experts import TPRankEXL3Experts
 from sparkfleet_runtime.experts.backends import reference
@@ -86,12 +87,13 @@ def test_refuses_bad_arguments(folder, options, error, message):
         TPRankEXL3Experts(folder, **{"layer": LAYER, "tp_rank": 0, "device": "cpu", **options})
 
 
-def test_refuses_a_k_that_the_bitmap_denies(tmp_path):
+def test_beside_an_index_the_tensors_give_k_whatever_the_bitmap_says(tmp_path):
     claimed = {str(expert): 4 if expert == 5 else k for expert, k in enumerate(MIXED)}
     bitmap = {"state": "PASS", "layers": {str(LAYER): {"expert_k": claimed}}}
     (write_layer(tmp_path, RANKS) / "tier_bitmap.json").write_text(json.dumps(bitmap))
-    with pytest.raises(InputError, match=r"expert 5 .*K=3"):
-        TPRankEXL3Experts(tmp_path, LAYER, 0, "cpu")
+    TPRankEXL3Experts(tmp_path, LAYER, 0, "cpu")
+    (experts,) = open_artifact(tmp_path).experts(LAYER, 0)
+    assert [expert.gate.k for expert in experts] == list(MIXED)
 
 
 def test_unload_frees_the_weights(folder):

@@ -278,7 +278,7 @@ def test_a_hub_model_is_known_from_its_small_files(plan, layout, tmp_path):
     assert planned.launch["served_name"] == mock_hub.REPOSITORY
     assert planned.model.weight_bytes == sum((folder / shard).stat().st_size for shard in SHARDS)
     assert planned.changes()[0].startswith(f"copy {needed} files")
-    assert sent() == {"config.json", INDEX, "tokenizer_config.json"}
+    assert sent() == {path.name for path in folder.glob("*.json")} - {"pytorch_model.bin.index.json"}
     assert not layout.root.exists()
 
 

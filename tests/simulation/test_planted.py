@@ -40,7 +40,7 @@ PLANTS = {
     "no hang is noticed": (Head, "_stall", nothing, referee.RECOVERS),
     "there is no spare": (copies, "spare_of", lambda path: path, referee.RECOVERS),
     "going back is not awaited": (waiting, "for_service", nothing, referee.TRUTHFUL),
-    "answers are not compared": (logprobs, "compare", nothing, referee.TRUTHFUL),
+    "answers are not compared": (logprobs, "compare", lambda *args: "", referee.TRUTHFUL),
     "there is no firewall": (Keeper, "wall", nothing, referee.WALLED),
     "rank 0 goes on without its peers": (Keeper, "follow", never_stops, referee.LEAVES),
     "checks do not wait for room": (waiting, "for_room", nothing, referee.ROOM),

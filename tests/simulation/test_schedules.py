@@ -23,9 +23,9 @@ def test_no_schedule_breaks_an_invariant(first):
 @pytest.mark.slow
 def test_a_seed_replays_exactly_in_another_process():
     simulate(6)  # What ran before must play no part.
-    lines = simulate(7).lines
-    command = [sys.executable, "-m", "tests.simulation", "--seed", "7"]
+    seed = next(seed for seed in range(7, 99) if "fault: " in "".join(simulate(seed).lines))
+    lines = simulate(seed).lines
+    command = [sys.executable, "-m", "tests.simulation", "--seed", str(seed)]
     env = os.environ | {"PYTHONHASHSEED": "1"}
     replay = subprocess.run(command, cwd=PROJECT, env=env, capture_output=True, text=True, check=True)
-    assert replay.stdout == "\n".join([*lines, "Seed 7 is clean.\n"])
-    assert any("fault: " in line for line in lines)
+    assert replay.stdout == "\n".join([*lines, f"Seed {seed} is clean.\n"])

@@ -199,7 +199,7 @@ def test_a_report_needs_no_key_and_knows_that_it_has_none():
     [
         hosts(engine_args="--api-key x --nonsense"),
         hosts(stack="gone"),
-        hosts(model="hf://org/name"),
+        hosts(model="hf://name"),
         hosts(modle="x", keep=-1, skip_checks="dsik"),
         hosts(rank=0),
         hosts() | hosts("a", api_port=9000),

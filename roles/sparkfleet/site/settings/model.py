@@ -11,7 +11,6 @@ from sparkfleet.site.settings.fields import (
     Section,
     Text,
     like,
-    lower,
 )
 
 HUB = "hf://"
@@ -45,7 +44,6 @@ def _listed(value: object) -> object:
 
 
 _Folder = Annotated[Text, like(r"(/|~/).*", "a path that starts with / or ~/")]
-Commit = Annotated[Text, BeforeValidator(lower), like("[0-9a-f]{40}", "a commit's 40 hex digits")]
 Revision = Annotated[Text, AfterValidator(_revision)]
 
 

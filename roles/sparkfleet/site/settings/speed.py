@@ -1,10 +1,9 @@
-from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
 from sparkfleet.site.settings.fields import Section, Text, lower
-from sparkfleet.site.settings.model import HUB, Commit, source
+from sparkfleet.site.settings.model import Revision, source
 
 _DRAFTER_WORDS = {
     "auto": "auto",
@@ -35,8 +34,8 @@ class SpeedSettings(Section):
     """What drafts tokens: `mtp` for the model's own MTP layer, `none`, or another model, named as in
     `sparkfleet_model`. `auto` is `mtp` for GLM-5.3-Flash with EXL3 experts on a GPU, and else `none`."""
 
-    drafter_revision: Commit | None = None
-    """The commit of an `hf://` drafter, in full and in quotes."""
+    drafter_revision: Revision | None = None
+    """The branch, tag or commit of an `hf://` drafter, in quotes. By default `main`."""
 
     dense_bits: Annotated[Literal["auto", 8, 16], BeforeValidator(_bits)] = "auto"
     """`8` quantises the dense weights, the head and the drafter while loading, and `16` serves them as
@@ -50,10 +49,3 @@ class SpeedSettings(Section):
     def drafter_source(self) -> str | None:
         """Where another model that drafts comes from, if one is named."""
         return None if self.drafter in _DRAFTER_WORDS else self.drafter
-
-    def conflicts(self) -> Iterator[str]:
-        if self.drafter.startswith(HUB) and not self.drafter_revision:
-            yield (
-                "sparkfleet_drafter_revision: an hf:// drafter needs one. "
-                "Copy the commit's hash from the Hub."
-            )

@@ -7,9 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
-from sparkfleet_runtime.artifact import ArtifactError
-from sparkfleet_runtime.artifact.contents import FolderContents
-from sparkfleet_runtime.artifact.integrity import has_chat_template
 from sparkfleet_runtime.node import state
 from sparkfleet_runtime.node.artifacts import stamps
 from sparkfleet_runtime.node.artifacts.manifest import (
@@ -104,13 +101,6 @@ def serving(layout: Layout) -> list[str]:
     stored = state.read(layout)
     deployments = filter(None, (stored["current"], stored["trial"]))
     return [id for deployment in deployments for id in state.artifacts(deployment)]
-
-
-def takes_chats(layout: Layout, id: str) -> bool:
-    try:
-        return has_chat_template(FolderContents(layout.artifact(id)))
-    except ArtifactError:  # The sync reports and repairs a damaged file.
-        return False
 
 
 def folders(layout: Layout) -> list[Path]:
