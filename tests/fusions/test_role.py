@@ -270,8 +270,21 @@ def test_a_build_outlasts_a_kill_a_reboot_and_an_upgrade_and_makes_nothing_twice
     assert not read(fleet, "spark-1", f"{ROOT}/secrets/fusions-build.json")
 
 
-def test_a_build_keeps_to_the_spare_memory_and_ends_when_it_is_switched_off(building):
+def test_a_build_gives_way_and_keeps_to_the_spare_memory_and_ends_when_it_is_switched_off(building):
     fleet = building
+    # With nothing serving, as after provision.py, its cap is nearly all the memory.
+    pids = await_compilers(fleet)
+    fleet.deploy("stop")
+    pids = await_compilers(fleet, pids)
+    fleet.deploy("serve")
+    assert fleet.version() == "1.0"
+    pids = await_compilers(fleet, pids)
+
+    # An error after an interruption may come from an object that was cut short.
+    fleet.lab.on("spark-2", "chmod 666 /etc/hold; echo ': > /etc/hold; exit 1' > /etc/hold")
+    await_compilers(fleet, ["", pids[1]])
+    assert read(fleet, "spark-2", "/var/tmp/made") == "llvm a.o b.o a.o b.o "
+
     leave_free(fleet, "spark-1", GIB)
     wait_until(lambda: "of memory beside" in read(fleet, "spark-1", "/run/sparkfleet/fusions-build.json"))
     assert not compiler(fleet, "spark-1")
