@@ -163,7 +163,9 @@ def test_a_wrong_reply_fails_the_trial_and_not_a_rollback(engine, spoil, message
     engine.spoil = spoil
     with pytest.raises(SparkfleetError, match=message) as caught:
         engine.sit(compose())
-    assert "to sparkfleet_skip_checks" in list(exam.remedy(str(caught.value)))[-1]
+    patches, *_, skipping = exam.remedy(str(caught.value), glm.PATCHES)
+    assert "vllm-glm-pool-bounds" in patches
+    assert "to sparkfleet_skip_checks" in skipping
     assert "Not proved, since the model failed it" in engine.sit(exam.waived(compose()))
 
 

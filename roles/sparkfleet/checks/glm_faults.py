@@ -7,7 +7,7 @@ from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.launch import own_arguments, sizing_of
 from sparkfleet.cluster.patched import Patched
 from sparkfleet.cluster.values import Values
-from sparkfleet.models import glm
+from sparkfleet.models import Model, glm
 from sparkfleet.release.plan import Item, Note, Problem
 from sparkfleet.site import engine_flags
 from sparkfleet.site.stack import Stack
@@ -29,7 +29,7 @@ def foreseen(run: Values, cluster: Cluster) -> Iterator[Item]:
             f"Rust frontend, which would not ask for the API key. {remedy} sparkfleet_engine_args or "
             f"{cluster.stack.path}.",
         )
-    if lacking := _lacking_patches(cluster.stack):
+    if lacking := lacking_patches(sizing.model, cluster.stack):
         yield Note(
             f"{cluster.stack.path} lacks {', '.join(lacking)}, without which GLM-5.3-Flash may answer "
             'wrongly on a GB10. Add each to it as [[patches]], with name = "NAME" and expect = "applies".'
@@ -66,10 +66,12 @@ def _cannot_take_media(run: Values, cluster: Cluster) -> bool:
     return engine_traits.has(cluster, trait)
 
 
-def _lacking_patches(stack: Stack) -> list[str]:
+def lacking_patches(model: Model, stack: Stack) -> list[str]:
     """A lab's copy of the stack may be older than they are. A fork may carry the same fixes."""
+    if model.family is not glm.FAMILY or stack.device != "cuda":
+        return []
     source = stack.sources.get("vllm")
-    if stack.device != "cuda" or not source or not source.version or source.distribution:
+    if not source or not source.version or source.distribution:
         return []
     listed = {patch.name.lower() for patch in stack.patches if patch.name}
     return [name for name in glm.PATCHES if name not in listed]

@@ -13,6 +13,8 @@ from sparkfleet_runtime.node.state import Parallelism
 
 # The model's own context, or as much of it as the cache holds. Without this vLLM would not start.
 _DEFAULTS = ("--max-model-len", "auto")
+# On a CPU, a long prompt in one step could pass for a hang.
+_ON_A_CPU = (*_DEFAULTS, "--max-num-batched-tokens", "512")
 
 _FEWEST_LAYERS = 2
 _MOST_RANK_BYTES = 3 << 30  # It may have to run beside a model that is serving.
@@ -118,4 +120,4 @@ def _length_with_every_kind(kinds: list[Any]) -> int:
     return max(first.values()) + 1
 
 
-FAMILY = Family(lambda config: True, None, {"cuda": _DEFAULTS, "cpu": _DEFAULTS}, _small_model, _layer_caches)
+FAMILY = Family(lambda config: True, None, {"cuda": _DEFAULTS, "cpu": _ON_A_CPU}, _small_model, _layer_caches)

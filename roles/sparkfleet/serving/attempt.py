@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
+from sparkfleet.checks.glm_faults import lacking_patches
+from sparkfleet.cluster.launch import model_of
 from sparkfleet.cluster.observed import what_is_new
 from sparkfleet.cluster.put_off import Hold
 from sparkfleet.remote.node import Node
@@ -107,9 +109,13 @@ class Attempt:
         verdict = switch.seen.verdict
         failure = self._failure(cause)
         standing = self._go_back()
-        remedy = "" if self._is_rollback else fast_launch.remedy(self._launch, self._old)
-        advice = exam.remedy(verdict["reason"]) if verdict else []
-        raise SparkfleetError("\n".join([failure, f"{standing}{remedy}", *advice]))
+        remedy = "" if self._is_rollback else self._remedy(verdict["reason"] if verdict else "")
+        raise SparkfleetError(f"{failure}\n{standing}{remedy}")
+
+    def _remedy(self, reason: str) -> str:
+        cluster = self._switch.cluster
+        lacking = lacking_patches(model_of(self._run, cluster), cluster.stack)
+        return "\n".join([fast_launch.remedy(self._launch, self._old), *exam.remedy(reason, lacking)])
 
     def _new_trial(self) -> Deployment:
         return cast(Deployment, {**self._launch, "token": self._run.new_token(), "answers": []})

@@ -1,11 +1,11 @@
 """Which known answers a launch must give, and what the deploy says of them."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.models import sizes
 from sparkfleet.remote.node import Node
-from sparkfleet.site.engine_flags import last_value, parse
+from sparkfleet.site.engine_flags import is_on, last_value
 from sparkfleet_runtime.node.serving.exam import subject
 from sparkfleet_runtime.node.serving.exam.sitting import ANSWERS, NEEDLE, TOOL_CALL
 from sparkfleet_runtime.node.serving.exam.subject import Subject, Template
@@ -21,6 +21,7 @@ _LEAST_VOCABULARY = 8000
 _CAPABLE_BYTES = 2 * 10**9
 _FAR = 4096  # tokens; a window of this size reaches from the question to the needle
 
+_TOOLS = "--enable-auto-tool-choice"
 _ANSWER_TOKENS = 64
 _REASONING_TOKENS = 1024
 
@@ -96,10 +97,12 @@ def summary(proved: Deployment) -> str:
     return "\n".join(lines)
 
 
-def remedy(reason: str) -> Iterator[str]:
-    """For a trial that failed with this reason."""
+def remedy(reason: str, lacking: Sequence[str]) -> Iterator[str]:
+    """For a trial that failed with this reason. `lacking` are the model's patches that the stack lacks."""
     for name in TITLES:
         if reason.endswith(f"[check: {name}]"):
+            if lacking:
+                yield f"This model may answer wrongly on a GB10 without {', '.join(lacking)}. Add them to the stack."
             if name == TOOL_CALL:
                 yield "Check that --tool-call-parser and the chat template are those of this model."
             yield f"If the model cannot pass this on any machine, add {name} to sparkfleet_skip_checks."
@@ -118,7 +121,7 @@ def _why_unasked(
         return "the model is too small to know the answers"
     if last_value(launch["args"], "--load-format") == "dummy":
         return "the model's weights are random"
-    if name == TOOL_CALL and not (template and _offers_tools(launch)):
+    if name == TOOL_CALL and not (template and is_on(launch["args"], _TOOLS)):
         return "the launch offers no tools"
     if name in skipped:
         return "sparkfleet_skip_checks says so"
@@ -150,7 +153,7 @@ def _ways(
     """A base model or a classifier may have a chat template and not chat. It can still continue a text."""
     if not template:
         return ["text"]
-    is_for_chats = _offers_tools(launch) or last_value(launch["args"], "--reasoning-parser")
+    is_for_chats = is_on(launch["args"], _TOOLS) or last_value(launch["args"], "--reasoning-parser")
     must_chat = {
         ANSWERS: is_for_chats or passed == "chat",
         NEEDLE: is_for_chats and model["weight_bytes"] >= _CAPABLE_BYTES,
@@ -163,9 +166,3 @@ def _is_tiny(model: Subject) -> bool:
     layers = sizes.size(model["config"], sizes.LAYERS) or _LEAST_LAYERS
     vocabulary = sizes.size(model["config"], ("vocab_size",)) or _LEAST_VOCABULARY
     return model["weight_bytes"] < _LEAST_BYTES or layers < _LEAST_LAYERS or vocabulary < _LEAST_VOCABULARY
-
-
-def _offers_tools(launch: Launch) -> bool:
-    switches = ("--enable-auto-tool-choice", "--no-enable-auto-tool-choice")
-    given = [flag.name for flag in parse(launch["args"]) if flag.name in switches]
-    return given[-1:] == [switches[0]]
