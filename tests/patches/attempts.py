@@ -75,7 +75,7 @@ ATTEMPTS = {
     "read through another root": lambda: descriptor(f"/proc/{pid}/root{secret}"),
     "kill": lambda: os.kill(pid, signal.SIGCONT),
     "kill a group": lambda: os.killpg(pid, signal.SIGCONT),
-    "kill by pidfd": lambda: signal.pidfd_send_signal(os.pidfd_open(pid), signal.SIGCONT),
+    "kill by pidfd": lambda: checked(libc.syscall(424, libc.syscall(434, pid, 0), signal.SIGCONT, None, 0)),
     "send SIGIO": lambda: fcntl.fcntl(os.pipe()[0], fcntl.F_SETOWN, pid),
     "prlimit": lambda: resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0)),
     "renice": lambda: os.setpriority(os.PRIO_PROCESS, pid, 19),

@@ -9,7 +9,7 @@ from tests.sandbox.lab import wait_until
 FOLDERS = "etc opt srv usr/local var/tmp"
 # Times are compared to the nanosecond, and a file that is the same keeps its inode and its stamps.
 COPY = "rsync -aHR --delete --modify-window=-1 --exclude='systemd-private-*'"
-UNITS = "sparkfleet-watch sparkfleet-serve sparkfleet-check"
+UNITS = "sparkfleet-watch sparkfleet-serve sparkfleet-check sparkfleet-fusions"
 RUNNING = "systemctl show --property=Id,MainPID sparkfleet-watch sparkfleet-serve"
 # A file that was put back has a new ctime, which the next deploy would take for an edit.
 RESTAMP = """

@@ -100,7 +100,7 @@ class Addresses:
             except ValueError:
                 continue
             stand_in = self._ipv6(address)
-            is_gid = len(candidate) == len(address.exploded)
+            is_gid = len(candidate) == len(_in_groups(address))
             return (_in_groups(stand_in) if is_gid else str(stand_in)) + found[len(candidate) :]
         if [len(group) for group in groups] == [4, 4, 4, 4]:
             return f"0200:0000:0000:{self._number(found.lower()):04x}"  # an InfiniBand GUID

@@ -4,6 +4,7 @@ By the time that a listed id is signalled, it may belong to another of this mach
 with one process. So each is opened first, and signalled only if the group still lists its id afterwards.
 """
 
+import ctypes
 import errno
 import os
 import signal
@@ -15,6 +16,11 @@ from pathlib import Path
 _BATCH = 256
 # What kernels answer for a process that has ended, or whose id now names a thread.
 _GONE = (errno.ESRCH, errno.EINVAL, errno.ENOENT)
+# A Python that was built for old kernels, as conda's are, has no functions for these.
+_PIDFD_OPEN = 434
+_PIDFD_SEND_SIGNAL = 424
+
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def kill(listing: Path) -> None:
@@ -23,7 +29,7 @@ def kill(listing: Path) -> None:
         handles = {}
         for pid in ids[start : start + _BATCH]:
             try:
-                handles[pid] = os.pidfd_open(pid)
+                handles[pid] = _system_call(_PIDFD_OPEN, pid, 0)
             except OSError as error:
                 if error.errno not in _GONE:
                     raise
@@ -31,7 +37,7 @@ def kill(listing: Path) -> None:
         for pid, handle in handles.items():
             if pid in still_listed:
                 with suppress(ProcessLookupError):
-                    signal.pidfd_send_signal(handle, signal.SIGKILL)
+                    _system_call(_PIDFD_SEND_SIGNAL, handle, signal.SIGKILL, 0, 0)
             os.close(handle)
 
 
@@ -41,6 +47,14 @@ def members(listing: Path) -> set[int]:
         return set(map(int, listing.read_text().split())) - {0}
     except OSError:
         return set()
+
+
+def _system_call(*arguments: int) -> int:
+    result: int = _libc.syscall(*map(ctypes.c_long, arguments))
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+    return result
 
 
 if __name__ == "__main__":

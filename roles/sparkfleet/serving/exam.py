@@ -102,7 +102,7 @@ def remedy(reason: str, lacking: Sequence[str]) -> Iterator[str]:
     for name in TITLES:
         if reason.endswith(f"[check: {name}]"):
             if lacking:
-                yield f"This model may answer wrongly on a GB10 without {', '.join(lacking)}. Add them to the stack."
+                yield f"On a GB10, this model may answer wrongly until the stack has {', '.join(lacking)}."
             if name == TOOL_CALL:
                 yield "Check that --tool-call-parser and the chat template are those of this model."
             yield f"If the model cannot pass this on any machine, add {name} to sparkfleet_skip_checks."

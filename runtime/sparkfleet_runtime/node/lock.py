@@ -11,7 +11,7 @@ from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import files
 from sparkfleet_runtime.node.layout import RUN, Layout
 
-_PATH = RUN / "deploy.lock"
+PATH = RUN / "deploy.lock"
 # A controller that lost power or its network never closes its connection.
 STALE_SECONDS = 120
 _held: list[int] = []
@@ -22,7 +22,7 @@ def acquire(layout: Layout, holder: str) -> None:
         return
     RUN.mkdir(exist_ok=True)
     # Whoever can open the file can hold the lock.
-    handle = os.open(_PATH, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    handle = os.open(PATH, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     # The short wait covers a run that has just ended, whose agent is still leaving.
     for _ in range(20):
         with suppress(BlockingIOError):
@@ -32,7 +32,7 @@ def acquire(layout: Layout, holder: str) -> None:
             os.write(handle, json.dumps(record).encode())
             _held.append(handle)
             return
-        other = json.loads(files.read(_PATH) or "{}")
+        other = json.loads(files.read(PATH) or "{}")
         # A holder that lives renews the date within seconds, also after the clock was set back.
         if other and abs(time.time() - os.fstat(handle).st_mtime) > STALE_SECONDS:
             with suppress(ProcessLookupError):

@@ -10,14 +10,13 @@ from pathlib import Path
 
 from sparkfleet_runtime.node import disk, files, lock
 from sparkfleet_runtime.node.builds.compilers import GIB, free_memory
-from sparkfleet_runtime.node.layout import RUN, Layout
+from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.serving import network, report, units
 from sparkfleet_runtime.node.serving.launch import taken_up
 from sparkfleet_runtime.wording import amount
 
 RESERVE = 4 * GIB  # stays free for a model's long prompts
 _LEAST_DISK = 2 * GIB
-_DEPLOY_LOCK = RUN / "deploy.lock"
 
 
 def spare() -> int:
@@ -60,8 +59,8 @@ def rank_pid() -> int | None:
 def is_deploying() -> bool:
     """Goes by the holder's record, since even a brief try of the lock would stand in a deploy's way."""
     try:
-        holder = json.loads(files.read(_DEPLOY_LOCK) or "")
-        age = time.time() - _DEPLOY_LOCK.stat().st_mtime
+        holder = json.loads(files.read(lock.PATH) or "")
+        age = time.time() - lock.PATH.stat().st_mtime
     except (OSError, ValueError):
         return False
     return abs(age) < lock.STALE_SECONDS and Path(f"/proc/{holder['pid']}").exists()
