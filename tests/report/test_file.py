@@ -66,6 +66,25 @@ def test_a_check_has_failed_if_it_has_run_since_its_last_pass():
     assert found["backend"].detail == "release abc: reads 201 GB/s"
 
 
+def test_the_known_answers_count_as_checks():
+    findings = [
+        {"name": "answers", "passed": "chat", "detail": "right"},
+        {"name": "needle", "passed": "chat", "detail": "found"},
+        {"name": "tool-call", "passed": None, "detail": "no parser"},
+    ]
+    texts = {
+        "state.json": json.dumps({"current": {"findings": findings}}),
+        "proof.json": "{damaged",
+        "/run/sparkfleet/trial.json": json.dumps({"verdict": {"reason": "it is lost [check: needle]"}}),
+    }
+    stored = {
+        "records": {name: {"text": text, "written": 1} for name, text in texts.items()},
+        "logs_written": {},
+    }
+    found = records.verdicts(stored, is_checking=False)
+    assert [found[finding["name"]].word for finding in findings] == ["passed", "failed", "not run"]
+
+
 @pytest.mark.parametrize(
     ("place", "value"),
     [

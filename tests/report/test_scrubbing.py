@@ -1,5 +1,6 @@
 """What is taken out of text, and what must stay."""
 
+import json
 import re
 from ipaddress import IPv4Interface, IPv4Network, IPv6Address
 
@@ -9,6 +10,7 @@ from sparkfleet.report import launches
 from sparkfleet.report.excerpts import excerpt
 from sparkfleet.report.prompts import without_requests
 from sparkfleet.report.scrubber import Scrubber
+from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.report import private
 from tests.report import plants
 
@@ -132,6 +134,15 @@ def test_a_node_finds_its_wifi_however_it_is_written(monkeypatch, text):
     monkeypatch.setattr(private, "_texts", lambda patterns: [text])
     assert private._wifi_names() == [plants.WIFI_NAME]
     assert private.network_passwords() == [plants.WIFI_PASSWORD]
+
+
+def test_a_builds_order_gives_up_its_secrets_and_no_other_word(tmp_path):
+    layout = Layout(tmp_path)
+    layout.secrets.mkdir()
+    variables = {"https_proxy": "http://frodo:ring-bearer@proxy:3128", "GH_TOKEN": "moth-lamp"}
+    (layout.secrets / "fusions-build.json").write_text(json.dumps({"key": "triton", "inherited": variables}))
+    found = private._secrets(layout)
+    assert {"ring-bearer", "moth-lamp"} <= set(found) and "triton" not in "".join(found)
 
 
 @pytest.mark.parametrize("start", range(len(plants.REQUESTS)))

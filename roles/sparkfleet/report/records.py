@@ -1,6 +1,7 @@
 """A node's records as a report shows them, and what they say of the release's checks."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +10,7 @@ from sparkfleet.report.host_checks import Verdict
 from sparkfleet.report.scrubber import Scrubber
 from sparkfleet_runtime.node import masking
 from sparkfleet_runtime.node.builds.stamps import CHECKS
+from sparkfleet_runtime.node.layout import RUN
 from sparkfleet_runtime.node.report.stored import Stored
 
 # Diffs, which are the owner's code, and long lists of hashes.
@@ -58,17 +60,36 @@ def verdicts(stored: Stored, is_checking: bool) -> dict[str, Verdict]:
             found[check] = Verdict("not run", "It is running now.")
         else:
             found[check] = Verdict("failed", f"Its last run left no pass. See logs/check-{check}.log.")
-    return found | _proved_answers(stored)
+    return found | _trials(stored)
 
 
-def _proved_answers(stored: Stored) -> dict[str, Verdict]:
-    """What the current launch showed in its trial. One that fails a check does not become current."""
+def _trials(stored: Stored) -> dict[str, Verdict]:
+    """The checks of the engine's answers. Rank 0 knows of a failure only until it boots again."""
     found = {}
-    with suppress(ValueError, LookupError, TypeError, RecursionError):
-        for finding in json.loads(stored["records"]["state.json"]["text"])["current"]["findings"]:
-            detail = str(finding["detail"])
-            found[str(finding["name"])] = Verdict("passed" if finding["passed"] else "not run", detail)
+    # The proof is newer than the state, until a deploy has taken it in.
+    for findings in (
+        _field(stored, "state.json", "current", "findings"),
+        _field(stored, "proof.json", "findings"),
+    ):
+        with suppress(LookupError, TypeError):
+            for finding in findings:
+                detail = str(finding["detail"])
+                found[str(finding["name"])] = Verdict("passed" if finding["passed"] else "not run", detail)
+    reason = str(_field(stored, str(RUN / "trial.json"), "verdict", "reason"))
+    for check in re.findall(r"\[check: ([a-z-]+)\]", reason):
+        found[check] = Verdict("failed", f"In the last switch, {reason}")
     return found
+
+
+def _field(stored: Stored, name: str, *keys: str) -> Any:
+    """None if the record is missing or damaged, or lacks it."""
+    try:
+        value = json.loads(stored["records"][name]["text"])
+        for key in keys:
+            value = value[key]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+    return value
 
 
 def _pruned(value: object, scrubber: Scrubber, depth: int) -> object:

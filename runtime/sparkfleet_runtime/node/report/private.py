@@ -100,7 +100,13 @@ def _secrets(layout: Layout) -> list[str]:
     """With the vault closed, the controller knows none of these."""
     found = []
     for path in sorted(layout.secrets.glob("*")):
-        found.append(files.read(path) or "")
+        text = files.read(path) or ""
+        if path.suffix != ".json":
+            found.append(text)
+            continue
+        # A build's order is private only for its variables and its URLs.
+        for name, value in re.findall(r'"(\w+)": "([^"]+)"', text):
+            found += masking.in_variables({name: value} if name.isupper() else {"": value})
     # As text, since a damaged record still holds the launch's variables.
     for path in sorted(layout.root.glob("*.json")):
         text = files.read(path) or ""
