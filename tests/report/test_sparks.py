@@ -8,6 +8,7 @@ import pytest
 from tests.report import plants
 from tests.report.replay import Replay
 from tests.report.support import take_report
+from tests.site.project import Project
 from tests.spark.host.firmware import WATCHDOG
 from tests.spark.repositories import DRIVER, KERNEL, KHO_KERNEL
 from tests.spark.simulation import FIRMWARE, NCCL_NAMES, P0, P1, Sparks, ring
@@ -131,6 +132,27 @@ def test_nothing_private_gets_into_it_and_the_rest_stays_legible(serving):
     )
     assert IPv4Interface(ours[P0[0]]).network == IPv4Interface(theirs[P1[0]]).network
     assert IPv4Interface(ours[P0[0]]).network != IPv4Interface(ours[P0[1]]).network
+
+
+def test_a_closed_vault_and_a_role_that_raises_leak_nothing(serving, tmp_path):
+    """The controller then knows none of the secrets."""
+    vault = serving.lab.folder / "group_vars/sparks.yml"
+    vault.parent.mkdir(exist_ok=True)
+    vault.write_text(Project(tmp_path).encrypted(json.dumps(plants.SETTINGS)))
+    bug = "from sparkfleet.system import role\nrole.bundle_digest = lambda: {}['/home/bilbo']\n"
+    (tmp_path / "config.py").write_text(bug)
+    for name in plants.SETTINGS:
+        del serving.lab.variables[name]
+    try:
+        report = take_report(serving.lab, tmp_path)
+    finally:
+        vault.unlink()
+        serving.lab.variables |= plants.SETTINGS
+    assert report.leaks([*private_words(serving), str(tmp_path)]) == []
+    assert "vault" in report.data["mistakes"][0]
+    assert "The role System" in report.data["gaps"][0] and "KeyError" in report.data["gaps"][0]
+    assert report.hosts[0]["checks"]["mtu"] == "passed"
+    assert "the key is ****, uploads use ****" in report.text
 
 
 @pytest.fixture(scope="module")

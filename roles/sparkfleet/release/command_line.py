@@ -1,23 +1,26 @@
 """Mends the places where pyinfra's command exits 0 from a run that it did not finish."""
 
 import os
+import runpy
 import signal
 import sys
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import NoReturn
 
 import click
 import pyinfra
 from gevent.lock import Semaphore
-from pyinfra.api.exceptions import DeployError
-from pyinfra.api.state import StateStage
+from pyinfra.api.connect import connect_all
+from pyinfra.api.exceptions import DeployError, PyinfraError
+from pyinfra.api.state import State, StateStage
 from pyinfra.context import state
 
 from sparkfleet import console
 from sparkfleet.release import preload, streams
 from sparkfleet.site.options import pyinfra_options
+from sparkfleet.site.purpose import is_bug_report
 from sparkfleet.ssh import connector
 
 _leaving = Semaphore()
@@ -44,6 +47,8 @@ def take_over() -> None:
         signal.signal(signal.SIGINT, _interrupted)
         # Its own prompt takes "y" for no, and ends in a traceback when there is no input.
         vars(import_module("pyinfra_cli.cli"))["_do_confirm"] = _confirm
+        for file in filter(is_bug_report, deploy_files()):
+            vars(import_module("pyinfra_cli.cli"))["connect_all"] = partial(_connect_or_report, file)
         preload.start(deploy_files())
 
 
@@ -55,6 +60,14 @@ def refuse(reason: str) -> NoReturn:
     # Each host's greenlet gets here. A second exit, while the first is under way, prints a traceback.
     _leaving.acquire()
     sys.exit(1)
+
+
+def _connect_or_report(file: str, run_state: State) -> None:
+    """pyinfra runs no deploy if it reaches no host, and a report is due then too."""
+    try:
+        connect_all(run_state)
+    except PyinfraError:
+        runpy.run_path(file)
 
 
 def _interrupted(*_: object) -> NoReturn:

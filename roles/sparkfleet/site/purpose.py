@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from enum import IntEnum
 from pathlib import Path
 
+_BUG_REPORT = b"report.write_file"
+
 
 class Purpose(IntEnum):
     """From the least need to the most."""
@@ -18,10 +20,14 @@ def purpose_of(operations: Iterable[str]) -> Purpose:
     files = [Path(word) for word in operations if word.endswith(".py")]
     purposes = []
     for text in (file.read_bytes() for file in files if file.is_file()):
-        if b"serving.stop" in text:
+        if b"serving.stop" in text or _BUG_REPORT in text:
             purposes.append(Purpose.STOP)
         elif b"status.report" in text:
             purposes.append(Purpose.REPORT)
         elif b"sparkfleet" in text:
             purposes.append(Purpose.DEPLOY)
     return max(purposes, default=Purpose.DEPLOY)
+
+
+def is_bug_report(file: str) -> bool:
+    return Path(file).is_file() and _BUG_REPORT in Path(file).read_bytes()
