@@ -43,7 +43,7 @@ def test_the_count_is_the_last_steps_own(tmp_path, printed, count):
 
 def test_a_deploy_that_has_ended_or_lost_its_controller_is_not_waited_for(tmp_path, monkeypatch):
     path = tmp_path / "deploy.lock"
-    monkeypatch.setattr(room, "_DEPLOY_LOCK", path)
+    monkeypatch.setattr(room.lock, "PATH", path)
     assert not room.is_deploying()
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as agent:
         path.write_text(json.dumps({"pid": agent.pid}))
