@@ -5,6 +5,7 @@ from pathlib import Path
 
 import sparkfleet
 from sparkfleet.cuda.boot_flags import QUIRKS
+from sparkfleet.report import host_checks
 from sparkfleet.serving.exam import TITLES
 from sparkfleet.site.check_names import CHECK_NAMES
 from sparkfleet_runtime.node.builds.stamps import CHECKS
@@ -30,3 +31,11 @@ def names_in_the_code():
 
 def test_every_check_can_be_skipped_and_every_name_skips_one():
     assert names_in_the_code() == set(CHECK_NAMES)
+
+
+def test_a_report_knows_which_role_decides_each_check_of_the_hosts():
+    assert list(host_checks.JUDGED) == [role.title for role in host_checks.ROLES]
+    judged = {name for names in host_checks.JUDGED.values() for name in names}
+    of_later_roles = {*CHECKS, *TITLES, "disk", "firewall", "memory", "wheelhouse"}
+    switches = {"arp", "hold", "persist"}
+    assert judged == set(CHECK_NAMES) - of_later_roles - switches

@@ -1,11 +1,9 @@
 """The verdict of each check of the hosts, from planning the roles that make them."""
 
-import inspect
 import re
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from itertools import takewhile
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from sparkfleet import patches, preflight, stages
@@ -17,15 +15,21 @@ from sparkfleet.release.steps import Step
 from sparkfleet.remote.node import Node
 from sparkfleet.report.reach import Fleet
 from sparkfleet.status.lost import drop_lost
-from sparkfleet_runtime.node.builds.stamps import CHECKS
 
 # The later roles download the stack's sources and ask the Hub, and a report sends nothing.
 ROLES = (*takewhile(lambda role: role is not patches.series, stages.PROVISION), preflight.capacity)
-# These go by what later roles would do, or only switch a change off. So here they cannot pass.
-_UNJUDGED = (*CHECKS, "disk", "memory", "arp", "hold", "persist")
+# The checks that each of those roles decides. `disk` and `memory` go by what later roles would do.
+JUDGED = {
+    "Hosts": ("access", "architecture", "port"),
+    "System": ("sbsa-watchdog",),
+    "CUDA": ("drift", "driver", "gpu", "kernel", "kho", "os", "reboot", "reboot-loop", "toolkit"),
+    "Fabric": (
+        *("cable", "link-speed", "management", "mtu", "nccl", "netplan"),
+        *("ping", "rdma", "rendezvous", "subnet", "tcp", "wiring"),
+    ),
+    "Capacity": ("gpu-busy",),
+}
 _NO_FABRIC = ("none", "tcp", "down")
-# A check's name as code gives it, and not as the key of a mapping.
-_NAME = re.compile(r'(?<!\[)"([a-z][a-z-]*)"(?!:)')
 
 
 class Verdict(NamedTuple):
@@ -46,8 +50,8 @@ class Planned:
         messages = [problem.message for problem in self.problems(node) if problem.check == check]
         if messages:
             return Verdict("failed", "\n".join(messages))
-        maker = next((role for role in ROLES if check in _checks_of(role)), None)
-        if maker and check not in _UNJUDGED and self._has_judged(maker, node):
+        maker = next((role for role in ROLES if check in JUDGED[role.title]), None)
+        if maker and self._has_judged(maker, node):
             return Verdict("passed")
         return Verdict("not run")
 
@@ -93,14 +97,3 @@ def plan(fleet: Fleet, cluster: Cluster) -> Planned:
         elif drop_lost(cluster):
             return plan(fleet, cluster)
     return planned
-
-
-@cache
-def _checks_of(role: Role) -> set[str]:
-    """No role declares its checks, so these are all the names that its package has in quotes."""
-    if role is preflight.capacity:
-        return {"gpu-busy"}
-    found = set()
-    for path in Path(inspect.getfile(role.plan)).parent.glob("*.py"):
-        found.update(_NAME.findall(path.read_text(encoding="utf-8")))
-    return found - _checks_of(preflight.capacity)
