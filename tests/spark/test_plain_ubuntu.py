@@ -213,6 +213,7 @@ def test_leases_with_a_gateway_are_replaced_as_the_refusal_advises(sparks, provi
     for host in pair:
         sparks.write(host, "/etc/netplan/40-cx7.yaml", DHCP_CLIENTS)
         sparks.on(host, "ip route replace default dev eth0 metric 50")
+        sparks.on(host, f"ip link set {P1[0]} mtu 1500 && ip link set {P1[1]} mtu 1500")
         sparks.on(host, "rm /etc/netplan/99-sparkfleet.yaml && netplan generate && networkctl reload")
     for host in pair:
         wait_until(lambda host=host: sparks.on(host, "ip route").count("default via 172.30.0.1") == 2)
