@@ -76,6 +76,14 @@ def test_replacing_a_file_shows_what_goes_and_what_comes():
     assert {"-      dhcp4: true", "+      mtu: 9000", "+      - 10.200.0.1/24"} <= set(lines)
 
 
+def test_also_where_a_spare_port_is_off_and_the_new_addresses_are_chosen_later():
+    cables = leased()
+    cables.ports(0, "p0")[0]["up"] = False
+    change = cables.plan(fabric_replace=True).items(Change)[0]
+    assert change.summary.endswith(f"for a switch; rename {THEIRS} to *.replaced")
+    assert change.diff.count(f"--- {THEIRS}") == 1
+
+
 @pytest.mark.parametrize(
     "secret",
     [

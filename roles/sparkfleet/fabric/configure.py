@@ -113,12 +113,14 @@ def _netplan_change(node: Node, survey: NetworkSurvey, wanted: dict[str, str]) -
             ports_to_clear.append(name)
 
     listed = ", ".join(f"{name} {address}" for name, address in wanted.items())
-    summary = f"give {listed}, at MTU 9000"
-    for path in files_to_retire:
-        summary += f"; rename {path} to *{node_netplan.RETIRED}"
+    summary = f"give {listed}, at MTU 9000{_renames(files_to_retire)}"
 
     action = node.action(node_netplan.configure, text, ports_to_raise, files_to_retire, ports_to_clear)
     return Change([node], summary, action, _netplan_diff(survey, files_to_retire, text))
+
+
+def _renames(paths: Iterable[str]) -> str:
+    return "".join(f"; rename {path} to *{node_netplan.RETIRED}" for path in paths)
 
 
 def _netplan_diff(survey: NetworkSurvey, files_to_retire: list[str], text: str) -> str:
@@ -130,11 +132,17 @@ def _netplan_diff(survey: NetworkSurvey, files_to_retire: list[str], text: str) 
     return "".join(diffs)
 
 
-def switch_on_and_assign(run: Run, expected: Network) -> Change:
+def switch_on_and_assign(run: Run, links: Links, expected: Network) -> Change:
     """Ports that are off hide their cables, so this change chooses the addresses only when it runs."""
     shape = shapes.name(expected.cluster, expected.ring)
     summary = f"switch the ConnectX ports on, and configure them for a {shape}"
-    return Change(expected.cluster.nodes, summary, partial(_switch_on_and_assign, run, expected))
+    # The hosts' files are often alike, and each text is shown once.
+    retired = {}
+    for survey in links.surveys.values():
+        for path in netplan.claims(survey):
+            retired[netplan_diffs.between(path, survey["other_netplans"][path], "")] = path
+    summary += _renames(dict.fromkeys(retired.values()))
+    return Change(links.nodes, summary, partial(_switch_on_and_assign, run, expected), "".join(retired))
 
 
 def _switch_on_and_assign(run: Run, expected: Network) -> None:

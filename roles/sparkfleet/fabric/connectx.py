@@ -107,7 +107,7 @@ def _configure(run: Run, observed: Links) -> Iterator[Item]:
 def _configure_unseen_cabling(run: Run, observed: Links) -> Iterator[Item]:
     """A port that is off does not show its cable, and planning must not switch it on."""
     assignment = observed.free_addresses(observed.expected_cabling())
-    change = configure.switch_on_and_assign(run, observed.network_with(assignment))
+    change = configure.switch_on_and_assign(run, observed, observed.network_with(assignment))
     yield from _change_and_check(run, observed, assignment, [change])
 
 
