@@ -222,5 +222,5 @@ def test_leases_with_a_gateway_are_replaced_as_the_refusal_advises(sparks, provi
     assert "with sparkfleet_fabric_replace: true. [check: mtu]" in refusal
     assert "98-sparkfleet-kept.yaml" not in refusal
     assert "--- /etc/netplan/40-cx7.yaml" in sparks.deploy(hosts=pair, fabric_replace=True)
-    assert sparks.addresses("spark-3") == [(P1[1], "10.200.1.2/24"), (P1[0], "10.200.0.2/24")]
+    assert sparks.addresses("spark-1") == [(P1[1], "10.200.1.1/24"), (P1[0], "10.200.0.1/24")]
     assert "172.30" not in sparks.on("spark-3", "ip route")
