@@ -22,6 +22,9 @@ from tests.gpu.questions import (
 
 pytestmark = pytest.mark.gpu
 
+# Beyond this, three times the noise would let almost any fault through.
+ALLOWED_NOISE = 0.5
+
 
 @pytest.fixture(scope="module")
 def clusters(tmp_path_factory):
@@ -93,5 +96,20 @@ def test_an_upgrade_to_the_default_launch_passes_its_proof(clusters):
     new, old = (api.answers(cluster.layout, cluster.launch, 300) for cluster in clusters)
     default, plain = clusters
     noise = api.noise(plain.layout, plain.launch, old, 300)
-    print(f"The plain launch's noise is {noise:.3g}")
+    with_drafts = api.noise(default.layout, default.launch, new, 300)
+    print(f"Noise moved by {noise:.3g}, and by {with_drafts:.3g} in the default launch")
+    assert with_drafts <= ALLOWED_NOISE
     assert logprobs.typical_distance(old, new) <= logprobs.tolerance_for(plain.launch, default.launch, noise)
+
+
+def test_the_default_launch_takes_every_request_of_the_known_answers(clusters):
+    """Random weights know none of them, so each part must end with the model's reply and not a refusal."""
+    default, _ = clusters
+    parts = [
+        {"name": name, "ways": ["chat"], "excuse": "random"} for name in ("answers", "needle", "tool-call")
+    ]
+    exam = {"chat": {"max_tokens": 8, "reasoning_effort": "low"}, "parts": parts}
+    answers, needle, call = (found["detail"] for found in api.sit(default.layout, default.launch, exam, 300))
+    assert "0 of 5 right" in answers
+    assert "asked for the code" in needle
+    assert "found no call" in call
