@@ -42,6 +42,16 @@ def test_files_that_the_publishers_manifest_hashes(copy):
     assert problem.startswith(f"{part(1)}: its sha256 is")
 
 
+@pytest.mark.parametrize("slip", ['"num_hidden_layers": 5,,', '"num_hidden_layers": "5",'])
+def test_a_slip_in_an_edited_config_does_not_send_the_owner_to_fetch_the_weights(copy, slip):
+    root = copy("q4")
+    config = root / CONFIG
+    config.write_text(config.read_text().replace('"num_hidden_layers": 5,', slip))
+    for problems in (check(root).problems, survey(str(root), None)["problems"]):
+        assert_listed(problems, CONFIG, "Correct this file")
+        assert not any("artifact again" in problem for problem in problems)
+
+
 @pytest.mark.parametrize("download", [as_cached, as_downloaded])
 def test_a_template_that_is_added_and_a_config_that_is_replaced_by_an_older_file(tmp_path, download):
     root = download(write_plain(tmp_path / "model"))

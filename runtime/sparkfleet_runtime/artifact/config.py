@@ -7,7 +7,7 @@ from typing import Any
 
 from sparkfleet_runtime.artifact import glm
 from sparkfleet_runtime.artifact.files import (
-    AGAIN,
+    CORRECT,
     ArtifactError,
     UnsupportedArtifact,
     exists,
@@ -81,7 +81,7 @@ def parse_config(top: dict[str, Any], separate: Callable[[], dict[str, Any]]) ->
 def _section(top: dict[str, Any], key: str) -> dict[str, Any]:
     section = top.get(key)
     if section is not None and not isinstance(section, dict):
-        raise ArtifactError(f"{CONFIG}: {key} is {show(section)}, expected an object. {AGAIN}")
+        raise ArtifactError(f"{CONFIG}: {key} is {show(section)}, expected an object. {CORRECT}")
     return section or {}
 
 
@@ -91,7 +91,7 @@ def _number(section: dict[str, Any], key: str, low: int, high: int, source: str 
         return None
     if not is_count(value) or not low <= value <= high:
         raise ArtifactError(
-            f"{source}: {key} is {show(value)}, expected an integer from {low} to {high:,}. {AGAIN}"
+            f"{source}: {key} is {show(value)}, expected an integer from {low} to {high:,}. {CORRECT}"
         )
     return value
 
@@ -114,7 +114,7 @@ def _moe_layers(text: dict[str, Any], num_layers: int) -> tuple[int, ...]:
         layers = tuple(layer for layer, kind in enumerate(kinds[:num_layers]) if kind == "sparse")
     else:
         raise ArtifactError(
-            f"{CONFIG}: mlp_layer_types is {show(kinds)}, expected a list of 'dense' and 'sparse'. {AGAIN}"
+            f"{CONFIG}: mlp_layer_types is {show(kinds)}, expected a list of 'dense' and 'sparse'. {CORRECT}"
         )
     if not layers:
         raise UnsupportedArtifact(f"{CONFIG}: no layer has routed experts. {USE_SUPPORTED}")

@@ -14,6 +14,8 @@ from typing import Any, TypeGuard
 from sparkfleet_runtime.errors import InputError
 
 AGAIN = "Download the artifact again."
+# Owners edit configs, and a slip there is no reason to fetch the weights anew.
+CORRECT = "Correct this file, or download it again."
 MIB = 1 << 20
 JSON_LIMIT = 64 * MIB
 _LFS_POINTER = b"version https://git-lfs"
@@ -97,16 +99,17 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def parse_object(data: bytes, what: str, *, unique: bool = False) -> dict[str, Any]:
     """`unique` refuses repeated keys, at a price that matters where objects are many."""
+    remedy = CORRECT if what.endswith("config.json") else AGAIN
     try:
         value = json.loads(data.decode("utf-8-sig"), object_pairs_hook=_without_repeats if unique else None)
     except RecursionError:
-        raise ArtifactError(f"{what}: JSON nested too deeply to be read. {AGAIN}") from None
+        raise ArtifactError(f"{what}: JSON nested too deeply to be read. {remedy}") from None
     except UnicodeDecodeError:
         raise ArtifactError(f"{what}: not UTF-8 text. Save it as UTF-8, or download it again.") from None
     except ValueError as error:
-        raise ArtifactError(f"{what}: not valid JSON ({error}). {AGAIN}") from None
+        raise ArtifactError(f"{what}: not valid JSON ({error}). {remedy}") from None
     if not isinstance(value, dict):
-        raise ArtifactError(f"{what}: holds {show(value)}, expected a JSON object. {AGAIN}")
+        raise ArtifactError(f"{what}: holds {show(value)}, expected a JSON object. {remedy}")
     return value
 
 
@@ -127,4 +130,5 @@ def read_object(root: Path, name: str, *, limit: int = JSON_LIMIT, unique: bool 
 
 def as_warning(problem: str, consequence: str) -> str:
     """For a fault in a file that serving can do without. Another download would bring the same file."""
-    return f"{problem.removesuffix(AGAIN).rstrip()} {consequence}"
+    fault = problem.removesuffix(AGAIN).removesuffix(CORRECT)
+    return f"{fault.rstrip()} {consequence}"
