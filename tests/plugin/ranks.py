@@ -7,8 +7,8 @@ import gc
 import hashlib
 import os
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from multiprocessing import active_children, get_context
 from unittest.mock import MagicMock, patch
 
 import torch
@@ -44,7 +44,17 @@ def load_all(launches, states, run_whole):
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(RANKS, get_context("fork")) as pool:
         store = f"file://{folder}/store"
         ranks = [pool.submit(_rank, rank, store, configs, states, run_whole) for rank in range(RANKS)]
-        return {name: [rank.result()[name] for rank in ranks] for name in launches}
+        _wait_for(ranks)
+    return {name: [rank.result()[name] for rank in ranks] for name in launches}
+
+
+def _wait_for(ranks):
+    """The peers of a rank that has failed would wait for it for half an hour."""
+    for rank in as_completed(ranks):
+        if error := rank.exception():
+            for process in active_children():
+                process.kill()
+            raise error
 
 
 def _rank(rank, rendezvous, configs, states, run_whole):
