@@ -65,6 +65,8 @@ def _rank(rank, rendezvous, configs, states, run_whole):
     for name, config in configs.items():
         sizes = (config.parallel_config.tensor_parallel_size, config.parallel_config.pipeline_parallel_size)
         if sizes != groups:
+            # To close a group would break the last all-reduce of a slower peer.
+            torch.distributed.barrier()
             with set_current_vllm_config(config):
                 destroy_model_parallel()
                 initialize_model_parallel(*sizes)
