@@ -15,6 +15,8 @@ SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 MISSING, TIMED_OUT = 127, 124
 # Every node has this one, unlike the login's. We read what programs print, so none may translate it.
 LOCALE = {"LC_ALL": "C.UTF-8", "LANGUAGE": ""}
+_CAUSE = re.compile(r"([\w.]*(Error|Exception):|NCCL WARN) .*")
+_HARMLESS = re.compile(r"\b(DEBUG|INFO|WARNING)\b")
 
 listeners: list[Callable[[str], None]] = []
 
@@ -71,9 +73,14 @@ def tail(text: str, lines: int = 15) -> str:
 
 def essentials(lines: Sequence[str], last: int) -> list[str]:
     """An engine's first errors and its last lines, since vLLM's shutdown buries the cause."""
-    causes = (re.search(r"([\w.]*(Error|Exception):|NCCL WARN) .*", line) for line in lines[:-last])
-    first = list(dict.fromkeys(cause[0] for cause in causes if cause))[:5]
+    first = list(dict.fromkeys(errors_in(lines[:-last], _CAUSE)))[:5]
     return [*first, *["..."] * bool(first), *lines[-last:]]
+
+
+def errors_in(lines: Sequence[str], error: re.Pattern[str]) -> list[str]:
+    """Without those that a warning only quotes, since the engine has carried on after them."""
+    found = filter(None, map(error.search, lines))
+    return [match[0] for match in found if not _HARMLESS.search(match.string, 0, match.start())]
 
 
 def _identity(user: str | None) -> dict[str, Any]:

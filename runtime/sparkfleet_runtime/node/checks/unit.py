@@ -16,7 +16,7 @@ from sparkfleet_runtime.node.builds.stamps import Outcome
 from sparkfleet_runtime.node.checks.order import DRAFTER, FOLDER, MODEL, ORDER, OUTCOME, Order, Subject
 from sparkfleet_runtime.node.checks.survey import reserve
 from sparkfleet_runtime.node.layout import USER, Layout
-from sparkfleet_runtime.node.process import essentials, run, tail
+from sparkfleet_runtime.node.process import errors_in, essentials, run, tail
 from sparkfleet_runtime.node.serving import firewall, network, units
 from sparkfleet_runtime.node.serving.launch import taken_up, wants_firewall
 from sparkfleet_runtime.node.state import Launch, Policy
@@ -24,7 +24,6 @@ from sparkfleet_runtime.node.state import Launch, Policy
 UNIT = "sparkfleet-check.service"
 _LAST_LINES = 15
 _BENIGN = "Tokenizer not available"
-_HARMLESS = re.compile(r"\b(DEBUG|INFO|WARNING)\b")
 _ERROR = re.compile(r"\w*(Error|Exception): .{1,200}")
 
 
@@ -107,10 +106,8 @@ def excerpt(layout: Layout, check: str, launch: Launch) -> str:
 
 
 def first_error(layout: Layout, check: str, launch: Launch) -> str | None:
-    lines = _log_lines(layout, check, launch)
-    errors = (_ERROR.search(line) for line in lines if not _HARMLESS.search(line))
-    first = next(filter(None, errors), None)
-    return first[0].rstrip(". ") if first else None
+    errors = errors_in(_log_lines(layout, check, launch), _ERROR)
+    return errors[0].rstrip(". ") if errors else None
 
 
 def set_aside(layout: Layout, check: str, name: str, launch: Launch) -> KeptLog:
