@@ -175,6 +175,13 @@ def test_a_worker_that_never_says_that_it_serves_shows_no_token_ids():
     assert "48213" not in "".join(without_requests([STARTED, *journal([line])]))
 
 
+def test_the_watchdogs_polls_do_not_crowd_out_the_start():
+    poll = 'INFO:     127.0.0.1:50202 - "GET /metrics HTTP/1.1" {}'
+    lines = journal(["Loading weights took 9 seconds", poll.format(503), *[poll.format("200 OK")] * 500])
+    _, loaded, failed = excerpt("sparkfleet-serve.service", [STARTED, *lines], Scrubber())
+    assert loaded.endswith("Loading weights took 9 seconds") and failed.endswith(" 503")
+
+
 def test_an_excerpt_has_the_buried_cause_and_no_piece_of_a_secret(scrubber):
     scrubber.hide(plants.API_KEY)
     lines = ["RuntimeError: the cause", *["shutting down"] * 500, "x" * 390 + plants.API_KEY]

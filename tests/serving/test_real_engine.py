@@ -7,8 +7,10 @@ import pytest
 
 from sparkfleet.sandbox import capacity, demo, demo_model, supplies
 from sparkfleet_runtime.node.serving.logprobs import distance
+from sparkfleet_runtime.node.serving.units import SERVE
 from sparkfleet_runtime.node.state import Parallelism, parallelism
 from tests.plugin.dense import greedy
+from tests.report.support import Report
 from tests.serving import pretrained
 from tests.serving.fleet import HOSTS, Fleet, stack_with
 from tests.serving.pretrained import FILES, GPT2, SMOL
@@ -184,6 +186,15 @@ def test_three_hosts_serve_smollm2_and_it_names_a_capital_in_the_demo(first_glm,
     assert re.search("^Model: .*Paris", said, re.MULTILINE)
     assert f"3 hosts are serving {SMOL} at TP3." in said
     assert [finding["passed"] for finding in fleet.state()["current"]["findings"]] == ["chat", "chat", None]
+
+    question = {"messages": [{"role": "user", "content": "Is my biopsy bad?"}], "max_tokens": 4}
+    assert fleet.request(question, "/v1/chat/completions", timeout=60)
+    assert not fleet.request(question | {"model": "biopsy"}, "/v1/chat/completions")
+    report = Report(fleet.deploy("report").stdout)
+    report.path.unlink()
+    assert report.leaks(["biopsy", *HOSTS]) == []
+    assert {"answers", "needle"} <= set(report.with_verdict("passed")[0])
+    assert any(line.endswith('/chat/completions HTTP/1.1" 404') for line in report.hosts[0]["logs"][SERVE])
 
 
 def test_right_answers_prove_smollm2_and_a_patch_that_spoils_it_is_refused(first_glm, tmp_path):

@@ -13,13 +13,15 @@ _TROUBLE = re.compile(
     r"\w(Error|Exception): |NCCL WARN|\berror: |Xid|NVRM|mlx5.*(Link|firmware|err|fail)|[Oo]ut of memory"
     r"|oom-kill|gwdt|watchdog:|Kernel panic|blocked for more than"
 )
+# The watchdog asks every few seconds, which would leave room for nothing else.
+_POLL = re.compile(r'"GET /(metrics|health) HTTP/1\.\d" 200')
 _TIME_AND_PROCESS = re.compile(r"^\S+ \S+: |pid=\d+|\d\d:\d\d:\d\d")
 
 
 def excerpt(name: str, lines: list[str], scrubber: Scrubber) -> list[str]:
     """Its last lines, after earlier ones that tell of trouble, since a shutdown buries its cause."""
     if name == SERVE:
-        lines = without_requests(lines)
+        lines = [line for line in without_requests(lines) if not _POLL.search(line)]
     earlier = {}
     for line in lines[:-_LAST_LINES]:
         if _TROUBLE.search(line):
