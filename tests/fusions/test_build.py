@@ -53,3 +53,18 @@ def test_a_deploy_that_has_ended_or_lost_its_controller_is_not_waited_for(tmp_pa
         assert not room.is_deploying()
     path.touch()
     assert not room.is_deploying()
+
+
+def test_a_build_gives_way_once_to_a_deploy_that_began_and_ended_between_two_looks(tmp_path, monkeypatch):
+    path = tmp_path / "deploy.lock"
+    monkeypatch.setattr(room.lock, "PATH", path)
+    monkeypatch.setattr(room.report, "load", lambda _: {"pid": None})
+    monkeypatch.setattr(room, "_LEAST_DISK", 0)
+    layout = Layout(tmp_path)
+    for _ in ("first since the boot", "second"):
+        before = room.neighbours()
+        assert not room.must_give_way(layout, before)
+        with subprocess.Popen(["true"]) as agent:
+            path.write_text(json.dumps({"pid": agent.pid}))
+        assert not room.is_deploying()
+        assert room.must_give_way(layout, before)

@@ -6,6 +6,7 @@ import re
 import shutil
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from sparkfleet_runtime.node import disk, files, lock
@@ -17,6 +18,18 @@ from sparkfleet_runtime.wording import amount
 
 RESERVE = 4 * GIB  # stays free for a model's long prompts
 _LEAST_DISK = 2 * GIB
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """Those whose coming changes how much memory is spare."""
+
+    rank_pid: int | None  # It is 0 while the watchdog is starting one.
+    last_deploy: str | None  # The lock keeps its holder's record after the deploy has ended.
+
+
+def neighbours() -> Neighbours:
+    return Neighbours(rank_pid=report.load(disk)["pid"], last_deploy=files.read(lock.PATH))
 
 
 def spare() -> int:
@@ -40,20 +53,20 @@ def awaited(layout: Layout, needed: int) -> str | None:
     return None
 
 
-def must_give_way(layout: Layout, rank: int | None) -> bool:
-    """`rank` is the one that ran when the spare memory was measured."""
-    has_new_rank = rank_pid() not in (None, rank)
-    return has_new_rank or is_deploying() or shutil.disk_usage(layout.root).free < _LEAST_DISK
+def must_give_way(layout: Layout, before: Neighbours) -> bool:
+    """`before` is from when the spare memory was measured."""
+    now = neighbours()
+    if now.rank_pid not in (None, before.rank_pid):
+        return True
+    # A short deploy, such as stop.py, can begin and end between two looks.
+    if now.last_deploy != before.last_deploy:
+        return True
+    return is_deploying() or shutil.disk_usage(layout.root).free < _LEAST_DISK
 
 
 def is_over(cap: int) -> bool:
     """The kernel holds the cap only where it has the memory controller, and knows nothing of the model."""
     return free_memory() < RESERVE // 2 or _own_memory() > cap
-
-
-def rank_pid() -> int | None:
-    """It is 0 while the watchdog is starting one."""
-    return report.load(disk)["pid"]
 
 
 def is_deploying() -> bool:

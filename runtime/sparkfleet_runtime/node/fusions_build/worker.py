@@ -18,6 +18,7 @@ from sparkfleet_runtime.node.fusions import Outcome
 from sparkfleet_runtime.node.fusions_build import order, progress, room, steps, unit
 from sparkfleet_runtime.node.fusions_build.order import Work
 from sparkfleet_runtime.node.fusions_build.progress import Notes
+from sparkfleet_runtime.node.fusions_build.room import Neighbours
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.wording import amount
 
@@ -43,7 +44,7 @@ def main(layout: Layout, arguments: list[str]) -> None:
         return
     job_bytes = int(work["job_gib"] * GIB)
     needed = job_bytes if steps.has_to_compile(layout, work) else min(job_bytes, 2 * GIB)
-    rank = _await_room(layout, notes, needed)
+    neighbours = _await_room(layout, notes, needed)
     cap = max(room.spare(), needed)
     unit.cap_memory(cap)
     fitting = min(cap // job_bytes, len(os.sched_getaffinity(0)))
@@ -54,16 +55,16 @@ def main(layout: Layout, arguments: list[str]) -> None:
     job.say(f"Beginning within {amount(cap)} of memory")
     builder = threading.Thread(target=_build, args=(job, work, jobs), daemon=True)
     builder.start()
-    _watch(layout, builder, notes, cap, rank)
+    _watch(layout, builder, notes, cap, neighbours)
 
 
-def _await_room(layout: Layout, notes: Notes, needed: int) -> int | None:
-    """Returns the process id of the rank beside which there is room."""
+def _await_room(layout: Layout, notes: Notes, needed: int) -> Neighbours:
+    """Returns those beside which there is room."""
     while True:
-        rank = room.rank_pid()
+        neighbours = room.neighbours()
         awaited = room.awaited(layout, needed)
         if not awaited:
-            return rank
+            return neighbours
         if awaited != notes["waiting_for"]:
             print(f"Waiting for {awaited}")
             notes["waiting_for"] = awaited
@@ -71,9 +72,9 @@ def _await_room(layout: Layout, notes: Notes, needed: int) -> int | None:
         time.sleep(1)
 
 
-def _watch(layout: Layout, builder: threading.Thread, notes: Notes, cap: int, rank: int | None) -> None:
+def _watch(layout: Layout, builder: threading.Thread, notes: Notes, cap: int, before: Neighbours) -> None:
     while builder.is_alive():
-        if room.must_give_way(layout, rank):
+        if room.must_give_way(layout, before):
             notes["working"] = False
             progress.save(notes)
             _start_again("Giving way")
