@@ -14,6 +14,17 @@ from sparkfleet.remote.node import Node
 
 
 @dataclass(frozen=True)
+class Cost:
+    """What a change takes on each of its nodes. A plan ends with the sum."""
+
+    download_bytes: int | None = 0  # None if their number is not known beforehand
+    copy_bytes: int = 0  # from the controller, or from another node
+    build: bool = False
+    restart: bool = False  # of serving
+    reboot: bool = False
+
+
+@dataclass(frozen=True)
 class Change:
     """One node's changes run in order, beside other nodes'. A change to several nodes runs alone."""
 
@@ -22,6 +33,7 @@ class Change:
     action: Callable[[], object]
     diff: str = ""
     disk_bytes: int = 0  # that it needs on each of its nodes
+    cost: Cost = Cost()
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from sparkfleet.serving import (
     fast_launch,
     forgetting,
     going_back,
+    keys,
     members,
     repairs,
     stopping,
@@ -111,10 +112,8 @@ def _serve(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
     if refusal := _returning(cluster, seen, launch):
         yield Problem(None, None, refusal)
     release, policy = run.find(StagedRelease, cluster), policy_of(run, cluster)
-    keys = list(upkeep.key_changes(cluster, seen))
     yield from upkeep.unit_changes(seen)
-    # A key comes before the switch and goes after it, so that an open port is never without one.
-    yield from keys if cluster.settings.api_key else ()
+    yield from keys.before_switch(cluster, seen)
     converge = partial(_converge, run, cluster, choice, policy)
     current = seen.state["current"]
     diff = wording.launch_diff(current, launch, choice.selection)
@@ -145,7 +144,7 @@ def _serve(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
         yield Change(cluster.nodes, f"update the nodes' record; {effect}", converge, diff)
     else:
         yield from _unchanged(run, cluster, seen, launch, converge)
-    yield from () if cluster.settings.api_key else keys
+    yield from keys.after_switch(cluster, seen)
 
 
 def _is_other_profile(seen: Observed, choice: Choice) -> bool:

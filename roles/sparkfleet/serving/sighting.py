@@ -6,7 +6,7 @@ from ipaddress import ip_address
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.observed import Observed
 from sparkfleet.remote.node import Node
-from sparkfleet.serving.wording import address_from_here
+from sparkfleet.serving.endpoint import address_from_here
 from sparkfleet.site.vaulted import Secret
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.serving import api, control

@@ -55,16 +55,6 @@ def unit_changes(seen: Observed) -> Iterator[Change]:
             yield Change([node], f"enable and start {units.WATCH}", install)
 
 
-def key_changes(cluster: Cluster, seen: Observed) -> Iterator[Change]:
-    if "api_key" in cluster.unknown:
-        return
-    key = cluster.settings.api_key.get_secret_value() if cluster.settings.api_key else None
-    for node, survey in seen.surveys.items():
-        if survey["key"] != (key and control.key_digest(key)):
-            summary = "set the API key (****)" if key else "remove the API key"
-            yield Change([node], summary, node.action(control.set_key, key))
-
-
 def prune(cluster: Cluster, state: State) -> None:
     """A drafter that is named stays even if it was left out, or the next deploy would copy it again.
 

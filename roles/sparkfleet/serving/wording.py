@@ -1,21 +1,19 @@
-"""Launches, diffs and the endpoint, as an operator reads them."""
+"""Launches and their diffs, as an operator reads them."""
 
 import difflib
 import json
 import shlex
 from collections.abc import Iterator, Mapping
-from ipaddress import ip_address
 from typing import Any
 
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.release.past import is_harmless
 from sparkfleet.remote.node import Node
-from sparkfleet.remote.openssh import tunnel_command
 from sparkfleet.serving import exam
+from sparkfleet.serving.endpoint import endpoint
 from sparkfleet.site import secrets
 from sparkfleet.site.engine_flags import parse, secret_values
 from sparkfleet_runtime.node import masking
-from sparkfleet_runtime.node.serving import api
 from sparkfleet_runtime.node.state import Deployment, Launch, Selection, launch_part
 
 
@@ -53,43 +51,6 @@ def conclusion(cluster: Cluster, serving: Deployment, head: Node | None = None) 
     """What was proved, and then where it serves."""
     profile = f"{cluster.name} remembers the profile {serving['profile']}." if "profile" in serving else ""
     return "\n".join(filter(None, (exam.summary(serving), profile, endpoint(cluster, serving, head))))
-
-
-def endpoint(cluster: Cluster, launch: Launch, head: Node | None = None) -> str:
-    """`head` is the node of rank 0, for a launch that may not follow the inventory's order."""
-    head = head or cluster.nodes[0]
-    address = ip_address(launch["api_host"])
-    host = address_from_here(head, address.version) if address.is_unspecified else str(address)
-    if ":" in host:
-        host = f"[{host}]"
-    url = f"http://{host}:{launch['api_port']}/v1"
-    request: dict[str, object] = {"model": launch["served_name"]}
-    template = exam.template_of(head, launch)
-    if template:
-        route = "chat/completions"
-        request["messages"] = [{"role": "user", "content": "Hello"}]
-    else:
-        route = "completions"
-        request["prompt"] = "Once upon a time"
-    request |= exam.chat_fields(template)
-    curl = f"curl {url}/{route} --json {shlex.quote(json.dumps(request))}"
-    if cluster.settings.api_key or api.is_public(launch):
-        curl += ' -H @- <<< "Authorization: Bearer $SPARKFLEET_API_KEY"'
-    lines = [f"{cluster.name} serves {launch['served_name']} at {url}", f"  {curl}"]
-    if not api.is_public(launch):
-        forward = f"{launch['api_port']}:{host}:{launch['api_port']}"
-        if tunnel := tunnel_command(head, forward):
-            lines[0] += f" on {head}. To reach it from here: {shlex.join(tunnel)}"
-    return "\n".join(lines)
-
-
-def address_from_here(head: Node, ip_version: int) -> str:
-    """For an API that listens on every address of one version of IP."""
-    if head.facts["entry_address"]:
-        entry = ip_address(head.facts["entry_address"])
-        if entry.version == ip_version and not (entry.is_loopback or entry.is_link_local):
-            return str(entry)
-    return head.facts["ssh_address"] or head.facts["hostname"]
 
 
 def _lines(settings: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

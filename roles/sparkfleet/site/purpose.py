@@ -5,6 +5,8 @@ from enum import IntEnum
 from pathlib import Path
 
 _BUG_REPORT = b"report.write_file"
+_STOPPING = (b"serving.stop", b"removal.remove", _BUG_REPORT)
+_REPORTING = (b"status.report", b"logs.show", b"bench.measure")
 
 
 class Purpose(IntEnum):
@@ -20,9 +22,9 @@ def purpose_of(operations: Iterable[str]) -> Purpose:
     files = [Path(word) for word in operations if word.endswith(".py")]
     purposes = []
     for text in (file.read_bytes() for file in files if file.is_file()):
-        if b"serving.stop" in text or _BUG_REPORT in text:
+        if any(name in text for name in _STOPPING):
             purposes.append(Purpose.STOP)
-        elif b"status.report" in text:
+        elif any(name in text for name in _REPORTING):
             purposes.append(Purpose.REPORT)
         elif b"sparkfleet" in text:
             purposes.append(Purpose.DEPLOY)

@@ -54,6 +54,7 @@ class Launch(TypedDict):
     drafter: NotRequired[str]  # the artifact of another model that drafts
     by_rank: NotRequired[list[RankSettings]]  # where hosts differ
     pipeline: NotRequired[int]  # its stages, if there are several
+    tls: NotRequired[bool]  # whether the API speaks it, with the certificate among the node's secrets
 
 
 Answer = list[dict[str, float]]  # for each greedy step, the likeliest tokens and their logprobs

@@ -1,0 +1,5 @@
+from sparkfleet.site.settings.fields import Section
+
+
+class RemovalSettings(Section):
+    """Removal"""
