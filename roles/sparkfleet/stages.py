@@ -1,6 +1,6 @@
 """The roles that deploys share. Listed here, so that copies of deploys/ gain those of later versions."""
 
-from sparkfleet import artifacts, checks, cuda, fabric, patches, preflight, sources, system
+from sparkfleet import artifacts, checks, cuda, fabric, own, patches, preflight, sources, system
 
 # From bare hosts to a release that has passed its early checks.
 PROVISION = (
@@ -10,6 +10,7 @@ PROVISION = (
     fabric.links,
     patches.series,
     preflight.package_sources,
+    own.roles,
     sources.release,
     artifacts.model,
     checks.release,

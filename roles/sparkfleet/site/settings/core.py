@@ -39,6 +39,15 @@ _Profile = Annotated[
     like(rf"(?!.*\.ya?ml$){PROFILE_NAME}", "a profile's name, without its folder and without .yml"),
 ]
 
+_RoleName = Annotated[
+    Word,
+    like(r"(?!.*\.py$)\w[\w-]{0,62}", "the name of a file in roles/, without the folder and without .py"),
+]
+
+
+def _listed(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
 
 class CoreSettings(Section):
     """Cluster"""
@@ -61,6 +70,9 @@ class CoreSettings(Section):
 
     forget_profile: _Profile | None = None
     """For `forget.py`, with `--data`: the profile [whose files the nodes let go](profiles.md#disk-space)."""
+
+    roles: Annotated[tuple[_RoleName, ...], BeforeValidator(_listed), PER_HOST] = ()
+    """[Roles of your own](roles.md) for this host, each by the name of its file in the lab's `roles/`."""
 
     skip_checks: Annotated[CheckNames, PER_HOST] = ()
     """Checks whose failure does not stop a deploy. A failed check prints its name."""
