@@ -10,7 +10,6 @@ from sparkfleet.release.plan import Change
 from sparkfleet.remote import shell
 from sparkfleet.remote.node import Node
 from sparkfleet_runtime.node import shell as node_shell
-from sparkfleet_runtime.node.shell import File
 
 _LARGEST_DIFFED = 64 << 10
 
@@ -24,18 +23,22 @@ def present(
     """
     path = shell.absolute(path)
     wanted = shell.as_bytes(content)
-    mode = shell.mode_for(wanted, mode)
+    shell.check_mode(mode)
     found = node.call(node_shell.read, path)
-    write = partial(shell.write, node, path, wanted, mode=mode)
-    if found and found["content"] == wanted:
-        if mode not in (None, found["mode"]):
-            yield Change([node], f"set the mode of {path}: {found['mode']:03o} -> {mode:03o}", write)
-        return
-    summary = f"write {path}"
-    if mode is not None and not (found and found["mode"] == mode):
-        summary += f" with mode {mode:03o}"
     old = found["content"] if found else b""
-    if _is_private(found, wanted, mode):
+    old_mode = found["mode"] if found else None
+    is_secret = shell.holds_secret(wanted.decode(errors="replace"))
+    if mode is None:
+        mode = node_shell.default_mode(old_mode, is_secret)
+    if found and old == wanted and old_mode == mode:
+        return
+
+    write = partial(shell.write, node, path, wanted, mode=mode)
+    summary = f"write {path}"
+    if old_mode not in (None, mode):
+        summary += f", mode {old_mode:03o} -> {mode:03o}"
+    # Masking is not enough, since this run does not know a secret that the file held before.
+    if is_secret or _is_private(mode) or _is_private(old_mode):
         yield Change([node], f"{summary} (private, so no diff)", write)
     elif max(len(old), len(wanted)) > _LARGEST_DIFFED or b"\0" in old + wanted:
         yield Change([node], f"{summary} ({len(old)} -> {len(wanted)} bytes)", write)
@@ -43,12 +46,8 @@ def present(
         yield Change([node], summary, write, _diff(path, old, wanted))
 
 
-def _is_private(found: File | None, wanted: bytes, mode: int | None) -> bool:
-    """Masking is not enough, since this run does not know the secret that the file held before."""
-    modes = [found["mode"] if found else None, mode]
-    if any(given is not None and not given & stat.S_IROTH for given in modes):
-        return True
-    return shell.holds_secret(wanted.decode(errors="replace"))
+def _is_private(mode: int | None) -> bool:
+    return mode is not None and not mode & stat.S_IROTH
 
 
 def _diff(path: str, old: bytes, new: bytes) -> str:

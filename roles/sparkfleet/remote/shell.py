@@ -76,7 +76,9 @@ def write(node: Node, path: str | PurePath, content: str | bytes, *, mode: int |
     """Replaces the file in one step, and makes its folders. Only the action of a change may call it."""
     _require_change(node, "write")
     data = as_bytes(content)
-    node.call(shell.write, absolute(path), data, mode_for(data, mode))
+    check_mode(mode)
+    is_secret = holds_secret(data.decode(errors="replace"))
+    node.call(shell.write, absolute(path), data, mode, is_secret)
 
 
 @contextmanager
@@ -105,14 +107,10 @@ def as_bytes(content: str | bytes) -> bytes:
     return data
 
 
-def mode_for(content: bytes, given: int | None) -> int | None:
-    """None keeps the file's mode. One with a secret in it is for its owner alone, unless a mode is given."""
-    if given is None:
-        return 0o600 if holds_secret(content.decode(errors="replace")) else None
-    # 644, 755 and 600 are all above 0o777.
-    if type(given) is not int or not 0 <= given <= 0o777:
-        raise Misuse(f"{given!r} is no mode. Write it in octal, as in mode=0o644.")
-    return given
+def check_mode(mode: int | None) -> None:
+    # In decimal, 600, 644 and 755 are all above 0o777.
+    if mode is not None and not (type(mode) is int and 0 <= mode <= 0o777):
+        raise Misuse(f"{mode!r} is no mode. Write it in octal, as in mode=0o644.")
 
 
 def holds_secret(text: str) -> bool:

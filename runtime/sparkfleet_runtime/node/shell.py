@@ -47,11 +47,11 @@ def read(layout: Layout, path: str) -> File | None:
     return File(content=content, mode=stat.S_IMODE(found.st_mode))
 
 
-def write(layout: Layout, path: str, content: bytes, mode: int | None) -> None:
-    """An existing file keeps its owner, and its mode unless one is given. A link stays a link."""
+def write(layout: Layout, path: str, content: bytes, mode: int | None, is_secret: bool) -> None:
+    """An existing file keeps its owner, and a link stays a link."""
     old = _regular_file(path)
     if mode is None:
-        mode = stat.S_IMODE(old.st_mode) if old else 0o644
+        mode = default_mode(stat.S_IMODE(old.st_mode) if old else None, is_secret)
     target = Path(os.path.realpath(path))
     draft = files.draft_for(target)
     try:
@@ -65,6 +65,12 @@ def write(layout: Layout, path: str, content: bytes, mode: int | None) -> None:
         with suppress(OSError):
             disk.remove(draft)
     disk.flush(target.parent)
+
+
+def default_mode(old: int | None, is_secret: bool) -> int:
+    """A file keeps its mode, unless that would let everybody read a secret."""
+    mode = 0o644 if old is None else old
+    return 0o600 if is_secret and mode & stat.S_IROTH else mode
 
 
 def _regular_file(path: str) -> os.stat_result | None:

@@ -1,0 +1,39 @@
+"""Somebody who follows the manual: a lab from `sparkfleet init`, whose inventory lists sandbox hosts."""
+
+import re
+
+from sparkfleet.sandbox import access
+from tests.sandbox.lab import PROJECT
+
+
+def blocks(page, language):
+    """The page's examples in one language, in their order."""
+    text = (PROJECT / "docs" / page).read_text()
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+class Reader:
+    def __init__(self, fleet, folder):
+        self.fleet = fleet
+        self.folder = folder / "my-lab"
+        lab = fleet.lab
+        lab.run("sparkfleet", "init", self.folder)
+        inventory = self.folder / "inventories/lab"
+        access.write_inventory(inventory / "hosts.yml", lab.folder, lab.hosts, {}, {})
+        self.variables = inventory / "group_vars/sparks.yml"
+        self.variables.write_text("".join(f"{name}: {value}\n" for name, value in lab.variables.items()))
+
+    def save(self, name, text):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_text(text)
+
+    def add_variables(self, text):
+        self.variables.write_text(self.variables.read_text() + text)
+
+    def type(self, commands, status=0):
+        """Returns all that they print. The first that fails ends them."""
+        script = f"unset ANSIBLE_INVENTORY\n{commands}"
+        done = self.fleet.lab.run("bash", "-e", "-c", script, cwd=self.folder, check=False)
+        assert done.returncode == status, done.stdout
+        assert "Traceback" not in done.stdout
+        return done.stdout
