@@ -16,7 +16,7 @@ from sparkfleet.cuda.wants import (
     Wants,
     repository,
 )
-from sparkfleet.release.plan import Change, Item, Problem, Run, role
+from sparkfleet.release.plan import Change, Cost, Item, Problem, Run, role
 from sparkfleet.release.steps import problem_lines
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
@@ -27,6 +27,7 @@ from sparkfleet_runtime.node.cuda import setup
 from sparkfleet_runtime.node.system import apt
 
 REBOOT_SECONDS = 900
+_FROM_APT = Cost(download_bytes=None)
 
 
 @role("CUDA")
@@ -35,7 +36,7 @@ def driver(run: Run) -> Iterator[Item]:
     for cluster, hosts in zip(clusters, each(clusters, _observe), strict=True):
         problems = _problems(hosts)
         changes = [change for wants in hosts for change in _changes(run, wants)]
-        pending = [_pending(wants) for wants in hosts if wants.reboot_for and not _may_reboot(wants.node)]
+        pending = [_pending(wants) for wants in hosts if wants.reboot_for and not may_reboot(wants.node)]
         yield from problems
         yield from changes
         for wants in hosts:
@@ -79,21 +80,23 @@ def _changes(run: Run, wants: Wants) -> Iterator[Change]:
         yield Change([node], f"boot with {' '.join(flags)}, in {GRUB}", write_flags)
     if packages := wants.driver_packages:
         install = node.action(setup.install_driver, packages)
-        yield Change([node], f"install {', '.join(packages)}", install, disk_bytes=DRIVER_BYTES)
+        yield Change(
+            [node], f"install {', '.join(packages)}", install, disk_bytes=DRIVER_BYTES, cost=_FROM_APT
+        )
     loose = set(setup.to_hold(host["packages"])) - set(host["held"])
     if (loose or wants.driver_packages) and "hold" not in node.settings.skip_checks:
         summary = "hold the driver's and the kernel's packages at their versions"
         yield Change([node], summary, node.action(setup.hold))
     if packages := [*filter(None, [wants.toolkit_package]), *wants.rdma_packages]:
         size = TOOLKIT_BYTES if wants.toolkit_package else 0
-        yield Change(
-            [node], f"install {', '.join(packages)}", node.action(apt.install, packages), disk_bytes=size
-        )
+        install = node.action(apt.install, packages)
+        yield Change([node], f"install {', '.join(packages)}", install, disk_bytes=size, cost=_FROM_APT)
     for path, write in ((SYSCTLS, setup.set_sysctls), (LIMITS, setup.write)):
         if host["files"][path] != TUNING[path]:
             yield Change([node], f"write {path}", node.action(write, path, TUNING[path]))
-    if wants.reboot_for and _may_reboot(node):
-        yield Change([node], f"reboot, for {wants.reboot_for}", partial(_reboot, run, wants))
+    if wants.reboot_for and may_reboot(node):
+        reboot = partial(_reboot, run, wants)
+        yield Change([node], f"reboot, for {wants.reboot_for}", reboot, cost=Cost(reboot=True))
 
 
 def _downloads(cluster: Cluster, wants: Wants) -> Iterator[AptPackages | CudaRepository]:
@@ -106,21 +109,21 @@ def _downloads(cluster: Cluster, wants: Wants) -> Iterator[AptPackages | CudaRep
         yield AptPackages(cluster, wants.node, packages)
 
 
-def _may_reboot(node: Node) -> bool:
-    return node.settings.reboot and not _is_controller(node)
+def may_reboot(node: Node) -> bool:
+    return node.settings.reboot and not is_controller(node)
 
 
-def _is_controller(node: Node) -> bool:
+def is_controller(node: Node) -> bool:
     return (files.read("/proc/sys/kernel/random/boot_id") or "").strip() == node.facts["boot_id"]
 
 
 def _stops(wants: Wants) -> bool:
-    return _may_reboot(wants.node) or "reboot" not in wants.node.settings.skip_checks
+    return may_reboot(wants.node) or "reboot" not in wants.node.settings.skip_checks
 
 
 def _pending(wants: Wants) -> Problem:
     remedy = "Reboot and deploy again, or set sparkfleet_reboot: true."
-    if _is_controller(wants.node):
+    if is_controller(wants.node):
         remedy = "This deploy runs on that host, so reboot it yourself and deploy again."
     return Problem(wants.node, "reboot", f"reboot pending, for {wants.reboot_for}. {remedy}")
 
@@ -128,7 +131,7 @@ def _pending(wants: Wants) -> Problem:
 def _reboot(run: Run, planned: Wants) -> None:
     node = planned.node
     # A host that does not come back needs a keyboard and a screen, so GRUB's menu is read once more.
-    _raise_unless_skipped(run, checks.next_boot(Wants.observe(node, planned.stack)))
+    raise_unless_skipped(run, checks.next_boot(Wants.observe(node, planned.stack)))
     node.say("Rebooting")
     node.call(setup.reboot)
     node.reconnect(REBOOT_SECONDS)
@@ -137,10 +140,10 @@ def _reboot(run: Run, planned: Wants) -> None:
 def _prove(run: Run, cluster: Cluster) -> None:
     hosts = _observe(cluster)
     problems = [*(_pending(wants) for wants in hosts if wants.reboot_for), *_problems(hosts)]
-    _raise_unless_skipped(run, problems)
+    raise_unless_skipped(run, problems)
 
 
-def _raise_unless_skipped(run: Run, problems: Iterable[Problem]) -> None:
+def raise_unless_skipped(run: Run, problems: Iterable[Problem]) -> None:
     if lines := problem_lines(problem for problem in problems if not run.skips(problem)):
         raise SparkfleetError("\n".join(lines))
 

@@ -2,6 +2,7 @@
 
 from sparkfleet.site.wording import closest
 
+OWN_PREFIX = "my-"  # of the checks in a lab's own roles
 CHECK_NAMES = (
     "access",
     "all-reduce",
@@ -47,7 +48,7 @@ CHECK_NAMES = (
 
 
 def known_check(name: str) -> str:
-    if name in CHECK_NAMES:
+    if name in CHECK_NAMES or name.startswith(OWN_PREFIX):
         return name
     if meant := closest(name, CHECK_NAMES):
         raise ValueError(f"there is no check {name!r:.60}. Did you mean {meant}?")

@@ -8,7 +8,7 @@ from sparkfleet_runtime.node import files
 from sparkfleet_runtime.node.cuda import grub
 from sparkfleet_runtime.node.layout import RUN, Layout
 from sparkfleet_runtime.node.process import progress, run
-from sparkfleet_runtime.node.system import apt
+from sparkfleet_runtime.node.system import apt, before
 
 REBOOT_MARK = RUN / "reboot-for"  # which the reboot itself removes
 # The driver's packages, and those that lead to the next kernel. One kernel's own packages never move.
@@ -21,7 +21,16 @@ def to_hold(installed: Iterable[str]) -> list[str]:
 
 
 def hold(layout: Layout) -> None:
-    apt.hold(to_hold(apt.versions(["*nvidia*"])))
+    names = to_hold(apt.versions(["*nvidia*"]))
+    before.note_holds(set(names) - set(apt.held()))
+    apt.hold(names)
+
+
+def our_holds() -> list[str]:
+    """Version 0.1.0 kept no record, and held all that `to_hold` names."""
+    record, held = before.read(), apt.held()
+    unrecorded = [] if record["is_whole"] else to_hold(held)
+    return sorted({*record["holds"], *unrecorded}.intersection(held))
 
 
 def write(layout: Layout, path: str, text: str) -> None:
@@ -40,6 +49,7 @@ def set_boot_flags(layout: Layout, path: str, text: str, needs_reboot: bool) -> 
 
 
 def set_sysctls(layout: Layout, path: str, text: str) -> None:
+    before.note_sysctls(Path(path), text)
     files.write(Path(path), text)
     if (done := run(["sysctl", "--quiet", f"--load={path}"], check=False)).returncode:
         progress(f"{path} takes effect at the next boot: {done.stderr.strip()}")

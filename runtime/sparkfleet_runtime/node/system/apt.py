@@ -10,6 +10,7 @@ from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import masking
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.process import TIMED_OUT, progress, run, tail
+from sparkfleet_runtime.node.system import before
 
 LOCK_SECONDS = 900
 _BUSY = ("Could not get lock", "Unable to acquire the dpkg frontend lock", "locked by another process")
@@ -85,6 +86,7 @@ def obstacle(layout: Layout, packages: list[str]) -> str | None:
 
 
 def install(layout: Layout, packages: list[str]) -> None:
+    before.note_packages(name for name in packages if not versions([name.partition("=")[0]]))
     # This finishes what a power cut left half done. Files under /etc that somebody edited stay as they are.
     run_when_unlocked("dpkg", "--configure", "--pending", "--force-confold")
     # One stale third-party source fails the update, and must not stop an install that can go ahead.
