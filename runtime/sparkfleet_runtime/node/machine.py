@@ -94,6 +94,8 @@ class Machine:
     spawn: Callable[[Callable[[], None]], None]  # runs a function in the background
     new_token: Callable[[], str]
     log: Callable[[str], None]
+    # Runs the user's shell text with these variables. A machine without it must be given no such text.
+    run_command: Callable[[str, Mapping[str, str]], None] | None = None
 
 
 def takes_machine(function: Callable[..., object]) -> bool:

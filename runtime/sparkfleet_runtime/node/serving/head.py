@@ -33,6 +33,19 @@ class Head:
 
     def decide(self, own: Report, policy: Policy, on_trial: bool, is_held: bool) -> Failure | None:
         """Updates `own`, whose `tickets` then tell every node whether to run."""
+        failure = self._advance(own, policy, on_trial, is_held)
+        own["switching"] = on_trial or self._is_going_back(own)
+        return failure
+
+    def _is_going_back(self, own: Report) -> bool:
+        """Whether this launch takes over from a failed trial, and all goes well so far."""
+        if not own["ran_before"] or own["reason"]:
+            return False
+        if own["phase"] == "waiting":
+            return self._seconds_in_phase() < GATHER_SECONDS
+        return own["phase"] == "starting"
+
+    def _advance(self, own: Report, policy: Policy, on_trial: bool, is_held: bool) -> Failure | None:
         if own["phase"] == "down":
             return None
         reports = self._reports(own)
@@ -81,6 +94,8 @@ class Head:
             self._enter(own, "waiting")  # The time to gather counts from the end of the hold.
             return
         own["tickets"] = [seen["ticket"] for seen in reports if seen]
+        if own["reason"]:
+            own["restarts"] += 1
         self._enter(own, "starting")
 
     def _why_not_ready(self, rank: int, seen: Report | None) -> str | None:

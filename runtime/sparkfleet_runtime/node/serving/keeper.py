@@ -44,6 +44,7 @@ class Keeper:
         own["rank"] = before["rank"]
         own["walled"] = before["walled"]
         own["ran_before"] = before["ran_before"]
+        own["restarts"] = before["restarts"]
         if before["token"] and before["started"]:
             ended = self._machine.clock.time()
             own["ran_before"] = Ran(token=before["token"], started=before["started"], ended=ended)

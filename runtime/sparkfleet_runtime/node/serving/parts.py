@@ -8,7 +8,7 @@ from collections.abc import Callable
 from sparkfleet_runtime.node import disk
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.machine import Machine
-from sparkfleet_runtime.node.serving import api, firewall, network, rank, units
+from sparkfleet_runtime.node.serving import api, firewall, network, rank, units, user_command
 
 
 def real_machine(layout: Layout) -> Machine:
@@ -24,6 +24,7 @@ def real_machine(layout: Layout) -> Machine:
         spawn=_spawn,
         new_token=lambda: secrets.token_hex(8),
         log=print,
+        run_command=user_command.run,
     )
 
 

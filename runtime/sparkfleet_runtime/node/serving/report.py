@@ -37,7 +37,9 @@ class Report(TypedDict):
     # The rest is the head's.
     phase: Phase
     tickets: list[str]  # of the ranks that should run
-    failures: int
+    failures: int  # in a row
+    restarts: int  # after failures, since the node booted
+    switching: bool  # whether a deploy has the ranks stop and start, so that it is no outage
     reason: str | None  # for the last restart, or for staying down
     culprits: list[int]
     waiting_for: str | None
@@ -60,6 +62,8 @@ def blank() -> Report:
         phase="waiting",
         tickets=[],
         failures=0,
+        restarts=0,
+        switching=False,
         reason=None,
         culprits=[],
         waiting_for=None,

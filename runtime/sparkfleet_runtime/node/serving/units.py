@@ -61,10 +61,15 @@ $nrconf{override_rc}{qr(^sparkfleet-)} = 0;
 
 def render(layout: Layout) -> dict[str, str]:
     """The text of each file, by the unit's name or by its path."""
-    agent = f"/usr/bin/python3 -I -B -u {_argument(layout.agent)} {_argument(layout.root)}"
+    agent = agent_command(layout)
     cache = _quoted(f"-{layout.cache}")
     texts = {name: text.format(user=USER, agent=agent, cache=cache) for name, text in _UNITS.items()}
     return texts | {NEEDRESTART: _NO_RESTARTS}
+
+
+def agent_command(layout: Layout) -> str:
+    """As a unit spells it. The name of one of the agent's modules follows."""
+    return f"/usr/bin/python3 -I -B -u {_argument(layout.agent)} {_argument(layout.root)}"
 
 
 def root_in(unit: str) -> str | None:

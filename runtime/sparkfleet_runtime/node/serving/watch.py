@@ -12,7 +12,7 @@ from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import copies, state
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.machine import Machine
-from sparkfleet_runtime.node.serving import decide, health, report, trial
+from sparkfleet_runtime.node.serving import decide, health, notifier, report, trial
 from sparkfleet_runtime.node.serving.decide import Verdict
 from sparkfleet_runtime.node.serving.head import Head
 from sparkfleet_runtime.node.serving.keeper import Keeper
@@ -32,6 +32,7 @@ class Watchdog:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._keeper = Keeper(machine)
+        self._notifier = notifier.Notifier(machine)
         self._obstacles: list[str] = []  # of this tick
         self._state: State | None = None  # the last that could be read
         self._unreadable: str | None = None
@@ -42,6 +43,7 @@ class Watchdog:
         self._unpublish: Callable[[], None] | None = None
         self._head: Head | None = None
         self._verdict: Verdict | None = None
+        self._open_trial: Deployment | None = None
         self._judged: str | None = None
         self._heard_head = machine.clock.monotonic()
         self._reached_engine = self._heard_head
@@ -59,6 +61,9 @@ class Watchdog:
         own["obstacle"] = self._obstacles[0] if self._obstacles else None
         with suppress(OSError):  # The next tick tries again.
             self._keeper.show()
+        if self._state:
+            with suppress(OSError):
+                self._notifier.tick(self._state, own.copy())
         changed_at = self._read_at
         if own["pid"] is None:
             changed_at = max(changed_at, self._keeper.changed_at)
@@ -86,6 +91,7 @@ class Watchdog:
                 raise SparkfleetError(self._unreadable)
 
     def _tend(self, stored: State) -> None:
+        self._log_missed_verdict(stored)
         # A trial meets at the same place as the launch to which it would go back.
         latest = state.active(stored)
         if not latest:
@@ -134,10 +140,23 @@ class Watchdog:
         token, verdict = stored["trial"]["token"], self._verdict
         if not verdict or verdict["token"] != token or verdict["outcome"] == "open":
             verdict = self._verdict = trial.look(self._machine, token) or decide.forgotten(token)
-            if verdict["outcome"] != "open":
-                line = f"the trial of release {stored['trial']['release']} has ended as {verdict['outcome']}"
-                self._machine.log(": ".join(filter(None, (line, verdict["reason"]))))
+            self._open_trial = stored["trial"] if verdict["outcome"] == "open" else None
+            self._log_verdict(stored["trial"], verdict)
         return decide.settled(stored, verdict)
+
+    def _log_missed_verdict(self, stored: State) -> None:
+        """A controller may take a verdict into the state between two ticks."""
+        tried = self._open_trial
+        if not tried or (stored["trial"] and stored["trial"]["token"] == tried["token"]):
+            return
+        self._open_trial = None
+        if verdict := trial.look(self._machine, tried["token"]):
+            self._log_verdict(tried, verdict)
+
+    def _log_verdict(self, tried: Deployment, verdict: Verdict) -> None:
+        if verdict["outcome"] != "open":
+            line = f"the trial of release {tried['release']} has ended as {verdict['outcome']}"
+            self._machine.log(": ".join(filter(None, (line, verdict["reason"]))))
 
     def _follow(self, stored: State, latest: Deployment) -> None:
         [fields] = self._machine.network.ask(latest["addresses"][:1], latest["watch_port"], "/report")
@@ -191,6 +210,7 @@ class Watchdog:
         routes: dict[str, Callable[[], object]] = {
             "/report": lambda: self._keeper.shown,
             "/doing": partial(health.doing, self._machine),
+            notifier.ROUTE: lambda: self._notifier.word(self._state, self._keeper.shown),
         }
         self._unpublish = self._machine.network.publish(
             latest["addresses"][rank], latest["watch_port"], routes
