@@ -33,14 +33,22 @@ def trace(text: str) -> None:
         click.echo(secrets.masked(text), err=True)
 
 
+def is_verbose() -> bool:
+    return any(pyinfra_options().get(option) for option in ("verbosity", "debug", "debug_all"))
+
+
 def warn(text: str) -> None:
-    say(click.style("warning: ", fg="yellow") + text)
+    quote(warning(text))
+
+
+def warning(text: str) -> str:
+    return click.style("warning: ", fg="yellow") + secrets.masked(text)
 
 
 def agrees() -> bool:
     """Asks whether to carry out the plan. With no input, the answer is no."""
     try:
-        return click.confirm("\nMake these changes?", default=True, err=True)
+        return click.confirm("Make these changes?", default=True, err=True)
     except click.Abort:
         return False
 

@@ -243,7 +243,7 @@ def test_a_report_takes_its_turn_and_the_last_sets_the_exit_status(lab, files, s
     lab.write(mine=f'{STATUS}\nown("after")')
     lab.run(f"{files} -y", status)
     assert lab.events == events
-    assert ("Results:" in lab.output) == (files != "status.py")
+    assert ("Results:" in lab.output) == (files == "mine.py")
 
 
 def test_verbose_shows_each_call_and_its_time_but_no_argument(lab):
@@ -263,6 +263,7 @@ def test_the_json_of_a_dry_run_holds_every_deploys_plan_with_its_diffs(lab):
     diff = "+stopped {'HF_TOKEN': '****'}\r\n"
     change = {"hosts": ["n1"], "summary": "make it stopped", "diff": diff, "disk_bytes": 0}
     step = {"name": "Stop", "notes": [], "changes": [change], "problems": []}
+    del stop["cost"], stop["steps"][0]["changes"][0]["cost"]
     assert stop == {"file": "stop.py", "forecast": False, "error": None, "steps": [step]}
     assert (serve["file"], serve["forecast"]) == ("serve.py", True)
     assert lab.events == []

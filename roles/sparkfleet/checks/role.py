@@ -38,10 +38,14 @@ def _plan(trial: Trial, runner: Runner, check: str) -> Iterator[Item]:
         yield Change(nodes, summary, partial(runner.perform, check))
     else:
         passed = {node: trial.surveys[node]["passed"][check] for node in trial.nodes_for(check)}
-        yield from map(Note, wording.results(check, passed))
+        # What a stamp says was printed when it was made.
+        yield from (Note(line, routine=True) for line in wording.results(check, passed))
     if check == ENGINE:
         if not trial.model.small:
-            yield Note(f"The check {ENGINE} is left out: there is no small model that stands for this one.")
+            yield Note(
+                f"The check {ENGINE} is left out: there is no small model that stands for this one.",
+                routine=not any(trial.foreseen(other) for other in CHECKS),
+            )
         yield Verdict(trial.cluster, trial.failures(), bool(nodes and not obstacles), runner.settle)
 
 

@@ -57,7 +57,7 @@ class Calls:
         self._planning = Semaphore()
         self._by_call: dict[tuple[_Call, int], Deploy] = {}
         self._repeats: Counter[tuple[str, _Call]] = Counter()
-        hooks.install(state, self.deploys)
+        hooks.install(state, self.deploys, self.operations)
 
     def find(self, host: Host, roles: tuple[Role, ...], read_only: bool) -> Deploy:
         """The first host to make a call plans it for all."""

@@ -18,7 +18,7 @@ from pyinfra.api.state import State, StateStage
 from pyinfra.context import state
 
 from sparkfleet import console
-from sparkfleet.release import lab_version, preload, streams
+from sparkfleet.release import lab_version, preload, quiet, streams
 from sparkfleet.site.options import pyinfra_options
 from sparkfleet.site.purpose import is_bug_report
 from sparkfleet.ssh import connector
@@ -45,6 +45,7 @@ def take_over() -> None:
     connector.install()
     if pyinfra.is_cli:
         streams.protect()
+        quiet.begin(deploy_files())
         signal.signal(signal.SIGINT, _interrupted)
         # Its own prompt takes "y" for no, and ends in a traceback when there is no input.
         vars(import_module("pyinfra_cli.cli"))["_do_confirm"] = _confirm

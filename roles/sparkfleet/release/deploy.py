@@ -9,9 +9,9 @@ from pyinfra.api.state import State
 
 from sparkfleet import console
 from sparkfleet.cluster.cluster import Cluster
-from sparkfleet.release import command_line, earlier, hosts, lab_version, steps
+from sparkfleet.release import brevity, command_line, costs, earlier, hosts, lab_version, steps
 from sparkfleet.release.node_versions import NodeVersions
-from sparkfleet.release.plan import Conclusion, Problem, Role, Run
+from sparkfleet.release.plan import Change, Conclusion, Problem, Role, Run
 from sparkfleet.site import secrets
 from sparkfleet.site.ansible import GROUP
 from sparkfleet.site.purpose import Purpose
@@ -181,12 +181,15 @@ class Deploy:
 
     def _show(self) -> None:
         """Prints the plan, and raises if it has a problem that is not skipped."""
-        console.quote("\n".join(["", *steps.describe(self.steps), ""]))
         problems = [item for item in self.run.items if isinstance(item, Problem)]
         skipped = [problem for problem in problems if self.run.skips(problem)]
         standing = [problem for problem in problems if not self.run.skips(problem)]
-        for line in steps.problem_lines(skipped):
-            console.warn(f"skipped: {line}")
+        warnings = [console.warning(f"skipped: {line}") for line in steps.problem_lines(skipped)]
+        lines = list(steps.describe(self.steps))
+        if not (self._changes or standing or brevity.fits([*lines, *warnings], brevity.NOTE_LINES)):
+            lines = brevity.first([*steps.headlines(self.steps), *warnings], brevity.NOTE_LINES)
+            warnings = []
+        console.quote("\n".join(["", *lines, *warnings, ""]) if lines or warnings else "")
         if standing:
             lines = [f"{self._unchanged()}, because:", *steps.problem_lines(standing)]
             if any(problem.check for problem in standing):
@@ -194,16 +197,24 @@ class Deploy:
             raise SparkfleetError("\n  ".join(lines))
         if self.is_forecast:
             console.say(f"{_FORECAST}\n")
-        elif not any(step.changes for step in self.steps):
-            console.say("No changes.\n")
+        if self._changes:
+            console.say(f"{costs.sentence(costs.total(self._changes))}\n")
+        elif not self.is_forecast:
+            console.say("No changes.")
+
+    @property
+    def _changes(self) -> list[Change]:
+        return [change for step in self.steps for change in step.changes]
 
     def _unchanged(self) -> str:
         return "Nothing more was changed" if self._has_begun else "Nothing was changed"
 
     def _conclude(self) -> None:
-        for item in self.run.items:
-            if isinstance(item, Conclusion):
-                console.conclude(item.text)
+        texts = [item.text for item in self.run.items if isinstance(item, Conclusion)]
+        if not (self.read_only or self._changes):
+            texts = brevity.conclusions(texts)
+        for text in texts:
+            console.conclude(text)
 
     def _require_lock(self) -> None:
         if not self._is_locked:

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache, partial
 from importlib import import_module
 from typing import NoReturn
@@ -12,15 +12,16 @@ from pyinfra.api import util
 from pyinfra.api.operations import run_ops
 from pyinfra.api.state import State
 
-from sparkfleet.release import command_line, earlier, plan_json
+from sparkfleet.release import command_line, earlier, plan_json, quiet
 from sparkfleet.release.deploy import Deploy
 from sparkfleet.site.options import pyinfra_options
 
 
-def install(state: State, deploys: Sequence[Deploy]) -> None:
-    """`deploys` is still empty, and gains each call of `apply`."""
+def install(state: State, deploys: Sequence[Deploy], operations: Collection[str]) -> None:
+    """Both are still empty. They gain each call of `apply`, and the hashes of the operations that it adds."""
     if not pyinfra.is_cli:
         return
+    quiet.hide(operations)
     command = vars(import_module("pyinfra_cli.cli"))
     if pyinfra_options().get("no_wait"):
         command["run_ops"] = _run_in_step

@@ -11,7 +11,7 @@ from pyinfra.api.state import State
 
 from sparkfleet import console
 from sparkfleet.cluster.cluster import Cluster
-from sparkfleet.release import command_line, past, remembered
+from sparkfleet.release import brevity, command_line, past, remembered
 from sparkfleet.release.plan import Role
 from sparkfleet.remote import login
 from sparkfleet.remote.channel import Unreachable
@@ -51,6 +51,7 @@ class Fleet:
         by_mention = specs if self._listed == list(self._hosts) else self._load(self._hosts, purpose)
         mentioned = {spec.name: spec for spec in by_mention}
         clusters = []
+        news = []
         for cluster, line in each(specs, lambda spec: self._cluster(spec, mentioned[spec.name], purpose)):
             if not (cluster.nodes or cluster.unreachable):
                 continue
@@ -58,7 +59,9 @@ class Fleet:
             # A run may reach its clusters many times.
             if line and line != self._said.get(cluster.name) and purpose is not Purpose.STOP:
                 self._said[cluster.name] = line
-                console.say(f"\n{line}")
+                news.append(line)
+        if news:
+            console.say("\n".join(["", *brevity.first(news, brevity.PROFILE_LINES)]))
         return clusters
 
     def has_failed_host(self) -> bool:

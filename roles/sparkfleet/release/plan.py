@@ -22,6 +22,8 @@ class Cost:
     build: bool = False
     restart: bool = False  # of serving
     reboot: bool = False
+    start: bool = False  # of serving, where nothing serves
+    stop: bool = False  # of serving, which then stays stopped
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Note:
 
     text: str
     diff: str = ""
+    routine: bool = False  # It tells of what stays as it is, so only -v and --json show it.
 
 
 @dataclass(frozen=True)

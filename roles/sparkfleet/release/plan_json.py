@@ -1,9 +1,11 @@
 """What --json prints: pyinfra's own object, and under `sparkfleet` all that the printed plan holds."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from pyinfra.api.state import State
 
+from sparkfleet.release import costs
 from sparkfleet.release.deploy import Deploy
 from sparkfleet.release.plan import Change, Note, Problem, Run
 from sparkfleet.release.steps import Step
@@ -32,6 +34,7 @@ def _deploy(deploy: Deploy) -> dict[str, object]:
         "forecast": deploy.is_forecast,
         "error": deploy.error,
         "steps": [_step(step, deploy.run) for step in deploy.steps],
+        "cost": asdict(costs.total(change for step in deploy.steps for change in step.changes)),
     }
 
 
@@ -56,6 +59,7 @@ def _change(change: Change) -> dict[str, object]:
         "summary": secrets.masked(change.summary),
         "diff": secrets.without_known(change.diff),
         "disk_bytes": change.disk_bytes,
+        "cost": asdict(change.cost),
     }
 
 

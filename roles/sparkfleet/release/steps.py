@@ -31,10 +31,19 @@ class Step:
         """Each once, though every cluster may yield it."""
         return list(dict.fromkeys(item for item in self.items if isinstance(item, Note)))
 
+    @property
+    def shown_notes(self) -> list[Note]:
+        return [note for note in self.notes if console.is_verbose() or not note.routine]
+
     def touches(self, host: str) -> bool:
         return any(node.name == host for change in self.changes for node in change.nodes)
 
     def execute(self) -> None:
+        if not self.changes:
+            return
+        if not console.is_verbose():
+            # With -v, pyinfra has announced it.
+            console.say(f"--> {click.style(self.title, bold=True)}")
         with console.showing_progress(self.title):
             for is_single, batch in groupby(self.changes, lambda change: len(change.nodes) == 1):
                 if is_single:
@@ -79,9 +88,9 @@ def intentions(steps: Iterable[Step]) -> set[tuple[str, str, str]]:
 
 def describe(steps: Iterable[Step]) -> Iterator[str]:
     for step in steps:
-        if step.changes or step.notes:
+        if step.changes or step.shown_notes:
             yield click.style(step.title, bold=True)
-        for note in step.notes:
+        for note in step.shown_notes:
             yield textwrap.indent(secrets.masked(note.text), "  ")
             yield from coloured(note.diff)
         alike = grouped((change, (change.summary, change.diff)) for change in step.changes)
@@ -89,6 +98,15 @@ def describe(steps: Iterable[Step]) -> Iterator[str]:
             hosts = names(node for change in changes for node in change.nodes)
             yield f"  {click.style('~', fg='yellow')} {hosts}: {secrets.masked(summary)}"
             yield from coloured(diff)
+
+
+def headlines(steps: Iterable[Step]) -> Iterator[str]:
+    """One line for each note, without its diff."""
+    for step in steps:
+        for note in step.shown_notes:
+            line, _, rest = secrets.masked(note.text).partition("\n")
+            remark = " (-v shows more)" if rest or note.diff else ""
+            yield f"{click.style(step.title, bold=True)}: {line}{remark}"
 
 
 def problem_lines(problems: Iterable[Problem]) -> list[str]:

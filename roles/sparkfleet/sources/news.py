@@ -14,6 +14,7 @@ class Line:
     text: str
     is_news: bool = False  # Whether it tells of a change to the code that runs.
     diff: str = ""
+    is_routine: bool = True  # Whether one that is no news can go unsaid.
 
 
 @dataclass(frozen=True, eq=False)

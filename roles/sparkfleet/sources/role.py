@@ -72,7 +72,7 @@ def _patch_lines(cluster: Cluster, build: Build, patched: Patched) -> Iterator[I
             # It is staged, so nothing is left to do here, but a switch would bring it.
             yield Note(f"Staged in release {build.recipe.id}: {line.text}", line.diff)
         else:
-            yield Note(line.text)
+            yield Note(line.text, routine=line.is_routine)
 
 
 def _compared(cluster: Cluster, serving: str | None, wanted: str, patched: Patched) -> list[news.Line]:
@@ -83,7 +83,9 @@ def _compared(cluster: Cluster, serving: str | None, wanted: str, patched: Patch
     for node in cluster.nodes:
         if record := node.call(releases.record_of, serving):
             return news.since(record, patched)
-    unknown = news.Line(f"No node has the record of release {serving}, so every patch is shown in full")
+    unknown = news.Line(
+        f"No node has the record of release {serving}, so every patch is shown in full", is_routine=False
+    )
     return [unknown, *news.in_full(patched)]
 
 
