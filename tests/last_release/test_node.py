@@ -19,7 +19,7 @@ from sparkfleet_runtime.node.builds import release_record, releases, stamps
 from sparkfleet_runtime.node.builds import store as builds
 from sparkfleet_runtime.node.fabric import arp
 from sparkfleet_runtime.node.layout import Layout
-from sparkfleet_runtime.node.serving import control, report, units
+from sparkfleet_runtime.node.serving import control, keys, report, units
 from sparkfleet_runtime.node.serving.parts import real_machine
 from sparkfleet_runtime.node.state import launch_part
 from tests.last_release.stored import API_KEY, HUB_MODEL, STORED, is_within, unpack
@@ -65,7 +65,7 @@ def test_its_watchdog_and_its_key_are_known(node, layout, monkeypatch):
     monkeypatch.setattr(units, "watching", lambda: True)
     found = control.survey(real_machine(layout))
     assert is_within(written(node / "run/sparkfleet/watch.json"), found["watch"])
-    assert found["key"] == control.key_digest(API_KEY)
+    assert found["key"] == keys.digest(API_KEY)
 
 
 @pytest.mark.parametrize("unit", [units.SERVE, units.WATCH])

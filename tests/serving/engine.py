@@ -11,6 +11,7 @@ import argparse
 import asyncio
 import json
 import os
+import ssl
 import sys
 from importlib import import_module
 from importlib.metadata import version
@@ -58,8 +59,24 @@ class Engine:
             await asyncio.sleep(0.02)
         module, _, name = self.options.middleware.rpartition(".")
         self.app = getattr(import_module(module), name)(self.route)
-        await asyncio.start_server(self.http, self.options.host, self.options.port)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER) if self.options.ssl_certfile else None
+        if context:
+            context.load_cert_chain(self.options.ssl_certfile, self.options.ssl_keyfile)
+        await asyncio.start_server(self.http, self.options.host, self.options.port, ssl=context)
+        if self.options.enable_ssl_refresh:
+            await self.refresh(context)
         await asyncio.Future()
+
+    async def refresh(self, context):
+        """Unless it is told to poll, vLLM loses sight of a file that has been replaced once."""
+        path = Path(self.options.ssl_certfile)
+        while True:
+            known = path.stat().st_mtime_ns
+            while path.stat().st_mtime_ns == known:
+                await asyncio.sleep(0.1)
+            context.load_cert_chain(self.options.ssl_certfile, self.options.ssl_keyfile)
+            if not os.environ.get("WATCHFILES_FORCE_POLLING"):
+                return
 
     async def step(self):
         async with self.stepping:

@@ -8,7 +8,7 @@ from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.sizing import Sizing
 from sparkfleet.cluster.values import KnownDrafter, KnownModel, Network, StagedRelease, Values
 from sparkfleet.models import Model, assumed, memory
-from sparkfleet.site import recipes
+from sparkfleet.site import access, recipes
 from sparkfleet.site.engine_flags import last_size
 from sparkfleet.site.engine_rules import PIPELINE, TENSOR, is_stock
 from sparkfleet_runtime.errors import InputError
@@ -98,6 +98,8 @@ def launch_of(run: Values, cluster: Cluster, artifact: str) -> Launch:
         launch["by_rank"] = by_rank
     if sizing.parallelism.pipeline > 1:
         launch["pipeline"] = sizing.parallelism.pipeline
+    if access.wants_tls(settings, cluster.unknown):
+        launch["tls"] = True
     return launch
 
 

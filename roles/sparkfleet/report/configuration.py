@@ -82,6 +82,10 @@ def settings(given: Settings, scrubber: Scrubber) -> dict[str, object]:
             found[name] = launches.arguments(value, scrubber)
         elif name == "engine_env":
             found[name] = launches.variables(value, scrubber)
+        elif name == "api_keys":
+            # Their names may be those of people.
+            scrubber.hide(*(key.get_secret_value() for key in value.values()))
+            found[name] = [MASK] * len(value)
         elif isinstance(value, int | float) or repr(value) in str(field.annotation):
             found[name] = value
         elif name in _SHOWN or re.fullmatch("[0-9a-f]{40}", str(value)):

@@ -18,6 +18,7 @@ from sparkfleet.remote import login
 from sparkfleet.remote.channel import Unreachable
 from sparkfleet.remote.node import Node, Session
 from sparkfleet.remote.parallel import each
+from sparkfleet.site.access import OPTIONAL_SECRETS
 from sparkfleet.site.ansible import GROUP
 from sparkfleet.site.fleet import PASSED_OVER, ClusterSpec, lab_folder, load_fleet
 from sparkfleet.site.host_order import as_listed
@@ -123,7 +124,7 @@ def _cluster(state: State, fleet: Fleet, spec: ClusterSpec) -> Cluster:
 
 def _with_profile(fleet: Fleet, spec: ClusterSpec, nodes: list[Node], pasts: dict[str, Past]) -> ClusterSpec:
     """With the profile that the nodes remember, as a deploy would plan. Their settings follow it."""
-    if spec.unknown - {"api_key"}:
+    if spec.unknown - OPTIONAL_SECRETS:
         return spec
     name = remembered.ask(spec, {node.name: node for node in nodes}, pasts, Purpose.REPORT)
     data = {host: fleet.hosts[host].data.dict() for host in spec.members}

@@ -3,23 +3,25 @@
 import json
 import shlex
 from ipaddress import ip_address
+from pathlib import Path
 
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.openssh import tunnel_command
-from sparkfleet.serving import exam
+from sparkfleet.serving import certificate, exam
+from sparkfleet.site.certificates import Certificate
 from sparkfleet_runtime.node.serving import api
+from sparkfleet_runtime.node.serving.client import base_url
 from sparkfleet_runtime.node.state import Launch
 
 
 def endpoint(cluster: Cluster, launch: Launch, head: Node | None = None) -> str:
     """`head` is the node of rank 0, for a launch that may not follow the inventory's order."""
     head = head or cluster.nodes[0]
-    address = ip_address(launch["api_host"])
-    host = address_from_here(head, address.version) if address.is_unspecified else str(address)
-    if ":" in host:
-        host = f"[{host}]"
-    url = f"http://{host}:{launch['api_port']}/v1"
+    address = address_of(head, launch)
+    presented = certificate.on(head) if launch.get("tls") else None
+    host = host_for(head, address, presented)
+    url = url_of(launch, host)
     request: dict[str, object] = {"model": launch["served_name"]}
     template = exam.template_of(head, launch)
     if template:
@@ -30,17 +32,63 @@ def endpoint(cluster: Cluster, launch: Launch, head: Node | None = None) -> str:
         request["prompt"] = "Once upon a time"
     request |= exam.chat_fields(template)
     curl = f"curl {url}/{route} --json {shlex.quote(json.dumps(request))}"
-    if cluster.settings.api_key or api.is_public(launch):
+    if _is_address(address) and not _is_address(host):
+        # The name may be in no DNS, or lead elsewhere.
+        curl += " --resolve " + shlex.quote(f"{host}:{launch['api_port']}:{_bracketed(address)}")
+    if presented and presented.is_self_signed:
+        file = cluster.settings.tls_certificate
+        curl += f" --cacert {shlex.quote(str(file)) if isinstance(file, Path) else 'CERTIFICATE.pem'}"
+    if cluster.settings.api_keys:
+        # Not the variable that a deploy reads, which is no place for a named key.
+        curl += ' -H @- <<< "Authorization: Bearer $API_KEY"'
+    elif cluster.settings.api_key or api.is_public(launch):
         curl += ' -H @- <<< "Authorization: Bearer $SPARKFLEET_API_KEY"'
     lines = [f"{cluster.name} serves {launch['served_name']} at {url}", f"  {curl}"]
+    if presented and not presented.is_self_signed:
+        lines.append("  If the certificate is from a CA of your own, add --cacert with that CA's file.")
     if not api.is_public(launch):
-        forward = f"{launch['api_port']}:{host}:{launch['api_port']}"
+        forward = f"{launch['api_port']}:{_bracketed(address)}:{launch['api_port']}"
         if tunnel := tunnel_command(head, forward):
             lines[0] += f" on {head}. To reach it from here: {shlex.join(tunnel)}"
     return "\n".join(lines)
 
 
-def address_from_here(head: Node, ip_version: int) -> str:
+def url_of(launch: Launch, host: str) -> str:
+    return base_url(host, launch["api_port"], launch.get("tls", False)) + "/v1"
+
+
+def address_of(head: Node, launch: Launch) -> str:
+    address = ip_address(launch["api_host"])
+    return _address_from_here(head, address.version) if address.is_unspecified else str(address)
+
+
+def host_for(head: Node, address: str, presented: Certificate | None) -> str:
+    """What a client must call rank 0 in order to accept its certificate."""
+    if not presented or presented.covers(address):
+        return address
+    known = [head.facts["ssh_address"], head.name, head.facts["hostname"]]
+    if _is_address(address) and ip_address(address).is_loopback:
+        known.insert(0, "localhost")
+    # A wildcard leaves the first label open, and the node's name is the likeliest.
+    label = head.facts["hostname"].partition(".")[0].lower()
+    listed = sorted(presented.names, key=lambda name: (_is_address(name), "*" in name))
+    candidates = [*filter(None, known), *(name.replace("*", label) for name in listed)]
+    return next(filter(presented.covers, candidates), address)
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def _address_from_here(head: Node, ip_version: int) -> str:
     """For an API that listens on every address of one version of IP."""
     if head.facts["entry_address"]:
         entry = ip_address(head.facts["entry_address"])

@@ -6,10 +6,11 @@ from ipaddress import ip_address
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.observed import Observed
 from sparkfleet.remote.node import Node
-from sparkfleet.serving.endpoint import address_from_here
+from sparkfleet.serving import certificate, endpoint
+from sparkfleet.site.access import keys_of
 from sparkfleet.site.vaulted import Secret
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node.serving import api, control
+from sparkfleet_runtime.node.serving import api, keys
 from sparkfleet_runtime.node.state import Deployment
 
 
@@ -39,18 +40,20 @@ class Sighting:
 
     @property
     def url(self) -> str | None:
-        address = self.address
-        if not address:
+        if not (self._launch and self.address):
             return None
-        host = f"[{address}]" if ":" in address else address
-        return f"http://{host}:{self.port}/v1"
+        presented = certificate.on(self._head) if self._launch.get("tls") else None
+        host = endpoint.host_for(self._head, self.address, presented) if presented else self.address
+        return endpoint.url_of(self._launch, host)
 
     @property
     def address(self) -> str | None:
         if not self._launch:
             return None
-        address = ip_address(self._launch["api_host"])
-        return address_from_here(self._head, address.version) if address.is_unspecified else str(address)
+        # Only an API that listens on every address needs rank 0 to tell.
+        if not ip_address(self._launch["api_host"]).is_unspecified:
+            return self._launch["api_host"]
+        return endpoint.address_of(self._head, self._launch)
 
     @property
     def port(self) -> int | None:
@@ -78,17 +81,17 @@ class Sighting:
 
     @property
     def api_key(self) -> Secret | None:
-        """A node hands out only the key's hash, against which this run's key is held."""
+        """A node hands out only the hash of its main key, against which this run's keys are held."""
         digest = self._launch and self._seen.surveys[self._head]["key"]
         if not digest:
             return None
-        key = self._cluster.settings.api_key
-        if not key or control.key_digest(key.get_secret_value()) != digest:
+        matching = [key for key in keys_of(self._cluster.settings).values() if keys.digest(key) == digest]
+        if not matching:
             raise SparkfleetError(
                 "The endpoint has a key that this run lacks. Open the vault or set SPARKFLEET_API_KEY; "
                 "if the key has changed, run deploys/serve.py first."
             )
-        return Secret("the API key", key.get_secret_value())
+        return Secret("the API key", matching[0])
 
     @property
     def _launch(self) -> Deployment | None:

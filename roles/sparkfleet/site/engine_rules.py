@@ -37,7 +37,9 @@ _FIXED = {
 _ONE_RANK = "sparkfleet itself starts one rank of one server on each host"
 _ONE_SERVER = "a switch waits for the requests of one server"
 _UNGUARDED = "that server would not ask for the API key"
-_PLAIN_HTTP = "the watchdog asks in plain HTTP. For TLS, put a proxy in front"
+_OWN_TLS = (
+    f"a file on the nodes is neither checked nor renewed. Use {PREFIX}tls_certificate and {PREFIX}tls_key"
+)
 _REFUSED = {
     "--api-key": f"it would show in the process list. Use {PREFIX}api_key",
     "--hf-token": f"it would show in the process list. Use {PREFIX}hub_token",
@@ -55,8 +57,13 @@ _REFUSED = {
     "--grpc": _UNGUARDED,
     "--grpc-port": _UNGUARDED,
     "--uds": "the watchdog asks over TCP",
-    "--ssl-keyfile": _PLAIN_HTTP,
-    "--ssl-certfile": _PLAIN_HTTP,
+    "--ssl-keyfile": _OWN_TLS,
+    "--ssl-certfile": _OWN_TLS,
+}
+# Without TLS, vLLM passes these over.
+_REFUSED_WITH_TLS = {
+    "--ssl-cert-reqs": f"the watchdog has no client certificate. Give each client one of {PREFIX}api_keys",
+    "--no-enable-ssl-refresh": "the engine would not take up a renewed certificate",
 }
 _GUARDED = {*STAND_INS, *_SIZES, *_FIXED, *_REFUSED}
 
@@ -66,6 +73,7 @@ _REFUSED_VARIABLES = {
     "VLLM_HOST_IP": "all ranks would take one node's address. sparkfleet gives each its own",
     "SPARKFLEET_BACKEND": f"use {PREFIX}backend",
     "SPARKFLEET_KEY_FILE": _OWN_GUARD,
+    "SPARKFLEET_KEY_LIST": _OWN_GUARD,
     "SPARKFLEET_KEY_REQUIRED": _OWN_GUARD,
     "SPARKFLEET_DRAIN_FILE": "sparkfleet sets it itself",
 }
@@ -101,6 +109,8 @@ def settle(stack: Stack, settings: Settings) -> tuple[Settings, list[str]]:
         for flag in engine_flags.parse(command.args):
             if flag.name in STAND_INS and not _flag_mistake(flag, stock=False):
                 stand_ins[flag.name] = (place, flag)
+            if flag.name in _REFUSED_WITH_TLS and settings.tls_certificate:
+                mistakes.append(f"{place}: take out {flag.name}: {_REFUSED_WITH_TLS[flag.name]}.")
 
     settled = settings
     for place, flag in stand_ins.values():

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import SecretStr
 
 from sparkfleet.site import engine_rules, profiles, secrets
+from sparkfleet.site.access import OPTIONAL_SECRETS
 from sparkfleet.site.host_settings import read_settings, read_values, usable_settings
 from sparkfleet.site.mistakes import Mistakes
 from sparkfleet.site.options import pyinfra_options
@@ -53,7 +54,7 @@ def load_fleet(hosts: HostData, purpose: Purpose = Purpose.DEPLOY) -> list[Clust
     """The clusters, in the inventory's order. Raises `InputError` with every mistake that matters."""
     if purpose is Purpose.DEPLOY:
         return _with_profiles(hosts, needs_key=True)
-    if any(set(data.get(UNREAD, ())) - {_KEY} for data in hosts.values()):
+    if any(set(data.get(UNREAD, ())) - OPTIONAL_SECRETS for data in hosts.values()):
         return _bare_fleet(hosts)
     try:
         return _with_profiles(hosts, needs_key=False)
@@ -152,15 +153,16 @@ def _whole_fleet(hosts: HostData, needs_key: bool) -> list[ClusterSpec]:
                 for message in (*messages, *_secrets_in_flags(stack, settings)):
                     mistakes.add(message, host)
     mistakes.raise_any()
-    return [_spec(name, members, stacks) for name, members in clusters.items()]
+    return [_spec(name, members, stacks, hosts) for name, members in clusters.items()]
 
 
-def _spec(name: str, members: dict[str, Settings], stacks: dict[str, Stack]) -> ClusterSpec:
+def _spec(name: str, members: dict[str, Settings], stacks: dict[str, Stack], hosts: HostData) -> ClusterSpec:
     first = next(iter(members.values()))
+    unread = OPTIONAL_SECRETS.intersection(name for host in members for name in hosts[host].get(UNREAD, ()))
     if first.api_key is not _NO_KEY:
-        return ClusterSpec(name, stacks[first.stack], _ranked(members))
+        return ClusterSpec(name, stacks[first.stack], _ranked(members), unread)
     keyless = {host: settings.model_copy(update={_KEY: None}) for host, settings in members.items()}
-    return ClusterSpec(name, stacks[first.stack], _ranked(keyless), frozenset([_KEY]))
+    return ClusterSpec(name, stacks[first.stack], _ranked(keyless), unread | {_KEY})
 
 
 def _bare_fleet(hosts: HostData) -> list[ClusterSpec]:
@@ -249,7 +251,8 @@ def lab_folder() -> Path | None:
 
 def _secrets_in_flags(stack: Stack, settings: Settings) -> Iterator[str]:
     line = " ".join([*stack.engine.args, *settings.engine_args])
-    for name, value in settings:
+    named_keys = [(f"api_keys.{name}", key) for name, key in settings.api_keys.items()]
+    for name, value in (*settings, *named_keys):
         if not isinstance(value, SecretStr) or len(value) < masking.SHORTEST:
             continue
         if re.search(rf"(?<![\w-]){re.escape(value.get_secret_value())}(?![\w-])", line):

@@ -9,8 +9,9 @@ from pydantic import SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 
 from sparkfleet.site import secrets
+from sparkfleet.site.access import TLS_SETTINGS
 from sparkfleet.site.settings import PREFIX, Settings
-from sparkfleet.site.settings.fields import FromEnvironment, Section
+from sparkfleet.site.settings.fields import FromEnvironment, Section, is_pem
 from sparkfleet.site.wording import closest
 from sparkfleet_runtime.node import masking
 
@@ -96,8 +97,9 @@ def _hide(name: str, value: object) -> None:
     if not isinstance(text, str):
         return
     is_folder = name == "wheelhouse" and "://" not in text
+    is_file = name in TLS_SETTINGS and not is_pem(text)
     # A plain pyinfra inventory has no vault, and marks its secrets with pydantic's type.
-    if (is_secret(name) and not is_folder) or type(value) is SecretStr:
+    if (is_secret(name) and not (is_folder or is_file)) or type(value) is SecretStr:
         secrets.hide(text)
     secrets.hide(*masking.in_urls(text))
 

@@ -1,7 +1,7 @@
-"""ASGI middleware in front of vLLM: the API key on every route, and draining before a switch.
+"""ASGI middleware in front of vLLM: an API key on every route, and draining before a switch.
 
-vLLM's own key leaves routes such as /invocations open. This one is read from a file for each request, so it
-is on no command line, and a new key needs no restart.
+vLLM's own key leaves routes such as /invocations open. Ours are read from files for each request, so they
+are on no command line, and adding or withdrawing one needs no restart.
 """
 
 import hmac
@@ -9,6 +9,7 @@ import json
 import os
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ class Guard:
     def __init__(self, app: App) -> None:
         self._app = app
         self._key_file = Path(os.environ["SPARKFLEET_KEY_FILE"])
+        self._key_list = Path(os.environ["SPARKFLEET_KEY_LIST"])
         self._key_required = os.environ["SPARKFLEET_KEY_REQUIRED"] == "1"
         self._drain_file = Path(os.environ["SPARKFLEET_DRAIN_FILE"])
         self._running = 0
@@ -50,12 +52,23 @@ class Guard:
                 self._running -= 1
 
     def _admits(self, scope: Message) -> bool:
-        try:
-            key = self._key_file.read_bytes()
-        except FileNotFoundError:
+        keys = self._keys()
+        if not keys:
             return not self._key_required
         scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return bool(key) and scheme.lower() == b"bearer" and hmac.compare_digest(given, key)
+        if scheme.lower() != b"bearer" or not given:
+            return False
+        return any(hmac.compare_digest(given, key) for key in keys)
+
+    def _keys(self) -> list[bytes]:
+        keys = []
+        with suppress(FileNotFoundError):
+            keys.append(self._key_file.read_bytes())
+        # A damaged list shuts out its own keys, and leaves the watchdog's working.
+        with suppress(FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
+            listed = json.loads(self._key_list.read_bytes())["keys"]
+            keys += [key.encode() for key in listed.values()]
+        return keys
 
     def _draining(self) -> bool:
         try:

@@ -15,6 +15,7 @@ from sparkfleet.commands.lab.places import place_of
 from sparkfleet.commands.lab.reading import Reading
 from sparkfleet.commands.lab.values import HostValues
 from sparkfleet.site import groups, lab_record, profiles, secrets
+from sparkfleet.site.access import OPTIONAL_SECRETS, keys_of, wants_tls
 from sparkfleet.site.fleet import PROFILE, ClusterSpec, load_fleet
 from sparkfleet.site.project import INVENTORIES, inventory_files, template_dir
 from sparkfleet.site.purpose import Purpose
@@ -26,6 +27,7 @@ from sparkfleet.ssh.target import target_of
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 from sparkfleet_runtime.node import state
 from sparkfleet_runtime.node.masking import MASK
+from sparkfleet_runtime.node.serving.client import base_url
 from sparkfleet_runtime.wording import some
 
 Document = dict[str, Any]
@@ -173,11 +175,13 @@ def _endpoint(
     if host is not None and listens_on.is_unspecified:
         host = address
     name = line.launch["served_name"] if line.knows_name else None
-    needs_key: bool | None = bool(values.settings.api_key or values.is_unread("api_key") or is_local is False)
+    unread = [name for name in OPTIONAL_SECRETS if values.is_unread(name)]
+    has_key = keys_of(values.settings) or "api_key" in unread or "api_keys" in unread
+    needs_key: bool | None = bool(has_key or is_local is False)
     if not needs_key and (read.gaps.files or is_local is None):
         needs_key = None
     return {
-        "url": f"http://{f'[{host}]' if ':' in host else host}:{port}/v1" if host and port else None,
+        "url": base_url(host, port, wants_tls(values.settings, unread)) + "/v1" if host and port else None,
         "head": head,
         "port": port,
         "local": is_local,

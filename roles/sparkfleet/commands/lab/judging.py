@@ -11,7 +11,8 @@ from sparkfleet.commands.lab.blame import blame
 from sparkfleet.commands.lab.findings import Finding, Findings, add_once, messages_of
 from sparkfleet.commands.lab.forecast import Forecast
 from sparkfleet.commands.lab.reading import Reading
-from sparkfleet.site import groups, logins
+from sparkfleet.site import certificates, groups, logins
+from sparkfleet.site.access import TLS_SETTINGS, keys_of, wants_tls
 from sparkfleet.site.ansible import AnsibleInventory
 from sparkfleet.site.fleet import PROFILE, ClusterSpec, load_fleet
 from sparkfleet.site.host_settings import read_settings, read_values, usable_settings
@@ -26,7 +27,9 @@ from sparkfleet_runtime.wording import some
 # Without one of these, other mistakes would be found that are none.
 STRUCTURAL = {f"{PREFIX}stack", f"{PREFIX}cluster", PROFILE}
 
-_KEY, _MODEL = f"{PREFIX}api_key", f"{PREFIX}model"
+_MODEL = f"{PREFIX}model"
+_KEYS = {f"{PREFIX}api_key", f"{PREFIX}api_keys"}
+_TLS = {PREFIX + name for name in TLS_SETTINGS}
 # It follows the mistakes that a profile would mend.
 _ADVICE = "The inventory has no such mistake with"
 _PLACEHOLDERS = ip_network("192.0.2.0/24")
@@ -139,7 +142,8 @@ class Judge:
         for spec in specs:
             for settings in spec.members.values():
                 self._use(settings)
-            self._key(spec)
+            self._key(spec, unknown)
+            self._certificate(spec, unknown)
             try:
                 self._plan(spec, unknown)
             except (SparkfleetError, OSError) as error:
@@ -197,14 +201,36 @@ class Judge:
             except InputError as error:
                 self._add(self._findings.errors, f"{PREFIX}fusions_stack: {error}")
 
-    def _key(self, spec: ClusterSpec) -> None:
-        if _KEY in self._unread or self._reading.gaps.files:
+    def _key(self, spec: ClusterSpec, unknown: set[str]) -> None:
+        if _KEYS & unknown or self._reading.gaps.files:
             return
         settings = next(iter(spec.members.values()))
-        if settings.api_key:
+        if keys_of(settings):
             return
         for message in read_settings({f"{PREFIX}api_host": settings.api_host})[1]:
             self._add(self._findings.unchecked, f"whether a deploy will have the API key: {message}")
+
+    def _certificate(self, spec: ClusterSpec, unknown: set[str]) -> None:
+        """The certificate is checked also where its key is out of reach, as it is in CI."""
+        settings = next(iter(spec.members.values()))
+        if not wants_tls(settings) or certificates.CERTIFICATE in unknown:
+            return
+        is_hidden = bool(_TLS & unknown or self._reading.gaps.files)
+        try:
+            if settings.tls_certificate:
+                self._dates(certificates.read_certificate(settings.tls_certificate), spec)
+            if (settings.tls_certificate and settings.tls_key) or not is_hidden:
+                certificates.read_pair(settings)
+        except certificates.NoFile as error:
+            self._add(self._findings.unchecked, str(error), spec)
+        except InputError as error:
+            self._add(self._findings.errors, str(error), spec)
+
+    def _dates(self, certificate: certificates.Certificate, spec: ClusterSpec) -> None:
+        if refusal := certificate.refusal():
+            self._add(self._findings.errors, refusal, spec)
+        elif warning := certificate.near_end():
+            self._add(self._findings.notes, f"{certificates.CERTIFICATE} {warning}. Renew it.", spec)
 
     def _plan(self, spec: ClusterSpec, unknown: set[str]) -> None:
         forecast = Forecast(spec)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypedDict
 
 from pydantic import SecretStr
@@ -10,6 +11,7 @@ from sparkfleet.commands.lab.blame import place_in
 from sparkfleet.commands.lab.places import Place, place_of
 from sparkfleet.commands.lab.reading import Reading
 from sparkfleet.site import engine_flags, engine_rules, recipes, secrets
+from sparkfleet.site.access import TLS_SETTINGS
 from sparkfleet.site.engine_flags import Flag
 from sparkfleet.site.fleet import ClusterSpec
 from sparkfleet.site.host_settings import read_values
@@ -66,11 +68,11 @@ class HostValues:
         if self.is_unread(name):
             return Value(value=None, known=False, origin=source)
         value = getattr(self.settings, name)
-        if variable == ENV:
+        if variable in (ENV, f"{PREFIX}api_keys"):
             shown: object = dict.fromkeys(value, MASK)
         elif variable == ARGS:
             shown = masked_words(value)
-        elif self.is_secret(name):
+        elif self.is_secret(name) and not (name in TLS_SETTINGS and isinstance(value, Path)):
             shown = MASK
         else:
             shown = _as_json(value)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from sparkfleet.site import engine_flags, host_settings
 from sparkfleet.site.settings import PREFIX, Settings
 from sparkfleet.site.settings.fields import PER_HOST
+from sparkfleet.site.settings.monitoring import MonitoringSettings
 from sparkfleet_runtime.node import masking
 
 # The one entry that is no setting: the inventory's engine flags that the profile goes without.
@@ -14,6 +15,7 @@ _IN_THE_INVENTORY = "Set it in the inventory."
 _EXPOSURE = "a profile does not decide who can reach a cluster"
 _OF_THE_CLUSTER = ("cluster", "root", "fabric", "fabric_subnet", "fabric_replace")
 _FOR_ONE_RUN = ("_update", "_retry", "deep_verify", "forget_profile")
+_OF_OTHER_DEPLOYS = ("logs_", "bench_", "maintain_", "remove_")
 
 
 def mistakes(entries: Mapping[str, object]) -> list[str]:
@@ -76,12 +78,17 @@ def _why_not(name: str) -> str | None:
         return "a profile cannot select another. Copy the settings that it needs."
     if name.endswith(_FOR_ONE_RUN):
         return "it is for one run, and a cluster keeps its profile. Give it with --data."
+    if name.startswith(_OF_OTHER_DEPLOYS):
+        deploy = name.partition("_")[0]
+        return f"it is an option of {deploy}.py, and no part of what a cluster serves. Give it with --data."
+    if name in MonitoringSettings.model_fields:
+        return f"a profile does not decide how a cluster is watched. {_IN_THE_INVENTORY}"
+    if name == "api_host" or name.startswith("tls_"):
+        return f"{_EXPOSURE}. {_IN_THE_INVENTORY}"
     if name in _OF_THE_CLUSTER or PER_HOST in Settings.model_fields[name].metadata:
         return f"it describes the hosts, and a profile what they serve. {_IN_THE_INVENTORY}"
     if host_settings.is_secret(name):
         return "a profile is read without the vault. Keep secrets in the inventory."
-    if name == "api_host":
-        return f"{_EXPOSURE}. {_IN_THE_INVENTORY}"
     return None
 
 

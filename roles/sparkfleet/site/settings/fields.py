@@ -5,17 +5,19 @@ A field is the same on all nodes of a cluster unless it is marked `PER_HOST`. A 
 shown after the setting's name. An `AfterValidator` sees one field; a rule about several is a `conflicts`.
 """
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, SecretStr
 
 from sparkfleet.site.check_names import known_check
 
 PER_HOST = "per host"
+_LONGEST_PATH = 1000
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,22 @@ def _node_path(path: Path) -> Path:
     return path
 
 
+def is_pem(text: str) -> bool:
+    """Whether a setting that takes either holds a file's content, and not its name."""
+    return "-----" in text or "\n" in text.strip() or len(text) > _LONGEST_PATH
+
+
+def _pem_or_file(value: object) -> Path | SecretStr | None:
+    if value is None or isinstance(value, SecretStr):
+        return value
+    if not isinstance(value, str | Path):
+        raise ValueError("expected the name of a PEM file on the controller, or its text")
+    text = _from_file(str(value)).strip()
+    if is_pem(text):
+        return SecretStr(text)
+    return Path(os.path.abspath(os.path.expanduser(_no_control_characters(text))))
+
+
 Text = Annotated[str, BeforeValidator(_strip), AfterValidator(_no_control_characters)]
 Secret = Annotated[SecretStr, AfterValidator(_secret)]
 Word = Annotated[str, BeforeValidator(_word), AfterValidator(_no_control_characters)]
@@ -110,4 +128,5 @@ Number = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]
 Seconds = Annotated[float, Field(ge=0, le=7 * 86400), BeforeValidator(_not_a_flag)]
 # The service has no privilege to listen below 1024.
 Port = Annotated[int, Field(ge=1024, le=65535), BeforeValidator(_not_a_flag)]
+Pem = Annotated[Path | SecretStr | None, PlainValidator(_pem_or_file)]
 NodePath = Annotated[Path, AfterValidator(_node_path)]

@@ -3,21 +3,26 @@ from collections.abc import Iterator
 from ipaddress import ip_address
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
 from sparkfleet.site import recipes
 from sparkfleet.site.settings.fields import (
     Count,
     FromEnvironment,
     Number,
+    Pem,
     Port,
     Seconds,
     Secret,
     Section,
     Text,
     Variables,
+    like,
     lower,
 )
+
+KEY_VARIABLE = "SPARKFLEET_API_KEY"
+_MOST_KEYS = 200
 
 
 def _number_as_text(value: object) -> object:
@@ -49,6 +54,27 @@ def _address(text: str) -> str:
         raise ValueError(f"expected an IP address, such as 0.0.0.0 for all, found {text!r:.60}") from None
 
 
+def _distinct_keys(keys: dict[str, SecretStr]) -> dict[str, SecretStr]:
+    if len(keys) > _MOST_KEYS:
+        raise ValueError(f"has over {_MOST_KEYS} keys. For more, put a gateway in front")
+    names: dict[SecretStr, str] = {}
+    for name, key in keys.items():
+        if not key:
+            raise ValueError(f"the key {name} is empty. Give it a value, or take it out to withdraw it")
+        if key in names:
+            raise ValueError(
+                f"{names[key]} and {name} are the same key, so neither could be withdrawn. Give each its own"
+            )
+        names[key] = name
+    return keys
+
+
+def _blank_as_empty(value: object) -> object:
+    return "" if value is None else value
+
+
+_KeyName = Annotated[str, like(r"\w[\w.@-]{0,62}", "a name of letters, digits and . _ - @, such as laptop")]
+_Keys = dict[_KeyName, Annotated[Secret, BeforeValidator(_blank_as_empty)]]
 Argument = Annotated[str, BeforeValidator(_number_as_text), AfterValidator(_argument)]
 Backend = Literal["auto", "fused", "exllamav3", "linear", "reference"]
 
@@ -61,13 +87,24 @@ class ServingSettings(Section):
     of its folder or its `ORG/NAME`."""
 
     api_host: Annotated[Text, AfterValidator(_address)] = "127.0.0.1"
-    """The address that rank 0 listens on. Any but loopback needs `sparkfleet_api_key`."""
+    """The address that rank 0 listens on. Any but loopback needs [a key](api.md#keys)."""
 
     api_port: Port = 8000
     """The API's port."""
 
-    api_key: Annotated[Secret | None, FromEnvironment("SPARKFLEET_API_KEY")] = None
+    api_key: Annotated[Secret | None, FromEnvironment(KEY_VARIABLE)] = None
     """The key that requests must carry. Keep it in the vault."""
+
+    api_keys: Annotated[_Keys, AfterValidator(_distinct_keys)] = Field(default={})
+    """More keys, by name, so that one [can be withdrawn](api.md#keys). Keep them in the vault."""
+
+    tls_certificate: Pem = None
+    """The certificate with which the API [speaks TLS](api.md#tls), followed by its chain: a PEM file on the
+    controller, or its text."""
+
+    tls_key: Pem = None
+    """That certificate's private key, without a passphrase: a PEM file, which may be in the vault, or its
+    text from the vault."""
 
     master_port: Port = 29501
     """The port on rank 0 at which the ranks meet."""
@@ -106,10 +143,10 @@ class ServingSettings(Section):
     from [the old release's own noise](proof.md#logprobs)."""
 
     def conflicts(self) -> Iterator[str]:
-        if not self.api_key and not ip_address(self.api_host).is_loopback:
+        if not (self.api_key or self.api_keys) and not ip_address(self.api_host).is_loopback:
             yield (
                 f"sparkfleet_api_host {self.api_host} opens the API to the network, which needs a key. "
-                "Put sparkfleet_api_key in the vault, or set SPARKFLEET_API_KEY."
+                "Put sparkfleet_api_key or sparkfleet_api_keys in the vault, or set SPARKFLEET_API_KEY."
             )
         if len({self.api_port, self.master_port, self.watch_port}) < 3:
             yield "sparkfleet_api_port, sparkfleet_master_port and sparkfleet_watch_port must all differ."

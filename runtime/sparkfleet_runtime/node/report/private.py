@@ -9,7 +9,7 @@ from typing import TypedDict
 from sparkfleet_runtime.node import files, masking
 from sparkfleet_runtime.node.cuda.survey import assignments
 from sparkfleet_runtime.node.layout import Layout
-from sparkfleet_runtime.node.serving import units
+from sparkfleet_runtime.node.serving import keys, units
 
 _PEOPLE = range(1000, 60000)  # user ids
 _MOST_HOSTS = 500  # A list that blocks advertising has many thousands.
@@ -98,7 +98,7 @@ def _numbers() -> list[str]:
 
 def _secrets(layout: Layout) -> list[str]:
     """With the vault closed, the controller knows none of these."""
-    found = []
+    found = list(keys.accepted(layout).values())
     for path in sorted(layout.secrets.glob("*")):
         text = files.read(path) or ""
         if path.suffix != ".json":

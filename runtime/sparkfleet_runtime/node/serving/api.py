@@ -15,6 +15,7 @@ from sparkfleet_runtime.node.serving.exam import sitting
 from sparkfleet_runtime.node.state import Answer, Exam, Finding, Launch
 
 DRAIN_FILE = RUN / "draining"
+KEY_LIST_VARIABLE = "SPARKFLEET_KEY_LIST"
 _PROMPTS = ("The capital of France is", "1, 2, 3, 4, 5, 6,", "def fibonacci(n):\n    if n <")
 # How often each prompt is in a batch, to measure the noise. CUDA graphs pad these sizes differently.
 _COPIES = (1, 2, 3)
@@ -25,7 +26,13 @@ _PROGRESS = ("vllm:prompt_tokens_total", "vllm:generation_tokens_total", "vllm:k
 
 
 def key_file(layout: Layout) -> Path:
+    """It holds the main key: the one that the node itself sends, and all that an older release reads."""
     return layout.secrets / "api-key"
+
+
+def key_list_file(layout: Layout) -> Path:
+    """It is there once a key has had a name."""
+    return layout.secrets / "api-keys.json"
 
 
 def is_public(launch: Launch) -> bool:
@@ -35,6 +42,7 @@ def is_public(launch: Launch) -> bool:
 def guard_variables(layout: Layout, launch: Launch) -> dict[str, str]:
     return {
         "SPARKFLEET_KEY_FILE": str(key_file(layout)),
+        KEY_LIST_VARIABLE: str(key_list_file(layout)),
         "SPARKFLEET_KEY_REQUIRED": str(int(is_public(launch))),
         "SPARKFLEET_DRAIN_FILE": str(DRAIN_FILE),
     }
@@ -42,7 +50,8 @@ def guard_variables(layout: Layout, launch: Launch) -> dict[str, str]:
 
 def server(layout: Layout, launch: Launch) -> Server:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(launch["api_host"], launch["api_host"])
-    return Server(host, launch["api_port"], launch["served_name"], files.read(key_file(layout)))
+    key = files.read(key_file(layout))
+    return Server(host, launch["api_port"], launch["served_name"], key, launch.get("tls", False))
 
 
 def complete(layout: Layout, launch: Launch, timeout: float) -> None:

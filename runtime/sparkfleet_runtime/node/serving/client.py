@@ -2,10 +2,11 @@
 
 import json
 import math
+import ssl
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from http.client import HTTPConnection, HTTPException, HTTPResponse
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any
 
 from sparkfleet_runtime.errors import SparkfleetError
@@ -25,6 +26,11 @@ class Server:
     port: int
     model: str  # the served name
     key: str | None = field(default=None, repr=False)
+    tls: bool = False
+
+    @property
+    def url(self) -> str:
+        return base_url(self.host, self.port, self.tls)
 
     @contextmanager
     def request(self, path: str, timeout: float | None, body: object = None) -> Iterator[HTTPResponse]:
@@ -33,7 +39,7 @@ class Server:
         if self.key:
             headers["Authorization"] = f"Bearer {self.key}".encode()
         try:
-            with closing(HTTPConnection(self.host, self.port, timeout)) as connection:
+            with closing(self._connection(timeout)) as connection:
                 data = None if body is None else json.dumps(body).encode()
                 connection.request("POST" if data else "GET", path, data, headers)
                 response = connection.getresponse()
@@ -67,6 +73,27 @@ class Server:
         with self.request("/metrics", timeout) as response:
             lines = response.read().decode().splitlines()
         return [line for line in lines if line.startswith(names)]
+
+    def _connection(self, timeout: float | None) -> HTTPConnection:
+        if self.tls:
+            return HTTPSConnection(self.host, self.port, timeout=timeout, context=own_context())
+        return HTTPConnection(self.host, self.port, timeout)
+
+
+def base_url(host: str, port: int, tls: bool) -> str:
+    scheme = "https" if tls else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+
+
+def own_context() -> ssl.SSLContext:
+    """For a node that asks its own engine, and so takes any certificate.
+
+    The certificate has the name that clients use, and its expiry must not make the watchdog restart ranks.
+    """
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    return context
 
 
 def is_finite(logprob: object) -> bool:

@@ -1,14 +1,14 @@
 """What the controller asks of a node about serving."""
 
-import hashlib
+from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
-from sparkfleet_runtime.node import files, masking, state
-from sparkfleet_runtime.node.layout import USER, Layout
+from sparkfleet_runtime.node import masking, state
+from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.machine import Machine, Speed
 from sparkfleet_runtime.node.process import essentials
-from sparkfleet_runtime.node.serving import api, report, staged, trial, units
+from sparkfleet_runtime.node.serving import keys, report, staged, tls, trial, units
 from sparkfleet_runtime.node.serving.report import Report
 from sparkfleet_runtime.node.state import Deployment, Launch, State
 
@@ -29,7 +29,9 @@ class ServingStatus(TypedDict):
     other_root: OtherRoot | None  # from which the units run, if not from the one that was asked for
     running: bool
     outdated: bool  # whether the rank's release or artifact was repaired after it started
-    key: str | None  # the API key's sha256
+    key: str | None  # the sha256 of the API's main key
+    keys: keys.Held
+    certificate: tls.Held | None
 
 
 def survey(machine: Machine) -> ServingStatus:
@@ -39,7 +41,7 @@ def survey(machine: Machine) -> ServingStatus:
     running = bool(own["pid"] and machine.rank.is_running(own["pid"]))
     launch = state.find(wanted, own["token"]) if running and own["loaded"] else None
     installed = machine.units.installed()
-    key = _key(machine)
+    key = keys.main_key(machine.layout, machine.disk)
     return ServingStatus(
         state=wanted,
         # A proof matters only until the state has taken it in.
@@ -50,7 +52,9 @@ def survey(machine: Machine) -> ServingStatus:
         other_root=_other_root(machine, installed[units.WATCH]),
         running=running,
         outdated=bool(launch and staged.mark_versions(machine, launch) != own["loaded"]),
-        key=None if key is None else key_digest(key),
+        key=None if key is None else keys.digest(key),
+        keys=keys.held(machine),
+        certificate=tls.held(machine),
     )
 
 
@@ -90,17 +94,6 @@ def noise(machine: Machine, serving: Deployment, timeout: float) -> float:
     return machine.engine.noise(machine.layout, serving, serving["answers"], timeout)
 
 
-def key_digest(key: str) -> str:
-    return hashlib.sha256(key.encode()).hexdigest()
-
-
-def set_key(machine: Machine, key: str | None) -> None:
-    if key is None:
-        machine.disk.remove(api.key_file(machine.layout))
-    else:
-        files.write(api.key_file(machine.layout), key, 0o640, USER, machine.disk)
-
-
 def log(machine: Machine, token: str | None) -> list[str]:
     """Returns what the rank logged when it last ran that deployment, if the watchdog still knows."""
     own = report.load(machine.disk)
@@ -111,7 +104,7 @@ def log(machine: Machine, token: str | None) -> list[str]:
         text = machine.rank.journal(before["started"], before["ended"])
     else:
         return []
-    return essentials(masking.masked(text, _secrets(machine)).splitlines(), _LAST_LINES)
+    return essentials(masking.masked(text, secrets_of(machine)).splitlines(), _LAST_LINES)
 
 
 def _other_root(machine: Machine, unit: str) -> OtherRoot | None:
@@ -122,16 +115,11 @@ def _other_root(machine: Machine, unit: str) -> OtherRoot | None:
     return OtherRoot(path=root, is_stopped=stored["wanted"] == "stopped")
 
 
-def _key(machine: Machine) -> str | None:
-    try:
-        return machine.disk.read(api.key_file(machine.layout)).decode(errors="replace")
-    except OSError:
-        return None
-
-
-def _secrets(machine: Machine) -> list[str]:
+def secrets_of(machine: Machine) -> list[str]:
     """An engine may print its environment. They are masked here, before a line is cut short."""
-    found = [_key(machine) or ""]
+    found = list(keys.accepted(machine.layout, machine.disk).values())
+    with suppress(OSError):
+        found.append(machine.disk.read(machine.layout.secrets / "metrics-key").decode(errors="replace"))
     for deployment in state.deployments(state.read(machine.layout, machine.disk)):
         found += masking.in_variables(deployment["env"])
         found += masking.in_arguments(deployment["args"])

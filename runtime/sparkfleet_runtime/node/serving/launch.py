@@ -13,7 +13,7 @@ from sparkfleet_runtime.node.files import Disk
 from sparkfleet_runtime.node.layout import USER, Layout
 from sparkfleet_runtime.node.machine import Machine, Network
 from sparkfleet_runtime.node.process import SYSTEM_PATH
-from sparkfleet_runtime.node.serving import api, report, staged
+from sparkfleet_runtime.node.serving import api, report, staged, tls
 from sparkfleet_runtime.node.serving.parts import real_machine
 from sparkfleet_runtime.node.state import Deployment, Launch, Policy
 
@@ -52,6 +52,8 @@ def command(layout: Layout, launch: Launch, rank: int, model: Path | None = None
         flags |= {"port": launch["api_port"], "middleware": _GUARD}
     program = layout.release(launch["release"]) / "venv/bin/vllm"
     own = [f"--{name}={value}" for name, value in flags.items()] + ["--headless"] * (rank > 0)
+    if rank == 0 and launch.get("tls"):
+        own += tls.flags(layout)
     folder = model or layout.artifact(launch["artifact"])
     words = [str(program), "serve", str(folder), *own, *launch["args"]]
     if rank == 0:
@@ -70,7 +72,8 @@ def environment(layout: Layout, launch: Launch, rank: int) -> dict[str, str]:
 def guarding_environment(layout: Layout, launch: Launch) -> dict[str, str]:
     """What wins over the lab's own variables."""
     # vLLM's other server runs no middleware, and so would not ask for the key.
-    return api.guard_variables(layout, launch) | {"VLLM_USE_RUST_FRONTEND": "0"}
+    variables = api.guard_variables(layout, launch) | {"VLLM_USE_RUST_FRONTEND": "0"}
+    return variables | tls.VARIABLES if launch.get("tls") else variables
 
 
 def local_environment(layout: Layout, launch: Launch) -> dict[str, str]:

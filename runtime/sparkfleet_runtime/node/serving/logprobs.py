@@ -33,7 +33,7 @@ def compare(old: Deployment, new: Deployment, tolerance: float) -> str:
         measure = " on average"
     if moved > tolerance:
         raise SparkfleetError(
-            f"it answers differently from {old['release']} on the same model: a logprob moved by "
+            f"it answers differently from the launch before, on the same model: a logprob moved by "
             f"{moved:.3g}{measure}, and {tolerance:.3g} is allowed. "
             "If that is meant, raise sparkfleet_logprob_tolerance for one run"
         )
