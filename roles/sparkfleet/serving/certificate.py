@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
+from sparkfleet.cluster.certificate import RENEW, described
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.observed import Observed
 from sparkfleet.release.plan import Change, Note, Problem
@@ -13,8 +14,6 @@ from sparkfleet.site.certificates import CERTIFICATE, KEY, Certificate, Pair
 from sparkfleet_runtime.errors import InputError
 from sparkfleet_runtime.node.serving import tls
 from sparkfleet_runtime.node.state import Launch
-
-_RENEW = f"Renew {CERTIFICATE}, and run deploys/access.py"
 
 
 def changes(cluster: Cluster, seen: Observed) -> Iterator[Change | Note | Problem]:
@@ -33,13 +32,13 @@ def changes(cluster: Cluster, seen: Observed) -> Iterator[Change | Note | Proble
         yield Problem(None, None, refusal)
         return
     if warning := pair.certificate.invalidity() or pair.certificate.near_end():
-        yield Note(f"The TLS certificate of {cluster.name} {warning}. {_RENEW}")
+        yield Note(f"The TLS certificate of {cluster.name} {warning}. {RENEW}")
 
     for node, survey in seen.surveys.items():
         listening = serving if node is seen.head else None
         install = partial(_install, node, pair, listening)
         if survey["certificate"] != wanted:
-            yield Change([node], _summary(_held(survey["certificate"]), pair.certificate), install)
+            yield Change([node], _summary(described(survey["certificate"]), pair.certificate), install)
         elif listening and not pair.chain.startswith(node.call(tls.presented, listening) or ""):
             yield Change([node], "have the engine take up the TLS certificate that is installed", install)
 
@@ -52,7 +51,7 @@ def for_rollback(cluster: Cluster, seen: Observed, launch: Launch) -> Iterator[C
         yield from planned
         return
     head = seen.placement(launch)[launch["addresses"][0]]
-    held = _held(seen.surveys[head]["certificate"]) if head else None
+    held = described(seen.surveys[head]["certificate"]) if head else None
     if not held:
         remedy = " ".join(mistakes) or f"Set {CERTIFICATE} and {KEY}."
         yield Problem(None, None, f"The earlier launch speaks TLS, and rank 0 has no certificate. {remedy}")
@@ -61,23 +60,8 @@ def for_rollback(cluster: Cluster, seen: Observed, launch: Launch) -> Iterator[C
         yield Note(" ".join([keeping, *mistakes]))
 
 
-def troubles(seen: Observed) -> Iterator[str]:
-    """For status.py. It goes by what rank 0 has, and so needs no vault."""
-    if not (seen.head and seen.active and seen.active.get("tls")):
-        return
-    held = _held(seen.surveys[seen.head]["certificate"])
-    if not held:
-        yield f"{seen.head}: the TLS certificate is lost or damaged. deploys/access.py restores it."
-    elif warning := held.invalidity() or held.near_end():
-        yield f"The TLS certificate {warning}. {_RENEW}."
-
-
 def on(node: Node) -> Certificate | None:
-    return _held(node.call(tls.held))
-
-
-def _held(held: tls.Held | None) -> Certificate | None:
-    return certificates.parse(held["chain"]) if held else None
+    return described(node.call(tls.held))
 
 
 def _summary(old: Certificate | None, new: Certificate) -> str:
