@@ -71,7 +71,7 @@ def host_for(head: Node, address: str, presented: Certificate | None) -> str:
         known.insert(0, "localhost")
     # A wildcard leaves the first label open, and the node's name is the likeliest.
     label = head.facts["hostname"].partition(".")[0].lower()
-    listed = sorted(presented.names, key=lambda name: (_is_address(name), "*" in name))
+    listed = sorted(presented.names, key=lambda name: (_is_address(name), name == "localhost", "*" in name))
     candidates = [*filter(None, known), *(name.replace("*", label) for name in listed)]
     return next(filter(presented.covers, candidates), address)
 

@@ -176,19 +176,22 @@ def _key(text: str) -> PrivateKeyTypes:
 
 
 def _require_match(chain: list[x509.Certificate], key: PrivateKeyTypes) -> None:
-    for place, link in enumerate(chain, start=1):
-        with suppress(UnsupportedAlgorithm, ValueError):
-            if link.public_key() != key.public_key():
-                continue
-            if place == 1:
-                return
-            raise InputError(
-                f"{CERTIFICATE}: the key belongs to certificate {place} of the chain. Put the server's "
-                "own first, and give that one's key."
-            )
+    if _is_for(chain[0], key):
+        return
+    if any(_is_for(link, key) for link in chain):
+        raise InputError(
+            f"{CERTIFICATE} has its certificates in the wrong order. Put the server's own first."
+        )
     raise InputError(
         f"{KEY} is not the key of {CERTIFICATE} ({_described(chain[0])}). Give the two that belong together."
     )
+
+
+def _is_for(certificate: x509.Certificate, key: PrivateKeyTypes) -> bool:
+    try:
+        return certificate.public_key() == key.public_key()
+    except (UnsupportedAlgorithm, ValueError):
+        return False
 
 
 def _described(certificate: x509.Certificate) -> Certificate:

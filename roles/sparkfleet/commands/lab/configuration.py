@@ -42,8 +42,8 @@ def describe(lab: Path, inventory: str | None, profile: str | None, data: Sequen
     _check_data(data, profile)
     if profile:
         data = [*data, f"{PROFILE}={profile}"]
-    with reading.opened(_file(inventory), data) as read:
-        _require_readable(read)
+    with reading.opened(inventory_file(inventory), data) as read:
+        require_readable(read)
         clusters = {spec.name: _cluster(read, spec) for spec in load_fleet(read.hosts, Purpose.REPORT)}
     return {
         "ok": True,
@@ -69,7 +69,7 @@ def _check_data(data: Sequence[str], profile: str | None) -> None:
             raise InputError(f"--profile and --data {PROFILE} both select a profile. Take out one of them.")
 
 
-def _file(name: str | None) -> Path:
+def inventory_file(name: str | None) -> Path:
     if name and name.endswith(".py") and Path(name).is_file():
         return Path(place_of(name).file)
     files = {file.stem: file for file in inventory_files(Path())}
@@ -87,7 +87,7 @@ def _file(name: str | None) -> Path:
     raise InputError(f"{name}: no such inventory. {hint}")
 
 
-def _require_readable(read: Reading) -> None:
+def require_readable(read: Reading) -> None:
     if read.gaps.password_mistake:
         raise InputError(f"{read.place}: {read.gaps.password_mistake}")
     if read.ansible:
@@ -119,7 +119,7 @@ def _cluster(read: Reading, spec: ClusterSpec) -> Document:
         own = values[host].all()
         hosts[host] = {
             "rank": rank,
-            "address": _address(read, host),
+            "address": address_of(read, host),
             "settings": {name: own[name] for name in _PER_HOST},
             "command": [word for part in line.parts(rank) for word in part["words"]],
         }
@@ -129,7 +129,7 @@ def _cluster(read: Reading, spec: ClusterSpec) -> Document:
         undecided.append("No profile is selected, so a deploy takes any that the cluster remembers.")
     return {
         "ranks": list(spec.members),
-        "endpoint": _endpoint(read, values[head], line, head, _address(read, head)),
+        "endpoint": _endpoint(read, values[head], line, head, address_of(read, head)),
         "profile": spec.profile and {"name": spec.profile.name, "file": place_of(spec.profile.path).file},
         "stack": _stack(spec.stack),
         "settings": settings,
@@ -190,7 +190,7 @@ def _endpoint(
     }
 
 
-def _address(read: Reading, host: str) -> str | None:
+def address_of(read: Reading, host: str) -> str | None:
     """Where `ssh` would go. It looks that up in its config, and connects to nothing."""
     known = read.ansible_host(host)
     if any(name in read.gaps.unread(host) for name in _ADDRESS):
