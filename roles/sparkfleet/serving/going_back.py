@@ -9,10 +9,10 @@ from sparkfleet.cluster.observed import Observed
 from sparkfleet.cluster.profiles import named
 from sparkfleet.release.plan import Change, Item, Note, Problem, Run
 from sparkfleet.remote.parallel import each
-from sparkfleet.serving import abandoned, members, repairs, upkeep, waiting, wording
+from sparkfleet.serving import abandoned, admission, members, repairs, upkeep, waiting, wording
 from sparkfleet.serving.attempt import Attempt
 from sparkfleet.serving.switch import Switch, needs_all
-from sparkfleet_runtime.node.serving import api, decide
+from sparkfleet_runtime.node.serving import decide
 from sparkfleet_runtime.node.state import (
     Deployment,
     Launch,
@@ -57,14 +57,9 @@ def plan(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
         yield Note(f"No node has {gone[0]} any more, so the earlier launch runs on the present nodes")
     for node, faults in zip(cluster.nodes, each(cluster.nodes, lambda n: n.call(root.faults)), strict=True):
         yield from (Problem(node, None, fault) for fault in faults)
-    if api.is_public(launch) and not cluster.settings.api_key:
-        yield Problem(
-            None, None, f"{cluster.name} would listen on {launch['api_host']}. Set sparkfleet_api_key."
-        )
     yield from repairs.of_launch(run, cluster, launch)
     yield from upkeep.unit_changes(seen)
-    if cluster.settings.api_key:
-        yield from upkeep.key_changes(cluster, seen)
+    yield from admission.before_rollback(cluster, seen, launch)
     yield from members.notes(seen, launch)
     effect = "serving may restart" if launch == launch_part(current) else "serving restarts"
     profile = "" if profile_of(target) == profile_of(left) else f", with {named(profile_of(target))}"

@@ -1,6 +1,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from sparkfleet import monitoring
 from sparkfleet.cluster import health
 from sparkfleet.cluster.cluster import Cluster, count_hosts
 from sparkfleet.cluster.launch import launch_of, policy_of
@@ -13,10 +14,10 @@ from sparkfleet.release.plan import Change, Conclusion, Item, Note, Problem, Run
 from sparkfleet.remote.parallel import each
 from sparkfleet.serving import (
     abandoned,
+    admission,
     fast_launch,
     forgetting,
     going_back,
-    keys,
     members,
     repairs,
     stopping,
@@ -113,7 +114,8 @@ def _serve(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
         yield Problem(None, None, refusal)
     release, policy = run.find(StagedRelease, cluster), policy_of(run, cluster)
     yield from upkeep.unit_changes(seen)
-    yield from keys.before_switch(cluster, seen)
+    yield from admission.before_switch(cluster, seen)
+    yield from monitoring.changes(run, cluster)
     converge = partial(_converge, run, cluster, choice, policy)
     current = seen.state["current"]
     diff = wording.launch_diff(current, launch, choice.selection)
@@ -144,7 +146,7 @@ def _serve(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
         yield Change(cluster.nodes, f"update the nodes' record; {effect}", converge, diff)
     else:
         yield from _unchanged(run, cluster, seen, launch, converge)
-    yield from keys.after_switch(cluster, seen)
+    yield from admission.after_switch(cluster, seen)
 
 
 def _is_other_profile(seen: Observed, choice: Choice) -> bool:
@@ -197,6 +199,7 @@ def _upgrade(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
         selecting = "" if wanted == seen.profile else f" with --data sparkfleet_profile={wanted}"
         start = f"deploys/serve.py{selecting} starts what is staged"
         yield Note(f"{cluster.name} was stopped and stays so. {start}.")
+        yield from monitoring.changes(run, cluster)
     else:
         yield from _serve(run, cluster, seen)
 

@@ -10,7 +10,7 @@ from sparkfleet.remote.parallel import each
 from sparkfleet.serving.wording import text_diff
 from sparkfleet_runtime.node.artifacts import store
 from sparkfleet_runtime.node.builds import releases
-from sparkfleet_runtime.node.serving import control, staged, units
+from sparkfleet_runtime.node.serving import control, staged, tls, units
 from sparkfleet_runtime.node.state import State, files_of
 
 
@@ -73,6 +73,7 @@ def prune(cluster: Cluster, state: State) -> None:
         node.call(releases.prune, kept(found, used_releases, extra_releases, keep))
         found = node.call(staged.newest, "artifacts")
         node.call(store.prune, kept(found, used_models, extra_artifacts, keep))
+        node.call(tls.prune)
 
     each(cluster.nodes, on)
 
