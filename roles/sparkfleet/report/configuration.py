@@ -91,7 +91,7 @@ def settings(given: Settings, scrubber: Scrubber) -> dict[str, object]:
         elif name in _SHOWN or re.fullmatch("[0-9a-f]{40}", str(value)):
             found[name] = [*value] if isinstance(value, tuple) else str(value)
         elif name in _NAMED_BY_THEIR_END:
-            found[name] = _last_part(str(value), scrubber)
+            found[name] = last_part(str(value), scrubber)
         else:
             scrubber.hide(value.get_secret_value() if isinstance(value, SecretStr) else "")
             found[name] = MASK
@@ -143,7 +143,7 @@ def mistake(message: str) -> str:
     return re.sub(r"""(found|unknown key\.|not valid TOML:) ['"].*""", rf"\1 {MASK}", message)
 
 
-def _last_part(place: str, scrubber: Scrubber) -> str:
+def last_part(place: str, scrubber: Scrubber) -> str:
     folder, _, name = place.rstrip("/").rpartition("/")
     if folder.startswith("hf://"):
         scrubber.add_name("owner", folder.removeprefix("hf://"))

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from sparkfleet.report import launches
+from sparkfleet.report.configuration import last_part
 from sparkfleet.report.host_checks import Verdict
 from sparkfleet.report.scrubber import Scrubber
 from sparkfleet_runtime.node import masking
@@ -15,6 +16,9 @@ from sparkfleet_runtime.node.report.stored import Stored
 
 # Diffs, which are the owner's code, and long lists of hashes.
 _LEFT_OUT = ("changes", "patched", "files", "diff", "sha256")
+# In the history, these name who ran a deploy and whose model it served.
+_PERSONAL = ("by", "launch")
+_PLACES = ("model", "model_source", "drafter")
 _MOST_ITEMS = 64
 _DEEPEST = 8
 
@@ -103,7 +107,7 @@ def _pruned(value: object, scrubber: Scrubber, depth: int) -> object:
 
     fields: dict[str, object] = {}
     for key, item in list(value.items())[:_MOST_ITEMS]:
-        if key in _LEFT_OUT:
+        if key in _LEFT_OUT or (key in _PERSONAL and isinstance(item, str)):
             continue
         if key == "args" and isinstance(item, list):
             fields[key] = launches.arguments([str(word) for word in item], scrubber)
@@ -112,6 +116,8 @@ def _pruned(value: object, scrubber: Scrubber, depth: int) -> object:
         elif key in ("args", "env") or _names_a_secret(key, item):
             scrubber.hide(str(item or ""))
             fields[key] = item and masking.MASK
+        elif key in _PLACES and isinstance(item, str):
+            fields[key] = last_part(item, scrubber)
         elif key == "answers" and _holds_logprobs(item):
             fields[key] = [_likeliest_tokens(answer) for answer in item]
         else:

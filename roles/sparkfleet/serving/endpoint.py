@@ -9,7 +9,7 @@ from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.openssh import tunnel_command
 from sparkfleet.serving import certificate, exam
-from sparkfleet.site.certificates import Certificate
+from sparkfleet.site.certificates import Certificate, is_address
 from sparkfleet_runtime.node.serving import api
 from sparkfleet_runtime.node.serving.client import base_url
 from sparkfleet_runtime.node.state import Launch
@@ -32,7 +32,7 @@ def endpoint(cluster: Cluster, launch: Launch, head: Node | None = None) -> str:
         request["prompt"] = "Once upon a time"
     request |= exam.chat_fields(template)
     curl = f"curl {url}/{route} --json {shlex.quote(json.dumps(request))}"
-    if _is_address(address) and not _is_address(host):
+    if is_address(address) and not is_address(host):
         # The name may be in no DNS, or lead elsewhere.
         curl += " --resolve " + shlex.quote(f"{host}:{launch['api_port']}:{_bracketed(address)}")
     if presented and presented.is_self_signed:
@@ -63,25 +63,10 @@ def address_of(head: Node, launch: Launch) -> str:
 
 
 def host_for(head: Node, address: str, presented: Certificate | None) -> str:
-    """What a client must call rank 0 in order to accept its certificate."""
-    if not presented or presented.covers(address):
+    """What a client must call rank 0."""
+    if not presented:
         return address
-    known = [head.facts["ssh_address"], head.name, head.facts["hostname"]]
-    if _is_address(address) and ip_address(address).is_loopback:
-        known.insert(0, "localhost")
-    # A wildcard leaves the first label open, and the node's name is the likeliest.
-    label = head.facts["hostname"].partition(".")[0].lower()
-    listed = sorted(presented.names, key=lambda name: (_is_address(name), name == "localhost", "*" in name))
-    candidates = [*filter(None, known), *(name.replace("*", label) for name in listed)]
-    return next(filter(presented.covers, candidates), address)
-
-
-def _is_address(host: str) -> bool:
-    try:
-        ip_address(host)
-    except ValueError:
-        return False
-    return True
+    return presented.host_for(address, head.facts["hostname"], head.facts["ssh_address"] or "", head.name)
 
 
 def _bracketed(host: str) -> str:

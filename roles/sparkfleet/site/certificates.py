@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from ipaddress import ip_address
 from pathlib import Path
 
 from cryptography import x509
@@ -46,6 +47,17 @@ class Certificate:
         wildcard = "*." + host.lower().partition(".")[2]
         return host.lower() in self.names or wildcard in self.names
 
+    def host_for(self, address: str, hostname: str, *aliases: str) -> str:
+        """What a client must call the host at that address, in order to accept this certificate."""
+        known = [address, *aliases, hostname]
+        if is_address(address) and ip_address(address).is_loopback:
+            known.insert(1, "localhost")
+        # A wildcard leaves the first label open, and the host's own name is the likeliest.
+        label = hostname.partition(".")[0].lower()
+        listed = sorted(self.names, key=lambda name: (is_address(name), name == "localhost", "*" in name))
+        candidates = [*known, *(name.replace("*", label) for name in listed)]
+        return next(filter(self.covers, candidates), address)
+
     def invalidity(self) -> str | None:
         """Why clients refuse it just now."""
         now = datetime.now(UTC)
@@ -74,6 +86,14 @@ class Pair:
     certificate: Certificate
     chain: str
     key: str = field(repr=False)
+
+
+def is_address(host: str) -> bool:
+    try:
+        ip_address(host)
+    except ValueError:
+        return False
+    return True
 
 
 def parse(chain: str) -> Certificate | None:

@@ -14,7 +14,7 @@ from sparkfleet.commands.lab.judging import STRUCTURAL
 from sparkfleet.commands.lab.places import place_of
 from sparkfleet.commands.lab.reading import Reading
 from sparkfleet.commands.lab.values import HostValues
-from sparkfleet.site import groups, lab_record, profiles, secrets
+from sparkfleet.site import certificates, groups, lab_record, profiles, secrets
 from sparkfleet.site.access import OPTIONAL_SECRETS, keys_of, wants_tls
 from sparkfleet.site.fleet import PROFILE, ClusterSpec, load_fleet
 from sparkfleet.site.project import INVENTORIES, inventory_files, template_dir
@@ -174,6 +174,9 @@ def _endpoint(
     is_local = None if host is None else listens_on.is_loopback
     if host is not None and listens_on.is_unspecified:
         host = address
+    if host and host != MASK and values.settings.tls_certificate:
+        with suppress(InputError):  # `sparkfleet check` tells of that.
+            host = certificates.read_certificate(values.settings.tls_certificate).host_for(host, head)
     name = line.launch["served_name"] if line.knows_name else None
     unread = [name for name in OPTIONAL_SECRETS if values.is_unread(name)]
     has_key = keys_of(values.settings) or "api_key" in unread or "api_keys" in unread
