@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from sparkfleet import console
 from sparkfleet.models.description import folder_name
 from sparkfleet.packages.cache import cache_dir
 from sparkfleet.release.plan import Item
@@ -127,7 +128,9 @@ class ControllerFolder(_Folder):
         return blocking(lambda: survey.look(self.name, earlier, self._include))
 
     def _complete(self, found: SourceListing) -> SourceListing:
-        return blocking(lambda: survey.complete(self.name, found))
+        tally = survey.to_hash(found)
+        with console.gauge("Hashing the model", tally.text):
+            return blocking(lambda: survey.complete(self.name, found, tally))
 
 
 class NodeFolder(_Folder):

@@ -3,19 +3,14 @@
 import time
 from collections import deque
 
+from sparkfleet_runtime.node.gauge import duration
 from sparkfleet_runtime.wording import amount
 
-_FIRST_LINE = 2  # seconds; later lines come ever more slowly
-_LONGEST_PAUSE = 6
 _WINDOW = 15  # seconds over which a rate is taken
 
 
 def count_files(count: int) -> str:
     return f"{count} file{'s' * (count != 1)}"
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
 
 
 class Meter:
@@ -24,17 +19,15 @@ class Meter:
     def __init__(self, lacking: dict[str, int]) -> None:
         self._totals = {node: size for node, size in lacking.items() if size}
         self._start = time.monotonic()
-        self._due: float = _FIRST_LINE
         # Times and bytes lacking, from a node's first byte on: it waits for those before it.
         self._marks: dict[str, deque[tuple[float, int]]] = {node: deque() for node in self._totals}
 
     def line(self, lacking: dict[str, int]) -> str | None:
-        """None unless a line is due."""
+        """None while no bytes flow."""
         elapsed = time.monotonic() - self._start
         rates = {node: rate for node in self._totals if (rate := self._rate(node, elapsed, lacking[node]))}
-        if elapsed < self._due or not rates:
+        if not rates:
             return None
-        self._due = elapsed + min(elapsed, _LONGEST_PAUSE)
         last = max(rates, key=lambda node: lacking[node] / rates[node])
         shares = ", ".join(f"{node} {1 - lacking[node] / size:.0%}" for node, size in self._totals.items())
         return f"{shares}; {amount(rates[last])}/s a node, {duration(lacking[last] / rates[last])} left"

@@ -6,7 +6,7 @@ from functools import partial
 
 from sparkfleet.artifacts.choice import Choice, announce, choose
 from sparkfleet.artifacts.origin import Origin, copies_on
-from sparkfleet.artifacts.progress import count_files, duration
+from sparkfleet.artifacts.progress import count_files
 from sparkfleet.artifacts.routes import find_routes
 from sparkfleet.artifacts.spread import Spread
 from sparkfleet.cluster.cluster import Cluster
@@ -20,6 +20,7 @@ from sparkfleet_runtime.artifact.integrity import NO_CHAT_TEMPLATE, NO_TOKENIZER
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.artifacts import staging, upkeep
 from sparkfleet_runtime.node.artifacts.manifest import size_of
+from sparkfleet_runtime.node.gauge import duration
 from sparkfleet_runtime.wording import amount, some
 
 _MOST_LEFT_OUT = 20

@@ -18,6 +18,8 @@ from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.artifacts import copies, peers, pool, staging
 from sparkfleet_runtime.node.artifacts.manifest import sizes
+from sparkfleet_runtime.node.gauge import END
+from sparkfleet_runtime.wording import amount
 
 _TRIES = 3
 _STAGGER = 0.5  # seconds
@@ -96,7 +98,9 @@ class Spread:
         self._swarm.held[node.name].update(holdings["held"])
 
     def _move_all(self) -> None:
-        meter = Meter(self._swarm.bytes_lacking())
+        lacking = self._swarm.bytes_lacking()
+        meter = Meter(lacking)
+        doing = f"Copying {amount(sum(lacking.values()))}"
         watchers = [gevent.spawn(self._poll_progress, node) for node in self._nodes.values()]
         jobs: list[gevent.Greenlet[..., None]] = []
         try:
@@ -108,7 +112,7 @@ class Spread:
                 for job in gevent.joinall(jobs, timeout=1, count=1, raise_error=True):
                     jobs.remove(job)
                 if line := meter.line(self._swarm.bytes_lacking()):
-                    console.say(f"    {line}")
+                    console.say(f"    {doing}: {line}{END}")
         finally:
             gevent.killall([*jobs, *watchers])
 

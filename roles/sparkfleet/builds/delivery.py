@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from sparkfleet import console
 from sparkfleet.builds.recipe import Recipe
 from sparkfleet.packages import pythons
 from sparkfleet.packages.index import UV
@@ -14,6 +15,7 @@ from sparkfleet_runtime.node.artifacts import pool
 from sparkfleet_runtime.node.builds import supplies as node_supplies
 from sparkfleet_runtime.node.builds.job import Supplied, SuppliedPython
 from sparkfleet_runtime.node.builds.releases import BuildResources
+from sparkfleet_runtime.node.gauge import Tally
 from sparkfleet_runtime.wording import amount, some
 
 _ATTEMPTS = 3
@@ -53,6 +55,16 @@ class Delivery:
         return f"send {count} ({amount(self.bytes_left)}){remark} from {self._folder}"
 
     def send(self) -> None:
+        tally = Tally(self.total_bytes, done=self.total_bytes - self.bytes_left)
+        with console.gauge(f"[{self._node.name}] Sending packages", lambda: tally.at(self._arrived())):
+            self._send()
+
+    def _arrived(self) -> int:
+        arriving = self._node.call(node_supplies.arriving)
+        stored = self._survey["stored"]
+        return sum(size if key in stored else arriving.get(key, 0) for key, size in self._sizes.items())
+
+    def _send(self) -> None:
         """A file that was cut short is continued, and sent anew if the whole then has another hash."""
         uploader = Uploader(self._node, node_supplies.POOL)
         left = {digest: file for digest, file in self.files.items() if digest not in self._survey["stored"]}

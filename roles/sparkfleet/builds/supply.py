@@ -6,15 +6,17 @@ from pathlib import Path
 
 from gevent.lock import Semaphore
 
+from sparkfleet import console
 from sparkfleet.packages import trees
 from sparkfleet.packages.archives import origin_of
 from sparkfleet.packages.index import UV, Platform, wheel
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import blocking, each
-from sparkfleet_runtime.node.builds import store, tools
+from sparkfleet_runtime.node.builds import store, supplies, tools
 from sparkfleet_runtime.node.builds.job import Order
 from sparkfleet_runtime.node.builds.releases import BuildResources
 from sparkfleet_runtime.node.files import sha256
+from sparkfleet_runtime.node.gauge import Tally
 
 
 class Supply:
@@ -37,7 +39,11 @@ class Supply:
         expected = digest or blocking(lambda: sha256(file))
 
         def send(node: Node) -> None:
-            node.put(file, Path(node.call(store.expect, key), file.name))
+            target = Path(node.call(store.expect, key), file.name)
+            tally = Tally(file.stat().st_size)
+            doing = f"[{node.name}] Sending {file.name}"
+            with console.gauge(doing, lambda: tally.at(node.call(supplies.size_so_far, str(target)))):
+                node.put(file, target)
             node.call(store.accept, key, expected)
             self.note(node, key)
 
@@ -57,7 +63,10 @@ class Supply:
             held = holder.call(store.describe, key)
             with tempfile.TemporaryDirectory(prefix="sparkfleet-") as scratch:
                 copy = Path(scratch, Path(held["path"]).name)
-                holder.get(Path(held["path"]), copy)
+                tally = Tally(holder.call(supplies.size_so_far, held["path"]))
+                doing = f"[{holder.name}] Fetching {copy.name} for the others"
+                with console.gauge(doing, lambda: tally.at(copy.stat().st_size)):
+                    holder.get(Path(held["path"]), copy)
                 self.send_file(nodes, key, copy, held["sha256"])
 
     def install_uv(self, node: Node, order: Order, platform: Platform, key: str | None) -> None:

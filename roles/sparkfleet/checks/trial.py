@@ -4,7 +4,9 @@ import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import combinations
 
+from sparkfleet import console
 from sparkfleet.checks.small_launch import small_launch
+from sparkfleet.checks.stages import Stage
 from sparkfleet.cluster import speedups
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.launch import launch_of, model_of, policy_of
@@ -34,6 +36,8 @@ class Trial:
         self._hold = hold
         self.model, self.policy = model_of(run, cluster), policy_of(run, cluster)
         self._serving = launch_of(run, cluster, artifact="")
+        # The certificate reaches the nodes only with the switch, and no check depends on it.
+        self._serving.pop("tls", None)
         self.wish = speedups.wanted(run, cluster, self._serving["args"])
         # A stamp is for all that is wished, and says what of it had to be left out.
         self.launch, self.subject = self._with(self.wish.names)
@@ -79,7 +83,9 @@ class Trial:
 
     def perform(self, check: str, nodes: Sequence[Node]) -> dict[Node, Outcome]:
         """Stamps the nodes if it passes on all, and raises if it fails on any."""
-        outcomes = self._narrow_down(nodes) if check == ENGINE else self._outcomes(check, nodes)
+        stage = Stage(nodes[0], check, self.launch)
+        with console.gauge(f"Checking {check}", stage.text):
+            outcomes = self._narrow_down(nodes) if check == ENGINE else self._outcomes(check, nodes)
         if self._hold:
             self._hold.renew()  # Nodes that end the trial kill the check, which says nothing of the release.
         postponed = {node: found for node, found in outcomes.items() if found["state"] == "postponed"}

@@ -7,9 +7,11 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 from urllib.request import Request, urlopen
 
+from sparkfleet import console
 from sparkfleet_runtime.errors import InputError, SparkfleetError
 from sparkfleet_runtime.node import masking
 from sparkfleet_runtime.node.files import sha256
+from sparkfleet_runtime.node.gauge import Tally
 
 _FAILURES = (OSError, HTTPException, ValueError)
 
@@ -35,7 +37,9 @@ def download_file(location: str, base: Path, file: Path, digest: str) -> None:
         address = local.as_uri()
     try:
         with urlopen(address, timeout=60) as response, file.open("wb") as out:
-            shutil.copyfileobj(response, out)
+            tally = Tally(int(response.headers.get("Content-Length") or 0))
+            with console.gauge(f"Downloading {file_name(location)}", lambda: tally.at(out.tell())):
+                shutil.copyfileobj(response, out)
     except _FAILURES as error:
         reason = masking.masked(str(error), masking.in_urls(location))
         raise SparkfleetError(f"Cannot get {shown}: {reason}. Check the archive's location.") from None

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -17,6 +18,7 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 from uv import find_uv_bin
 
+from sparkfleet import console
 from sparkfleet.packages.cache import cache_dir
 from sparkfleet.packages.hashes import file_hash
 from sparkfleet.site.lock import Pin, format_lock
@@ -24,6 +26,7 @@ from sparkfleet.site.stack import Stack
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import masking
 from sparkfleet_runtime.node.files import sha256
+from sparkfleet_runtime.node.gauge import duration
 
 # The installer on the nodes: its wheels for aarch64 and x86_64.
 UV = Pin(
@@ -109,7 +112,12 @@ def cached_wheel(pin: Pin, platform: Platform) -> Path | None:
 
 def wheel(pin: Pin, platform: Platform, origin: Origin | None = None) -> Path:
     if not (found := cached_wheel(pin, platform)):
-        download([pin], platform, origin)
+        start = time.monotonic()
+        # pip keeps the file out of sight until it is whole.
+        with console.gauge(
+            f"Downloading {pin.name} {pin.version}", lambda: duration(time.monotonic() - start)
+        ):
+            download([pin], platform, origin)
         found = cached_wheel(pin, platform)
     if not found:
         raise SparkfleetError(f"{pin} changed in {cache_folder(pin)} as soon as it arrived. Check that disk.")

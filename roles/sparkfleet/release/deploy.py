@@ -1,7 +1,9 @@
 """One call of `apply`: planning its roles, showing the plan, and carrying it out."""
 
+import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stdout
 
 import click
 from gevent.lock import Semaphore
@@ -29,6 +31,7 @@ class Deploy:
     def __init__(self, state: State, fleet: hosts.Fleet, roles: Sequence[Role], read_only: bool) -> None:
         self.file = state.current_deploy_filename
         self.read_only = read_only
+        self.owns_output = any(role.owns_output for role in roles)
         self.steps = [steps.Step(role.title, []) for role in roles]
         self.run = Run([], dry=True)
         self.is_forecast = False
@@ -66,7 +69,8 @@ class Deploy:
                     self._fail(title, f"a bug in sparkfleet; please report it.\n{traceback.format_exc()}")
 
     def _prepare_report(self) -> None:
-        clusters = self._reach()
+        with redirect_stdout(sys.stderr) if self.owns_output else nullcontext():
+            clusters = self._reach()
         if earlier.any_operation(self._state) and not command_line.is_dry():
             # One operation stands for the whole report.
             self.steps = self.steps[-1:]

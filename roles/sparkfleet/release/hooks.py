@@ -72,6 +72,10 @@ def _end_a_lone_report(state: State, deploys: Sequence[Deploy]) -> None:
 
 def _exit(state: State, deploys: Sequence[Deploy]) -> NoReturn:
     """Only the last deploy's report counts, since a later deploy may have mended what a report found."""
-    if deploys and deploys[-1].run.exit_status:
-        sys.exit(deploys[-1].run.exit_status)
+    status = deploys[-1].run.exit_status if deploys else None
+    if status:
+        sys.exit(status)
+    if status == 0 and deploys[-1].owns_output and not earlier.any_operation(state):
+        # The role has named the hosts that it could not reach, and has judged by the others.
+        sys.exit(0)
     sys.exit(1 if state.failed_hosts else 0)

@@ -1,6 +1,8 @@
 """What a role is: a function from settings and observations to the changes that are missing."""
 
+import getpass
 import secrets
+import socket
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -78,7 +80,12 @@ class Run:
     # A switch takes these from its run too, so that a simulator can hand in its own.
     conclude = staticmethod(console.conclude)
     now = staticmethod(time.monotonic)
+    wall_clock = staticmethod(time.time)
     sleep = staticmethod(gevent.sleep)
+
+    def operator(self) -> str:
+        """Who runs the deploy."""
+        return f"{getpass.getuser()}@{socket.gethostname()}"
 
     def new_token(self) -> str:
         return secrets.token_hex(8)
@@ -109,10 +116,16 @@ class Role:
     needs_all: bool  # whether an unreachable host stops it
     needs_settings: bool  # whether a closed vault, or a mistake in a setting or the stack, stops it
     needs_profile: bool  # whether a remembered profile that cannot be read stops it
+    owns_output: bool = False  # whether standard output is its data, so that nothing else may go there
 
 
 def role(
-    title: str, *, needs_all: bool = True, needs_settings: bool = True, needs_profile: bool = True
+    title: str,
+    *,
+    needs_all: bool = True,
+    needs_settings: bool = True,
+    needs_profile: bool = True,
+    owns_output: bool = False,
 ) -> Callable[[Planner], Role]:
     """Makes a role of a planner, which looks at the nodes, compares, and yields what is missing.
 
@@ -125,4 +138,4 @@ def role(
                 if found["missing_packages"]:
                     yield Change([node], "install rsync", node.action(apt.install, ["rsync"]))
     """
-    return lambda planner: Role(title, planner, needs_all, needs_settings, needs_profile)
+    return lambda planner: Role(title, planner, needs_all, needs_settings, needs_profile, owns_output)

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -71,7 +72,7 @@ def plan(run: Run, roles: Sequence[Role], lenient: bool) -> list[Step]:
 
 
 def _plan_role(run: Run, role: Role) -> None:
-    with console.showing_progress(f"Planning {role.title}"):
+    with nullcontext() if role.owns_output else console.showing_progress(f"Planning {role.title}"):
         # One at a time, since a planner may look at what it has yielded.
         for item in role.plan(run):
             run.items.append(item)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
-from sparkfleet_runtime.node import state
+from sparkfleet_runtime.node import gauge, state
 from sparkfleet_runtime.node.artifacts import stamps
 from sparkfleet_runtime.node.artifacts.manifest import (
     RECORD,
@@ -16,6 +16,7 @@ from sparkfleet_runtime.node.artifacts.manifest import (
     digest_of,
     read_record,
     records_in,
+    size_of,
 )
 from sparkfleet_runtime.node.files import drop_cached_pages, sha256
 from sparkfleet_runtime.node.layout import MARK, Layout
@@ -127,10 +128,14 @@ def digest(path: Path) -> str | None:
 
 
 def _differing(folder: Path, record: Record, paths: Collection[str]) -> list[str]:
-    def differs(path: str) -> bool:
-        return digest(folder / path) != digest_of(record["files"], path)
+    tally = gauge.Tally(sum(size_of(record["files"], path) for path in paths))
 
-    with ThreadPoolExecutor(HASHERS) as pool:
+    def differs(path: str) -> bool:
+        found = digest(folder / path)
+        tally.add(size_of(record["files"], path))
+        return found != digest_of(record["files"], path)
+
+    with gauge.showing("Verifying the model", tally.text), ThreadPoolExecutor(HASHERS) as pool:
         verdicts = list(pool.map(differs, paths))
     return [path for path, verdict in zip(paths, verdicts, strict=True) if verdict]
 

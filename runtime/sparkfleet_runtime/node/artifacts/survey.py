@@ -15,6 +15,7 @@ from sparkfleet_runtime.artifact.summary import Summary, summarize
 from sparkfleet_runtime.artifact.walk import Tree, walk
 from sparkfleet_runtime.node.artifacts.manifest import VERSION, Files, digest_of, digests
 from sparkfleet_runtime.node.files import sha256
+from sparkfleet_runtime.node.gauge import Tally, showing
 from sparkfleet_runtime.node.layout import Layout
 
 _HASHERS = 8
@@ -46,7 +47,9 @@ def look_on_node(
 
 
 def complete_on_node(layout: Layout, folder: str, found: SourceListing) -> SourceListing:
-    return complete(folder, found)
+    tally = to_hash(found)
+    with showing("Hashing the model", tally.text):
+        return complete(folder, found, tally)
 
 
 def survey(folder: str, earlier: SourceListing | None, include: Sequence[str] = ()) -> SourceListing:
@@ -58,9 +61,15 @@ def look(folder: str, earlier: SourceListing | None, include: Sequence[str]) -> 
     return _reporting(lambda: _look(require_folder(folder), earlier, list(include)))
 
 
-def complete(folder: str, found: SourceListing) -> SourceListing:
+def complete(folder: str, found: SourceListing, tally: Tally | None = None) -> SourceListing:
     """Hashes what `look` left, which may take minutes."""
-    return _reporting(lambda: _complete(require_folder(folder), found)) if found["unhashed"] else found
+    if not found["unhashed"]:
+        return found
+    return _reporting(lambda: _complete(require_folder(folder), found, tally or to_hash(found)))
+
+
+def to_hash(found: SourceListing) -> Tally:
+    return Tally(sum(found["stamps"][path][0] for path in found["unhashed"]))
 
 
 def _reporting(step: Callable[[], SourceListing]) -> SourceListing:
@@ -140,8 +149,8 @@ def _still_known(root: Path, earlier: SourceListing, stamps: dict[str, list[int]
     }
 
 
-def _complete(root: Path, found: SourceListing) -> SourceListing:
-    hashed = _hash(root, {path: found["stamps"][path][0] for path in found["unhashed"]})
+def _complete(root: Path, found: SourceListing, tally: Tally) -> SourceListing:
+    hashed = _hash(root, {path: found["stamps"][path][0] for path in found["unhashed"]}, tally)
     completed = found.copy()
     completed["files"] = dict(sorted({**found["files"], **hashed}.items()))
     completed["unhashed"] = []
@@ -170,9 +179,14 @@ def disagreements(files: Files, contents: Contents) -> list[str]:
     ]
 
 
-def _hash(root: Path, sizes: dict[str, int]) -> Files:
+def _hash(root: Path, sizes: dict[str, int], tally: Tally) -> Files:
+    def hash_file(path: str) -> str:
+        digest = sha256(root / path)
+        tally.add(sizes[path])
+        return digest
+
     with ThreadPoolExecutor(_HASHERS) as pool:
-        hashes = list(pool.map(sha256, [root / path for path in sizes]))
+        hashes = list(pool.map(hash_file, sizes))
     return {path: [sizes[path], digest] for path, digest in zip(sizes, hashes, strict=True)}
 
 

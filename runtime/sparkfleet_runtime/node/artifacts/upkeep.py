@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypedDict
 
+from sparkfleet_runtime.node import gauge
 from sparkfleet_runtime.node.artifacts import copies, stamps, store
 from sparkfleet_runtime.node.artifacts.manifest import digests, records_in
 from sparkfleet_runtime.node.artifacts.pool import Pool, link, writing
@@ -60,8 +61,15 @@ def assess(layout: Layout) -> Chores | None:
 def carry_out(layout: Layout) -> None:
     with writing():
         Pool(layout).create()
-        with ThreadPoolExecutor(store.HASHERS) as workers:
-            list(workers.map(lambda file: _settle(layout, file), _due(layout)))
+        due = _due(layout)
+        tally = gauge.Tally(sum(file.status.st_size for file in due))
+
+        def settle(file: _File) -> None:
+            _settle(layout, file)
+            tally.add(file.status.st_size)
+
+        with gauge.showing("Verifying the models", tally.text), ThreadPoolExecutor(store.HASHERS) as workers:
+            list(workers.map(settle, due))
         Pool(layout).remove_if_empty()
 
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from sparkfleet_runtime.node import files
+from sparkfleet_runtime.node import files, gauge
 from sparkfleet_runtime.node.process import SYSTEM_PATH
 
 _HASHERS = 8
@@ -52,11 +52,17 @@ def of(folder: Path, paths: Collection[str]) -> dict[str, str | None]:
     """Each file's sha256, or a link's target after an arrow. None where there is neither."""
     listed = list(paths)
 
+    tally = gauge.Tally(len(listed), "files")
+
     def hash_share(start: int) -> dict[str, str | None]:
-        return {path: _digest(f"{folder}/{path}") for path in listed[start::_HASHERS]}
+        share = {}
+        for path in listed[start::_HASHERS]:
+            share[path] = _digest(f"{folder}/{path}")
+            tally.add(1)
+        return share
 
     found: dict[str, str | None] = {}
-    with ThreadPoolExecutor(_HASHERS) as pool:
+    with gauge.showing("Hashing the environment", tally.text), ThreadPoolExecutor(_HASHERS) as pool:
         for share in pool.map(hash_share, range(min(_HASHERS, len(listed)))):
             found |= share
     return found

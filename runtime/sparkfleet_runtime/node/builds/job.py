@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import NotRequired, TypedDict
 
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import masking
+from sparkfleet_runtime.node import gauge, masking
 from sparkfleet_runtime.node.builds import folders
+from sparkfleet_runtime.node.builds.stages import Stage
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.process import SYSTEM_PATH, progress, tail
 
@@ -22,7 +23,6 @@ COUNTER = re.compile(r"\[\s*(\d+/\d+|\d+%)\]")  # ninja's and make's
 HEADING = re.compile(r"== [\d-]{10} [\d:]{8} (.*)")  # of a step in the log
 _SOURCES = ("UV_DEFAULT_INDEX", "UV_FIND_LINKS", "UV_PYTHON_INSTALL_MIRROR")
 _TAIL_LINES = 25
-_PROGRESS_SECONDS = 15
 
 
 class StepKilled(SparkfleetError):
@@ -103,7 +103,6 @@ class Job:
         """Run one step into the log. A `heavy` one gives way to a model that is serving."""
         self.say(doing)
         last: deque[str] = deque(maxlen=_TAIL_LINES)
-        reported = time.monotonic()
         variables = self.environment(env)
         secrets = masking.in_variables(variables)
         if user:
@@ -127,14 +126,15 @@ class Job:
         ):
             if heavy:
                 _give_way(child.pid)
-            for printed in child.stdout or ():
-                line = masking.masked(printed, secrets)
-                log.write(line)
-                last.append(line)
-                if time.monotonic() - reported > _PROGRESS_SECONDS:
-                    step = COUNTER.search(line[:40])
-                    progress(f"{doing}: {step[1] if step else line.strip()[:80]}")
-                    reported = time.monotonic()
+            stage = Stage(child.pid)
+            with gauge.showing(doing, stage.text):
+                for printed in child.stdout or ():
+                    line = masking.masked(printed, secrets)
+                    log.write(line)
+                    last.append(line)
+                    stage.read(line)
+                    if counter := COUNTER.search(line[:40]):
+                        stage.count(counter[1])
         end = f"The end of {self.log}:{tail(''.join(last), _TAIL_LINES)}"
         if child.returncode in (-signal.SIGKILL, -signal.SIGTERM):
             raise StepKilled(f"{doing} was killed, perhaps for lack of memory. {end}")

@@ -19,6 +19,14 @@ def arriving(layout: Layout) -> dict[str, int]:
     return Pool(layout, POOL).received()
 
 
+def size_so_far(layout: Layout, path: str) -> int:
+    """Of a file that the controller is putting there."""
+    try:
+        return Path(path).stat().st_size
+    except FileNotFoundError:
+        return 0
+
+
 def admit(layout: Layout, names: dict[str, str]) -> None:
     """Moves the files with these hashes, which the pool has verified, into the store."""
     for digest, name in names.items():
