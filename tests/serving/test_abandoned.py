@@ -2,6 +2,7 @@
 
 import pytest
 
+from sparkfleet.cluster.described import Described
 from sparkfleet.serving import abandoned
 from sparkfleet_runtime.node.serving import decide
 
@@ -29,4 +30,7 @@ def test_only_what_set_it_apart_is_refused(left, later, refused):
 
 def test_its_description_holds_no_value():
     trait = abandoned.trait(GOOD | {"env": {"HF_TOKEN": "secret"}}, GOOD)
-    assert abandoned.describe(trait) == "the launch with other env"
+    assert (
+        abandoned.describe(trait, Described(GOOD, {}, {"sources": {}, "patches": {}}))
+        == "the launch with other env"
+    )

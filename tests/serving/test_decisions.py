@@ -2,8 +2,8 @@
 
 import pytest
 
+from sparkfleet.serving.differences import of_settings
 from sparkfleet.serving.upkeep import kept
-from sparkfleet.serving.wording import settings_diff
 from sparkfleet_runtime.node import state
 from sparkfleet_runtime.node.serving import decide
 from sparkfleet_runtime.node.serving.logprobs import distance, typical_distance
@@ -54,11 +54,11 @@ def test_what_is_kept_for_a_profile_takes_no_place_of_an_old_release():
 def test_a_changed_secret_shows_as_a_masked_change():
     old = {"env": {"HF_TOKEN": "first", "PROXY": "http://me:one@gate", "LEVEL": "1"}}
     new = {"env": {"HF_TOKEN": "new-0451", "PROXY": "http://me:two@gate", "LEVEL": "2"}}
-    diff = settings_diff("launch", old, new)
-    assert {"+env.HF_TOKEN = ****", '+env.PROXY = "http://****@gate"', '+env.LEVEL = "2"'} <= set(
-        diff.split("\n")
-    )
-    assert not any(secret in diff for secret in ("first", "new-0451", "one", "two"))
+    assert of_settings(old, new) == [
+        "variable HF_TOKEN: **** -> ****",
+        "variable LEVEL: 1 -> 2",
+        "variable PROXY: **** -> 'http://****@gate'",
+    ]
 
 
 def look(halted=False, cpu_ticks=0):

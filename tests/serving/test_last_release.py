@@ -66,7 +66,7 @@ def test_a_fast_launch_that_answers_wrongly_fails_its_proof(fleet):
     assert failed.returncode == 1
     assert "a logprob moved by 2.8 on average" in failed.stdout
     assert "The launch that failed adds drafting and 8 bits" in failed.stdout
-    assert f"went back to release {fleet.old['release']}, which serves again" in failed.stdout
+    assert "went back to glm-5.3-flash with vllm 1.0, which serves again" in failed.stdout
     assert fleet.state()["current"] == fleet.old
 
 

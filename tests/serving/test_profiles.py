@@ -128,7 +128,7 @@ def test_going_back_to_any_of_three_profiles_copies_and_builds_nothing(fleet, tm
     everything = folders(fleet)
     for name, version in (("first", "2.0"), ("second", "3.0"), ("none", "1.0")):
         (change,) = changes(select(fleet, name))
-        assert change.startswith("switch to release")
+        assert change.startswith(f"switch to vllm {version}")
         assert (fleet.version(), folders(fleet)) == (version, everything)
 
     fleet.deploy("forget", "--data", "sparkfleet_forget_profile=first")
@@ -151,7 +151,7 @@ def test_a_stack_is_tried_on_staging_and_then_promoted(fleet):
 
     fleet.use(stack="candidate")
     pids = fleet.pids([STAGING])
-    assert f"switch to release {proved}" in fleet.deploy("upgrade").stdout
+    assert "switch to vllm 1.0 with other patches" in fleet.deploy("upgrade").stdout
     assert fleet.state("spark-2")["current"]["release"] == proved
 
     select(fleet, "none", limit="staging")

@@ -68,7 +68,7 @@ def fleet(first):
 
 
 def test_a_dry_run_and_a_declined_one_write_nothing(first):
-    for expected in ("install nftables, rsync", "build release", "MiB", "start release"):
+    for expected in ("install nftables, rsync", "build release", "MiB", "start small-model with vllm 1.0"):
         assert expected in first.plan
     for declined in first.declined:
         assert (declined.returncode, "Traceback" in declined.stdout) == (1, False)
@@ -107,7 +107,7 @@ def test_watchdog_settings_and_a_new_agent_restart_no_rank(fleet):
     pids = fleet.pids()
     fleet.lab.on("spark-1", "sh", "-c", 'echo >> "$0/agent.pyz"', ROOT)
     fleet.use(hang_timeout=61)
-    assert "+hang_timeout = 61" in fleet.deploy("serve").stdout
+    assert "sparkfleet_hang_timeout: 10 -> 61" in fleet.deploy("serve").stdout
     fleet.lab.on("spark-2", "systemctl disable --now sparkfleet-watch")
     fleet.deploy("serve")
     assert fleet.lab.on("spark-2", "systemctl is-enabled sparkfleet-watch").stdout == "enabled\n"
@@ -123,7 +123,7 @@ def test_secrets_reach_no_output_and_no_command_line(fleet):
             seen += fleet.lab.run("ps", "-eww", "-o", "args").stdout  # the hosts' processes are among these
     printed = deploy.result().stdout
     assert "--node-rank=3" in seen
-    assert "+env.MY_TOKEN = ****" in printed
+    assert "variable added: MY_TOKEN=****" in printed
     for name, flags in (
         ("status", []),
         ("upgrade", ["--dry"]),
@@ -180,7 +180,7 @@ def test_a_stop_lasts_through_a_reboot_until_serve_runs(fleet):
 def test_stop_serve_and_status_in_one_run_end_serving(fleet):
     before = fleet.pids()
     said = fleet.lab.deploy("deploys/stop.py", "deploys/serve.py", "deploys/status.py", "-y", "-v").stdout
-    assert said.index("stop serving") < said.index("start release") < said.index("tokens/s")
+    assert said.index("stop serving") < said.index("start small-model") < said.index("tokens/s")
     assert re.search(r"\[spark-4\] serving\.control\.stop_rank took \d+ ms", said)
     assert not set(fleet.pids()) & {0, *before}
     assert fleet.version() == "1.0"
@@ -200,4 +200,4 @@ def test_the_json_of_a_dry_run_holds_the_diff(fleet):
     [deploy] = json.loads(printed)["sparkfleet"]["deploys"]
     [change] = [change for step in deploy["steps"] for change in step["changes"]]
     assert change["hosts"] == list(HOSTS)
-    assert "+hang_timeout = 77" in change["diff"]
+    assert "sparkfleet_hang_timeout: 10 -> 77" in change["diff"]

@@ -76,7 +76,6 @@ def test_a_hand_edited_patch_is_drift_that_serve_repairs(fleet):
 
 
 def test_a_plan_shows_in_full_only_the_patches_that_are_new_or_dropped(fleet, tmp_path):
-    serving = fleet.state()["current"]["release"]
     folder = tmp_path / "3.0"
     folder.mkdir()
     added = diff_patch(folder, "vllm", {"vllm/extra.py": ("", "EXTRA = 1\n")}, name="extra.diff")
@@ -84,7 +83,8 @@ def test_a_plan_shows_in_full_only_the_patches_that_are_new_or_dropped(fleet, tm
     more = str(standin_stack(tmp_path, fleet.lab.wheelhouse, "3.0", tables=tables))
     plan = fleet.deploy("upgrade", "--dry", stack=more).stdout
     assert (plan.count("+EXTRA = 1"), plan.count("+BLOCK = 128")) == (1, 0)
-    assert plan.count(f"change.diff applies as in release {serving}") == 1
+    assert "change.diff" not in plan
+    assert "vllm 2.0 -> 3.0\n      patch added: extra.diff\n" in plan
     drift = "\n".join(status(fleet, stack=more)["clusters"][0]["drift"])
     assert "extra.diff, which is new" in drift and "change.diff" not in drift
 

@@ -67,7 +67,7 @@ def test_a_bad_release_is_undone(fleet, fault, settings, messages):
     assert failed.returncode == 1
     for message in [*messages, "which serves again"]:
         assert message in failed.stdout
-    aside = {"serial": 0, "sha256": ""}
+    aside = {"serial": 0, "sha256": "", "history": []}
     assert [fleet.state(host) | aside for host in HOSTS] == [before | aside] * 4
     assert fleet.version() == "1.0"
 
@@ -99,7 +99,7 @@ def test_rollback_needs_no_source_and_nothing_returns_to_what_it_left_without_be
     for name in ("rollback", "serve"):
         refused = fleet.deploy(name, stack=fleet.stack("3.0"), check=False)
         assert refused.returncode == 1
-        assert f"from release {left}" in refused.stdout
+        assert f"from vllm 3.0 (release {left})" in refused.stdout
         assert "--data sparkfleet_release_retry=true" in refused.stdout
     assert fleet.pids() == pids
     fleet.deploy("serve", "--data", "sparkfleet_release_retry=true", stack=fleet.stack("3.0"))

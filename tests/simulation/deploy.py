@@ -28,6 +28,7 @@ ROLES = {
     "serve": serving.serve,
     "upgrade": serving.upgrade,
     "rollback": serving.rollback,
+    "restart": serving.restart,
     "stop": serving.stop,
     "forget": serving.forget,
     "status": serving.serve,
@@ -58,8 +59,16 @@ def settings_of(values):
 
 
 @cache
-def _stack():
+def _sandbox_stack():
     return load_stack(PROJECT / "inventories/stacks/sandbox.toml")
+
+
+@cache
+def _stack(release):
+    """Its vLLM has the release's name for a version."""
+    stack = _sandbox_stack()
+    vllm = stack.sources["vllm"].model_copy(update={"version": release})
+    return stack.model_copy(update={"sources": {"vllm": vllm}})
 
 
 @cache
@@ -136,7 +145,8 @@ class Deploy:
         self.has_reached_all = cluster.complete
         run = Run([cluster], dry=self.kind == "status")
         run.say = run.warn = run.conclude = self.say
-        run.now = lambda: self.world.loop.now
+        run.now = run.wall_clock = lambda: self.world.loop.now
+        run.operator = lambda: self.name
         run.sleep = self.sleep
         run.new_token = self._new_token
         roles = [ROLES[self.kind]]
@@ -173,7 +183,7 @@ class Deploy:
         settings = settings_of(self.lab.settings)
         members = {host.name: settings for host in self.lab.hosts}
         profile = self.lab.profile and Profile(self.lab.profile, Path(), {})
-        cluster = Cluster(self.lab.name, _stack(), members, [], profile=profile)
+        cluster = Cluster(self.lab.name, _stack(self.lab.release), members, [], profile=profile)
         for rank, host in enumerate(self.lab.hosts):
             node = Node(host.name, rank, settings, Session(lambda *_, host=host: self._connect(host)))
             try:

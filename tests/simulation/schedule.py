@@ -11,7 +11,7 @@ from tests.simulation.world import World
 SIZES = (4, 2, 4, 2, 4, 2, 4, 3, 4, 1, 2, 3, 1, 5, 6, 7, 8)
 # About how many steps of each kind one switch takes.
 _STEPS = {"call": 200, "disk": 70, "run": 80, "program": 25}
-_DEPLOYS = {"upgrade": 8, "serve": 4, "rollback": 3, "stop": 2, "status": 4}
+_DEPLOYS = {"upgrade": 8, "serve": 4, "rollback": 3, "restart": 2, "stop": 2, "status": 4}
 _PROFILES = (None, None, None, None, "a", "a", "b")
 _STEADY_SECONDS = 20
 # For a trial to run out, and for the launch before it to start.

@@ -106,6 +106,9 @@ class Channel:
     def _releases_inspect(self, id):
         return {"complete": id in self._host.staged["releases"], "drift": {}, "patches": []}
 
+    def _releases_record_of(self, id):
+        """Only a launch without a label needs it."""
+
     def _store_inspect(self, id):
         return {"complete": id in self._host.staged["artifacts"], "drifted": []}
 

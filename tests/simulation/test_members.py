@@ -74,7 +74,10 @@ def test_a_node_that_left_and_cannot_be_told_stops_by_itself(world):
 
 def test_a_failed_shrink_goes_back_to_all_four(world):
     list_hosts(world, *world.hosts[:2])
-    assert "went back to release r2, which serves again" in deploy(world, "serve", "r3-crash").output
+    assert (
+        "went back to glm-5.3-flash with vllm r2, which serves again"
+        in deploy(world, "serve", "r3-crash").output
+    )
     assert ranks(world) == world.hosts
 
 
@@ -97,7 +100,7 @@ def test_a_failed_growth_goes_back_and_leaves_the_new_host_out(world, is_full):
     assert world.wait(30, lambda: "Letting running requests finish" in growth.output)
     new.storage.is_full = is_full
     assert world.wait(300, lambda: growth.is_over)
-    assert "went back to release r2, which serves again" in growth.output
+    assert "went back to glm-5.3-flash with vllm r2, which serves again" in growth.output
     assert (ranks(world), state_on(world, new)) == (old, state.empty())
 
 
@@ -169,7 +172,7 @@ def test_a_check_that_fails_after_the_drain_is_undone(world):
     upgrade = begin_checks(world, "r3-nan")
     assert world.wait(300, lambda: upgrade.is_over)
     assert "fails the check engine" in upgrade.output
-    assert "went back to release r2, which serves again" in upgrade.output
+    assert "went back to glm-5.3-flash with vllm r2, which serves again" in upgrade.output
 
 
 def test_the_nodes_go_back_if_the_controller_dies_in_a_check(world):
@@ -201,5 +204,5 @@ def test_a_stop_that_only_a_new_host_could_record_is_taken_back(world):
     stays.storage.is_full = True
     list_hosts(world, stays, new)
     failed = deploy(world, "serve")
-    assert "No node of release r2 could record the stop" in failed.output
+    assert "with vllm r2 could record the stop" in failed.output
     assert (serving_after(world, 30), state_on(world, new)) == ("r2", state.empty())

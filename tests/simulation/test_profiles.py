@@ -62,7 +62,10 @@ def test_a_failed_switch_keeps_the_profile_and_shelves_nothing(world):
 
 def test_a_rollback_returns_to_the_profile_before(world):
     serve(world, "b", 3)
-    assert "go back to release r2, with the profile a; serving restarts" in world.run("rollback").plan
+    assert (
+        "go back to glm-5.3-flash with vllm r2, and to the profile a; serving restarts"
+        in world.run("rollback").plan
+    )
     assert remembered(world) == "a"
 
 

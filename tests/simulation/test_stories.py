@@ -54,7 +54,7 @@ def assert_settled(world, release):
     [
         ("crash", "rank 3 exited with status 1"),
         ("hang", "no completion within sparkfleet_start_timeout"),
-        ("wrong", "it answers differently from r2"),
+        ("wrong", "it answers differently from the launch before"),
         ("nan", "the model answers with NaN"),
     ],
 )
@@ -104,7 +104,7 @@ def test_rollback_after_a_power_cut_in_a_trial_keeps_what_served_before_it(world
     assert serving_after(world, 30) == "r2"
     assert deploy(world, "rollback").exit_status == 0
     assert_settled(world, "r2")
-    assert "rollback.py took lab away from release r3" in deploy(world, "upgrade").output
+    assert "rollback.py took lab away from vllm r3 (release r3)" in deploy(world, "upgrade").output
 
 
 def test_a_disk_that_fills_in_a_trial_keeps_the_cluster_down_only_until_there_is_room(world):
@@ -124,7 +124,7 @@ def test_a_switch_that_cannot_be_recorded_restarts_nothing(world):
     world.lab.hosts[2].storage.is_full = True
     failed = deploy(world, "upgrade", "r3")
     assert "spark-3: [Errno 28] No space left on device" in failed.output
-    assert "The trial did not begin, and release r2 still serves." in failed.output
+    assert "The trial did not begin, and glm-5.3-flash with vllm r2 still serves." in failed.output
     assert world.serving is meeting
 
 
@@ -257,5 +257,8 @@ def test_rollback_runs_the_old_launch_on_the_node_that_replaced_another(world, r
 def test_a_failed_reorder_goes_back_to_the_old_order(world):
     head = world.lab.hosts[0]
     world.lab = replace(world.lab, hosts=world.lab.hosts[::-1])
-    assert "went back to release r2, which serves again" in deploy(world, "upgrade", "r3-crash").output
+    assert (
+        "went back to glm-5.3-flash with vllm r2, which serves again"
+        in deploy(world, "upgrade", "r3-crash").output
+    )
     assert world.serving.head.host is head

@@ -1,12 +1,14 @@
 """What a cluster's nodes say that they are doing."""
 
 from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.described import Described, label_of_release
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.node import state
+from sparkfleet_runtime.node.builds import releases
 from sparkfleet_runtime.node.serving import control, decide, trial
 from sparkfleet_runtime.node.serving.decide import Verdict
-from sparkfleet_runtime.node.state import Deployment, Launch
+from sparkfleet_runtime.node.state import Deployment, Label, Launch
 
 
 class Observed:
@@ -90,19 +92,33 @@ class Observed:
         """The launch's addresses that no node has."""
         return [address for address, node in self.placement(launch).items() if not node]
 
+    def described(self, deployment: Deployment) -> Described:
+        label = deployment.get("label") or self._label_of(deployment["release"])
+        return Described(state.launch_part(deployment), state.selection_part(deployment), label)
+
     def story(self) -> str | None:
         """What has become of a trial that a deploy left behind."""
-        if not self.stored["trial"]:
+        tried, before = self.stored["trial"], self.stored["current"]
+        if not tried:
             return None
-        switch = f"The switch to {what_is_new(self.stored['trial'], self.stored['current'])}"
+        switch = self.described(tried).switch_from(self.described(before) if before else None)
         if not self.verdict:
             return f"{switch} is not on record as ended. Only rank 0 knows more."
         if self.verdict["outcome"] == "open":
             return f"{switch} is on trial. The nodes finish or undo it by themselves."
         if self.verdict["outcome"] == "proved":
             return f"{switch} was proved, and the nodes have kept it."
-        back = f"The nodes went back to release {self.active['release']}." if self.active else "No rank runs."
+        back = "No rank runs."
+        if self.active:
+            back = f"The nodes went back to {self.described(self.active).title}."
         return f"{switch} failed and was undone: {self.verdict['reason']}. {back}"
+
+    def _label_of(self, release: str) -> Label:
+        """For a launch that an older sparkfleet recorded. Its release knows what it was built from."""
+        for node in self.cluster.nodes:
+            if record := node.call(releases.record_of, release):
+                return label_of_release(record)
+        return Label(sources={}, patches={})
 
     def _is_stranger(self, node: Node) -> bool:
         own = self.surveys[node]["state"]
@@ -117,11 +133,3 @@ class Observed:
             if verdict:
                 return verdict
         return decide.forgotten(token) if self.cluster.complete or self.head else None
-
-
-def what_is_new(launch: Launch, before: Launch | None) -> str:
-    if not before or before["release"] != launch["release"]:
-        return f"release {launch['release']}"
-    if before["artifact"] != launch["artifact"]:
-        return f"artifact {launch['artifact']}"
-    return f"a new launch of release {launch['release']}"

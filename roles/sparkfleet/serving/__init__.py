@@ -1,6 +1,6 @@
 """Starting, switching and stopping the ranks together."""
 
 from sparkfleet.serving.admission import access
-from sparkfleet.serving.role import forget, rollback, serve, stop, upgrade
+from sparkfleet.serving.role import forget, restart, rollback, serve, stop, upgrade
 
-__all__ = ["access", "forget", "rollback", "serve", "stop", "upgrade"]
+__all__ = ["access", "forget", "restart", "rollback", "serve", "stop", "upgrade"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from sparkfleet.cluster.described import Described
 from sparkfleet_runtime.node.serving.decide import has_trait
 from sparkfleet_runtime.node.state import Launch, Trait
 
@@ -22,9 +23,11 @@ def find(traits: Sequence[Trait], launch: Launch) -> Trait | None:
     return next((found for found in traits if has_trait(launch, found)), None)
 
 
-def describe(found: Trait) -> str:
-    """Names settings and not their values, which may be secrets."""
-    for name in ("release", "artifact"):
-        if name in found:
-            return f"{name} {found[name]}"
+def describe(found: Trait, bearer: Described) -> str:
+    """Names settings and not their values, which may be secrets. `bearer` is a launch with that trait."""
+    # The id says that it is this very build, and that the same version with a mended patch may start.
+    if "release" in found:
+        return f"{bearer.engine} (release {found['release']})"
+    if "artifact" in found:
+        return f"{bearer.model} (artifact {found['artifact']})"
     return f"the launch with other {', '.join(found)}"

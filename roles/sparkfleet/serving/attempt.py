@@ -3,29 +3,29 @@
 A run may end between any two of these calls, and the nodes still come to rest on a proved launch.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import cast
 
 from sparkfleet.checks.glm_faults import lacking_patches
+from sparkfleet.cluster.described import Described
 from sparkfleet.cluster.launch import model_of
-from sparkfleet.cluster.observed import what_is_new
 from sparkfleet.cluster.profiles import named
 from sparkfleet.cluster.put_off import Hold
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
-from sparkfleet.serving import exam, fast_launch, waiting
+from sparkfleet.serving import differences, exam, fast_launch, waiting
 from sparkfleet.serving.members import Leavers
 from sparkfleet.serving.switch import Switch
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.serving import control, logprobs, staged, trial
 from sparkfleet_runtime.node.state import (
+    Cause,
     Deployment,
     Launch,
     Policy,
-    Selection,
     Terms,
     Trait,
     launch_part,
@@ -40,17 +40,22 @@ _MAY_STAY_STOPPED = (
     "deploys/status.py tells how it has ended."
 )
 
+_SAME_AS_BEFORE = (
+    "That is also what served before, so the nodes start it again, without a proof. deploys/status.py tells "
+    "whether it serves. To go further back, run deploys/rollback.py."
+)
+
 _NOISE_SECONDS = 60.0  # for each request, which may queue behind those of users
 
 # Runs the checks that were put off, and returns the launch that follows from them.
-Checks = Callable[[Hold], tuple[Launch, Selection]]
+Checks = Callable[[Hold], Described]
 
 
 class _TrialEnded(Exception):
     """Rank 0's verdict says why."""
 
 
-def can_join(switch: Switch, launch: Launch, selection: Selection, policy: Policy) -> bool:
+def can_join(switch: Switch, wanted: Described, policy: Policy) -> bool:
     """Whether an interrupted run's trial is still going, and is the one that this run would begin."""
     running, terms = switch.state["trial"], switch.state["terms"]
     if not (running and terms and switch.seen.active) or switch.seen.is_outdated:
@@ -58,8 +63,10 @@ def can_join(switch: Switch, launch: Launch, selection: Selection, policy: Polic
     # Only the run that holds a trial would let it start.
     if any(each(switch.nodes, lambda node: node.call(trial.is_held, running["token"]))):
         return False
-    is_same = (launch_part(running), selection_part(running), terms["policy"]) == (launch, selection, policy)
-    return is_same and terms["tolerance"] == _tolerance(switch, launch) and not terms["abandon"]
+    if (launch_part(running), selection_part(running)) != (wanted.launch, wanted.selection):
+        return False
+    tolerance = _tolerance(switch, wanted.launch)
+    return terms["policy"] == policy and terms["tolerance"] == tolerance and not terms["abandon"]
 
 
 def _tolerance(switch: Switch, launch: Launch, measured: float | None = None) -> float | None:
@@ -74,28 +81,34 @@ def _tolerance(switch: Switch, launch: Launch, measured: float | None = None) ->
 class Attempt:
     """A trial that is still open must be one to join.
 
+    `cause` goes into the history, with `remarks` and with what differs from the launch before.
     A rollback gives `abandon`, to which later deploys must not return. Its answers are not compared.
     """
 
     def __init__(
         self,
         switch: Switch,
-        launch: Launch,
-        selection: Selection,
+        wanted: Described,
         policy: Policy,
+        cause: Cause,
+        remarks: Sequence[str] = (),
         abandon: Trait | None = None,
     ) -> None:
         self._switch = switch
         self._run = switch.run
-        self._launch = launch
-        self._selection = selection
+        self._wanted = wanted
+        self._cause = cause
+        self._remarks = remarks
         self._is_rollback = abandon is not None
+        self._is_restart = cause in ("restart", "maintenance")
         self._old = switch.state["current"]
+        self._before = switch.seen.described(self._old) if self._old else None
         self._tried = switch.state["trial"] or self._new_trial()
+        switch.attended.add(self._tried["token"])
         joined = switch.state["terms"]
         self._terms = joined or Terms(
             policy=policy,
-            tolerance=None if self._is_rollback else _tolerance(switch, launch),
+            tolerance=None if self._is_rollback else _tolerance(switch, wanted.launch),
             abandon=abandon or {},
             otherwise="stopped",
         )
@@ -103,6 +116,10 @@ class Attempt:
         self._has_restarted = bool(joined)  # whether the ranks may have been stopped
         self._measured: float | None = None  # the old launch's noise, where that is not on record
         self._old_owners = switch.seen.placement(self._old) if self._old else {}
+
+    @property
+    def _launch(self) -> Launch:
+        return self._wanted.launch
 
     def carry_out(self, checks: Checks | None = None) -> None:
         """Raises unless the launch is proved."""
@@ -133,18 +150,25 @@ class Attempt:
         raise SparkfleetError(f"{failure}\n{standing}{self._kept_profile()}{remedy}")
 
     def _kept_profile(self) -> str:
-        if not self._old or profile_of(self._old) == profile_of(self._selection):
+        if not self._old or profile_of(self._old) == self._wanted.profile:
             return ""
         return f" {self._switch.cluster.name} stays with {named(profile_of(self._old))}."
 
     def _remedy(self, reason: str) -> str:
         cluster = self._switch.cluster
-        lacking = lacking_patches(model_of(self._run, cluster), cluster.stack)
+        # What the stack says by now has no part in a restart.
+        lacking = [] if self._is_restart else lacking_patches(model_of(self._run, cluster), cluster.stack)
         return "\n".join([fast_launch.remedy(self._launch, self._old), *exam.remedy(reason, lacking)])
 
     def _new_trial(self) -> Deployment:
-        token = self._run.new_token()
-        return cast(Deployment, {**self._launch, **self._selection, "token": token, "answers": []})
+        wanted = self._wanted
+        own = {"label": wanted.label, "token": self._run.new_token(), "answers": []}
+        return cast(Deployment, {**wanted.launch, **wanted.selection, **own})
+
+    def _open_trial(self, head: Node, held: bool) -> None:
+        changes = differences.between(self._before, self._wanted, to_keep=True) if self._before else []
+        event = self._switch.event(self._cause, [*self._remarks, *changes], self._wanted)
+        self._switch.begin_trial(head, self._tried, self._terms, event, held)
 
     def _head(self) -> Node:
         owners = self._switch.seen.placement(self._launch)
@@ -154,18 +178,21 @@ class Attempt:
         return cast(Node, owners[self._launch["addresses"][0]])
 
     def _begin(self, head: Node, held: bool) -> None:
-        switch = self._switch
         self._set_terms(head)
         if self._old and self._was_running and place_of(self._old) != place_of(self._launch):
             self._stop_to_move(self._old)
         else:
             self._drain_in_place()
-        switch.begin_trial(head, self._tried, self._terms, held)
+        self._open_trial(head, held)
         self._has_restarted = True
 
     def _set_terms(self, head: Node) -> None:
         paper = exam.for_trial(self._switch.cluster, head, self._launch, self._old)
-        self._terms["exam"] = exam.waived(paper) if self._is_rollback else paper
+        if self._is_rollback:
+            paper = exam.waived(paper)
+        elif self._is_restart and self._old:
+            paper = exam.as_before(paper, self._old)
+        self._terms["exam"] = paper
         if self._old and "noise" not in self._old and self._terms["tolerance"] is not None:
             self._measured = self._measure_noise(self._old)
             self._terms["tolerance"] = _tolerance(self._switch, self._launch, self._measured)
@@ -200,16 +227,16 @@ class Attempt:
         """Runs them in the held trial, and lets the ranks start."""
         hold = Hold(self._tried["token"], partial(self._hold, head, True))
         waiting.for_room(self._run, head, hold)
-        launch, self._selection = checks(hold)
-        if launch == self._launch:
+        planned = self._launch
+        self._wanted = checks(hold)
+        if self._launch == planned:
             self._hold(head, False)
             return
         hold.renew()
         self._switch.close_trial("a speed-up failed its check")
-        self._launch = launch
         self._tried = self._new_trial()
-        self._terms["tolerance"] = _tolerance(self._switch, launch, self._measured)
-        self._switch.begin_trial(head, self._tried, self._terms, held=False)
+        self._terms["tolerance"] = _tolerance(self._switch, self._launch, self._measured)
+        self._open_trial(head, held=False)
 
     def _hold(self, head: Node, held: bool) -> None:
         if not head.call(trial.hold, self._tried["token"], self._terms, held):
@@ -235,12 +262,12 @@ class Attempt:
         try:
             self._switch.record()
         except SparkfleetError as error:
-            kept = f"Release {proved['release']} is proved, and the nodes keep it."
+            kept = f"The launch of {self._wanted.title} is proved, and the nodes keep it."
             raise SparkfleetError(f"{error}\n{kept} Deploy again, to update their records.") from None
 
     def _failure(self, cause: str) -> str:
         seen = self._switch.seen
-        failed = f"The switch to {what_is_new(self._launch, self._old)} failed"
+        failed = f"{self._wanted.switch_from(self._before)} failed"
         if cause or not seen.verdict:
             return f"{failed}: {cause or 'no node has it on record.'}"
         logs = ""
@@ -261,12 +288,13 @@ class Attempt:
 
     def _go_back_to(self, old: Deployment, policy: Policy) -> str:
         switch = self._switch
+        title = (self._before or switch.seen.described(old)).title
         is_stopped = switch.state["wanted"] == "stopped"
         members = list(filter(None, self._old_owners.values()))
         moves = place_of(old) != place_of(self._launch)
         if is_stopped and moves and members and not any(map(switch.seen.has_stopped, members)):
             switch.narrow_to(members)
-            return f"No node of release {old['release']} could record the stop, so it is left as it was."
+            return f"No node that runs {title} could record the stop, so it is left as it was."
         if is_stopped and (obstacle := Leavers(old, self._old_owners).obstacle_to_return()):
             self._stay_stopped()
             return f"All ranks are stopped, since the launch before {obstacle}."
@@ -276,16 +304,16 @@ class Attempt:
             # In two steps, so that a node that misses the second is seen to be stopped.
             switch.record()
             switch.record(wanted="running")
-        if launch_part(old) == self._launch:
+        if launch_part(old) == self._launch and self._has_restarted:
             self._tidy()
-            return "That is also what served before. To go further back, run deploys/rollback.py."
+            return _SAME_AS_BEFORE
         if self._has_restarted:
-            self._run.say(f"    That failed. Going back to release {old['release']}")
+            self._run.say(f"    That failed. Going back to {title}")
         waiting.for_service(self._run, replace(switch.cluster, nodes=switch.nodes), old, policy)
         self._tidy()
         if self._has_restarted:
-            return f"All ranks went back to release {old['release']}, which serves again."
-        return f"The trial did not begin, and release {old['release']} still serves."
+            return f"All ranks went back to {title}, which serves again."
+        return f"The trial did not begin, and {title} still serves."
 
     def _stay_stopped(self) -> None:
         self._tidy()

@@ -78,6 +78,21 @@ def waived(exam: Exam) -> Exam:
     return Exam(chat=exam["chat"], parts=parts)
 
 
+def as_before(exam: Exam, proved: Deployment) -> Exam:
+    """A restart holds a launch to what it has passed, whatever the inventory has asked for since."""
+    findings = {finding["name"]: finding for finding in proved.get("findings", [])}
+    parts: list[Part] = []
+    for part in exam["parts"]:
+        before = findings.get(part["name"])
+        if not before:
+            parts.append(part | {"excuse": part["excuse"] or "the launch was never held to it"})
+        elif before["passed"]:
+            parts.append(part)
+        else:
+            parts.append(Part(name=part["name"], ways=[], excuse=before["detail"]))
+    return Exam(chat=exam["chat"], parts=parts)
+
+
 def summary(proved: Deployment) -> str:
     """What was and was not proved. Empty for a launch from before there were known answers."""
     findings = proved.get("findings", [])

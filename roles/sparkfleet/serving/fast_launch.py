@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 from sparkfleet.cluster import speedups
 from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.described import Described
 from sparkfleet.cluster.launch import model_of
 from sparkfleet.cluster.speedups import DRAFTING, EIGHT_BITS, OFF, Failures, Wish
-from sparkfleet.release.plan import Run
+from sparkfleet.release.plan import Note, Run
+from sparkfleet.serving.labelling import label_of
 from sparkfleet.site.engine_flags import last_value
 from sparkfleet_runtime.node.builds.stamps import ENGINE
 from sparkfleet_runtime.node.layout import Layout
-from sparkfleet_runtime.node.state import Launch, Selection
+from sparkfleet_runtime.node.state import Label, Launch, Selection
 
 _QUANTISED = (
     "The attention, dense and shared-expert projections, the head and the drafter are quantised while "
@@ -25,8 +27,13 @@ _BY_NAME = {DRAFTING: "sparkfleet_drafter: mtp", EIGHT_BITS: "sparkfleet_dense_b
 class Choice:
     launch: Launch
     selection: Selection
+    label: Label
     wish: Wish
     left_out: dict[str, str]  # why, by name
+
+    @property
+    def described(self) -> Described:
+        return Described(self.launch, self.selection, self.label)
 
     def absences(self) -> list[str]:
         """What the launch lacks, and why."""
@@ -68,19 +75,22 @@ def choose(
         selection["profile"] = cluster.profile.name
     if drafter and "drafter" not in launch:
         selection["idle_drafter"] = drafter
-    return Choice(launch, selection, wish, left_out)
+    return Choice(launch, selection, label_of(run, cluster), wish, left_out)
 
 
-def describe(cluster: Cluster, choice: Choice, due: bool) -> Iterator[str]:
+def describe(cluster: Cluster, choice: Choice, deployed: Launch | None, due: bool) -> Iterator[Note]:
+    """A speed-up is explained when the launch gains it."""
     names = choice.launch.get("speedups", [])
+    before = deployed.get("speedups", []) if deployed else []
     if EIGHT_BITS in names:
-        yield f"{_QUANTISED} To turn that off, set {OFF[EIGHT_BITS]}."
+        yield Note(f"{_QUANTISED} To turn that off, set {OFF[EIGHT_BITS]}.", routine=EIGHT_BITS in before)
     if DRAFTING in names:
         drafter = cluster.settings.drafter_source or "The model's own MTP layer"
-        yield f"{drafter} drafts tokens, fewer in a larger batch. To turn that off, set {OFF[DRAFTING]}."
+        text = f"{drafter} drafts tokens, fewer in a larger batch. To turn that off, set {OFF[DRAFTING]}."
+        yield Note(text, routine=DRAFTING in before)
     if names and due:
-        yield f"The check {ENGINE} tries {' and '.join(names)} first. What fails there is left out."
-    yield from choice.absences()
+        yield Note(f"The check {ENGINE} tries {' and '.join(names)} first. What fails there is left out.")
+    yield from map(Note, choice.absences())
 
 
 def held_chunk(run: Run, cluster: Cluster) -> Iterator[str]:

@@ -1,28 +1,20 @@
 """Plans a rollback."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
 from sparkfleet.cluster.cluster import Cluster, count_hosts
+from sparkfleet.cluster.described import Described
 from sparkfleet.cluster.observed import Observed
 from sparkfleet.cluster.profiles import named
 from sparkfleet.release.plan import Change, Item, Note, Problem, Run
-from sparkfleet.remote.parallel import each
-from sparkfleet.serving import abandoned, admission, members, repairs, upkeep, waiting, wording
+from sparkfleet.serving import abandoned, admission, differences, members, repairs, upkeep, waiting, wording
 from sparkfleet.serving.attempt import Attempt
 from sparkfleet.serving.switch import Switch, needs_all
 from sparkfleet_runtime.node.serving import decide
-from sparkfleet_runtime.node.state import (
-    Deployment,
-    Launch,
-    Policy,
-    Selection,
-    launch_part,
-    profile_of,
-    selection_part,
-)
-from sparkfleet_runtime.node.system import root
+from sparkfleet_runtime.node.state import Deployment, Launch, Policy, launch_part
 
 # The parts of a launch that describe its nodes.
 _OF_THE_NODES = ("addresses", "ring", "rdma", "cuda_home", "by_rank")
@@ -43,8 +35,7 @@ def plan(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
     if not cluster.complete:
         yield Problem(None, None, needs_all(cluster))
         return
-    left = _unwanted(seen) or current
-    selection = selection_part(target)
+    left = seen.described(_unwanted(seen) or current)
     launch = launch_part(target)
     if len(launch["addresses"]) != len(cluster.members):
         yield Problem(None, None, _other_size(cluster, launch))
@@ -55,23 +46,30 @@ def plan(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
             yield Problem(None, None, refusal)
             return
         yield Note(f"No node has {gone[0]} any more, so the earlier launch runs on the present nodes")
-    for node, faults in zip(cluster.nodes, each(cluster.nodes, lambda n: n.call(root.faults)), strict=True):
-        yield from (Problem(node, None, fault) for fault in faults)
+    yield from upkeep.root_faults(cluster)
     yield from repairs.of_launch(run, cluster, launch)
     yield from upkeep.unit_changes(seen)
     yield from admission.before_rollback(cluster, seen, launch)
     yield from members.notes(seen, launch)
     effect = "serving may restart" if launch == launch_part(current) else "serving restarts"
-    profile = "" if profile_of(target) == profile_of(left) else f", with {named(profile_of(target))}"
-    summary = f"go back to release {launch['release']}{profile}; {effect}"
-    go_back = partial(_go_back, run, cluster, launch_part(left), launch, selection, policy)
-    yield Change(cluster.nodes, summary, go_back, wording.launch_diff(left, launch, selection))
+    wanted = replace(seen.described(target), launch=launch)
+    profile = "" if wanted.profile == left.profile else f", and to {named(wanted.profile)}"
+    yield Change(
+        cluster.nodes,
+        f"go back to {wanted.title}{profile}; {effect}",
+        partial(_go_back, run, cluster, left, wanted, policy),
+        differences.as_diff(differences.between(left, wanted)),
+        cost=upkeep.cost_of_switch(seen),
+    )
 
 
 def _unwanted(seen: Observed) -> Deployment | None:
     """The unproved launch of an interrupted switch. An interrupted rollback is one to finish instead."""
-    terms = seen.stored["terms"]
-    return seen.unproved if terms and not terms["abandon"] else None
+    unproved, terms, current = seen.unproved, seen.stored["terms"], seen.stored["current"]
+    if not (unproved and terms) or terms["abandon"]:
+        return None
+    # An interrupted restart has tried nothing new, and must not use up the rollback.
+    return None if current and launch_part(current) == launch_part(unproved) else unproved
 
 
 def _target(cluster: Cluster, seen: Observed) -> Deployment | None:
@@ -92,10 +90,11 @@ def _target(cluster: Cluster, seen: Observed) -> Deployment | None:
 
 def _no_target(cluster: Cluster, seen: Observed) -> str:
     previous = seen.state["previous"]
-    if not (found := previous and abandoned.find(seen.state["abandoned"], previous)):
+    if not (previous and (found := abandoned.find(seen.state["abandoned"], previous))):
         return f"{cluster.name} has nothing to go back to: no earlier release has served."
+    left = abandoned.describe(found, seen.described(previous))
     return (
-        f"{cluster.name} has gone back already, from {abandoned.describe(found)}, and nothing earlier is on "
+        f"{cluster.name} has gone back already, from {left}, and nothing earlier is on "
         "record. To go further, pin the older version and run deploys/upgrade.py. To return to what it "
         f"left, add {abandoned.RETRY}."
     )
@@ -125,26 +124,26 @@ def _cannot_move(seen: Observed, gone: str, moved: Launch, current: Launch) -> s
     return None
 
 
-def _go_back(
-    run: Run, cluster: Cluster, left: Launch, launch: Launch, selection: Selection, policy: Policy
-) -> None:
-    trait = abandoned.trait(left, launch)
+def _go_back(run: Run, cluster: Cluster, left: Described, wanted: Described, policy: Policy) -> None:
+    launch = wanted.launch
+    trait = abandoned.trait(left.launch, launch)
     switch = Switch(run, cluster)
     switch.close_trial("rollback.py ended the trial")
     active = switch.seen.active
     if active and launch_part(active) == launch and switch.seen.phase != "down":
         # The nodes have gone back by themselves, or are doing so.
-        switch.select(selection)
+        switch.select(wanted.selection)
+        switch.note("rollback", differences.between(left, wanted, to_keep=True), wanted)
         switch.record(abandoned=decide.abandoning(switch.state["abandoned"], trait, launch))
         waiting.for_service(run, cluster, active, policy)
     else:
-        Attempt(switch, launch, selection, policy, abandon=trait).carry_out()
+        Attempt(switch, wanted, policy, "rollback", abandon=trait).carry_out()
     head = switch.seen.placement(launch)[launch["addresses"][0]]
     serving = switch.state["current"]
     assert serving, "a launch has just been proved, or has been seen to serve"
-    run.conclude(wording.conclusion(cluster, serving, head))
+    run.conclude(wording.conclusion(switch.seen, serving, head))
     if trait:
         run.conclude(
-            f"serve.py and upgrade.py now refuse {abandoned.describe(trait)}. If the inventory or the stack "
-            "still describe it, put them back or mend them."
+            f"serve.py and upgrade.py now refuse {abandoned.describe(trait, left)}. If the inventory or the "
+            "stack still describe it, put them back or mend them."
         )

@@ -1,25 +1,29 @@
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from sparkfleet import monitoring
 from sparkfleet.cluster import health
 from sparkfleet.cluster.cluster import Cluster, count_hosts
+from sparkfleet.cluster.described import Described
 from sparkfleet.cluster.launch import launch_of, policy_of
 from sparkfleet.cluster.observed import Observed
 from sparkfleet.cluster.profiles import named
 from sparkfleet.cluster.put_off import Hold, PutOff
 from sparkfleet.cluster.speedups import Failures, Verdict
 from sparkfleet.cluster.values import Cell, KnownDrafter, StagedArtifact, StagedRelease
-from sparkfleet.release.plan import Change, Conclusion, Item, Note, Problem, Run, role
+from sparkfleet.release.plan import Change, Conclusion, Cost, Item, Note, Problem, Run, role
 from sparkfleet.remote.parallel import each
 from sparkfleet.serving import (
     abandoned,
     admission,
+    differences,
     fast_launch,
     forgetting,
     going_back,
     members,
     repairs,
+    restarting,
     stopping,
     upkeep,
     waiting,
@@ -34,13 +38,13 @@ from sparkfleet_runtime.node.state import (
     NO_PROFILE,
     Launch,
     Policy,
-    Selection,
     launch_part,
     profile_of,
     selection_part,
 )
 
 _UNKNOWN = "(known once its files are hashed)"
+_IF_A_CHECK_FAILS = "serving restarts only if a speed-up now fails its check"
 
 
 @role("Serving")
@@ -56,6 +60,11 @@ def upgrade(run: Run) -> Iterator[Item]:
 @role("Rollback", needs_profile=False)
 def rollback(run: Run) -> Iterator[Item]:
     yield from _per_cluster(run, going_back.plan)
+
+
+@role("Restart", needs_settings=False, needs_profile=False)
+def restart(run: Run) -> Iterator[Item]:
+    yield from _per_cluster(run, restarting.plan)
 
 
 @role("Stop", needs_all=False, needs_settings=False)
@@ -102,51 +111,53 @@ def _serve(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
     late = put_off.planned if put_off else []
     # The plan counts on a check that is still to come.
     choice = _choose(run, cluster, seen, {} if due or ENGINE in late else failures)
-    launch = choice.launch
+    launch, wanted, current = choice.launch, choice.described, seen.state["current"]
     yield from (Problem(None, None, refusal) for refusal in choice.wish.refusals)
-    yield from map(Note, fast_launch.describe(cluster, choice, due))
+    yield from fast_launch.describe(cluster, choice, current, due)
     yield from map(Note, fast_launch.held_chunk(run, cluster))
     yield from _speedup_cells(cluster, seen, choice)
     if not cluster.complete:
         yield from _part_of_a_cluster(cluster, seen, choice)
         return
-    if refusal := _returning(cluster, seen, launch):
+    if refusal := _returning(cluster, seen, wanted):
         yield Problem(None, None, refusal)
     release, policy = run.find(StagedRelease, cluster), policy_of(run, cluster)
     yield from upkeep.unit_changes(seen)
     yield from admission.before_switch(cluster, seen)
     yield from monitoring.changes(run, cluster)
     converge = partial(_converge, run, cluster, choice, policy)
-    current = seen.state["current"]
-    diff = wording.launch_diff(current, launch, choice.selection)
-    if summary := _switch_needed(seen, launch, repaired=bool(release and release.repaired)):
+    watchdog = differences.of_settings(seen.state["policy"] or policy, policy)
+    diff = differences.as_diff([*_differences(seen, wanted), *watchdog])
+    if summary := _switch_needed(seen, wanted, repaired=bool(release and release.repaired)):
         if current:
             yield from repairs.of_fallback(run, seen, current, launch)
         yield from members.notes(seen, launch)
         if late:
             summary = f"drain, check {' and '.join(late)}, then {summary}"
-        yield Change(cluster.nodes, summary, converge, diff)
+        yield Change(cluster.nodes, summary, converge, diff, cost=upkeep.cost_of_switch(seen))
     elif _is_other_profile(seen, choice):
         yield from members.notes(seen, launch)
-        diff = wording.settings_diff("watchdog", seen.state["policy"], policy)
-        effect = "serving does not restart"
-        if due and launch.get("speedups"):
-            effect = "serving restarts only if a speed-up now fails its check"
-        summary = f"record {named(profile_of(choice.selection))}, with the same launch; {effect}"
-        yield Change(cluster.nodes, summary, converge, diff)
+        may_restart = due and "speedups" in launch
+        effect = _IF_A_CHECK_FAILS if may_restart else "serving does not restart"
+        summary = f"record {named(wanted.profile)}, with the same launch; {effect}"
+        yield Change(cluster.nodes, summary, converge, diff, cost=Cost(restart=may_restart))
     elif due and launch.get("speedups"):
-        diff = wording.settings_diff("watchdog", seen.state["policy"], policy)
-        yield Change(cluster.nodes, "restart serving only if a speed-up now fails its check", converge, diff)
+        summary = "restart serving only if a speed-up now fails its check"
+        yield Change(cluster.nodes, summary, converge, diff, cost=Cost(restart=True))
     elif (
         seen.state["policy"] != policy or not seen.agreed or selection_part(current or {}) != choice.selection
     ):
         yield from members.notes(seen, launch)
-        diff = wording.settings_diff("watchdog", seen.state["policy"], policy)
         effect = "serving does not restart" if seen.is_serving else "then wait for the ranks to serve"
         yield Change(cluster.nodes, f"update the nodes' record; {effect}", converge, diff)
     else:
         yield from _unchanged(run, cluster, seen, launch, converge)
     yield from admission.after_switch(cluster, seen)
+
+
+def _differences(seen: Observed, wanted: Described, to_keep: bool = False) -> list[str]:
+    current = seen.state["current"]
+    return differences.between(seen.described(current), wanted, to_keep) if current else []
 
 
 def _is_other_profile(seen: Observed, choice: Choice) -> bool:
@@ -163,7 +174,7 @@ def _unchanged(
         if found.works:
             doing = "answered a completion" if found.answers else f"is {found.message}"
             yield Note(f"{cluster.name} {doing}; serving does not restart")
-            yield Conclusion(wording.conclusion(cluster, seen.active))
+            yield Conclusion(wording.conclusion(seen, seen.active))
             return
     yield Change(cluster.nodes, "wait for a completion from the ranks, which gave none just now", converge)
 
@@ -210,32 +221,33 @@ def _part_of_a_cluster(cluster: Cluster, seen: Observed, choice: Choice) -> Iter
 
     # The addresses cannot be worked out from some of the nodes.
     known = {name: seen.active[name] for name in ("addresses", "ring")} if seen.active else {}
-    if _switch_needed(seen, launch_part({**choice.launch, **known})) or _is_other_profile(seen, choice):
+    wanted = replace(choice.described, launch=launch_part({**choice.launch, **known}))
+    if _switch_needed(seen, wanted) or _is_other_profile(seen, choice):
         yield Change(cluster.nodes, "refuse to switch, without all nodes", refuse)
 
 
-def _returning(cluster: Cluster, seen: Observed, launch: Launch) -> str | None:
+def _returning(cluster: Cluster, seen: Observed, wanted: Described) -> str | None:
     """Why this launch may not start, if a rollback has left it."""
-    found = abandoned.find(seen.state["abandoned"], launch)
+    found = abandoned.find(seen.state["abandoned"], wanted.launch)
     if not found or cluster.settings.release_retry:
         return None
     profile = f", with the profile {cluster.profile.name}," if cluster.profile else ""
     return (
-        f"rollback.py took {cluster.name} away from {abandoned.describe(found)}, and the inventory and the "
-        f"stack{profile} describe that. Put them back or mend them. To try it again as it is, add "
+        f"rollback.py took {cluster.name} away from {abandoned.describe(found, wanted)}, and the inventory "
+        f"and the stack{profile} describe that. Put them back or mend them. To try it again as it is, add "
         f"{abandoned.RETRY}."
     )
 
 
-def _switch_needed(seen: Observed, launch: Launch, repaired: bool = False) -> str | None:
+def _switch_needed(seen: Observed, wanted: Described, repaired: bool = False) -> str | None:
     """What the switch would do, if there has to be one."""
-    release = f"release {launch['release']}"
     if not seen.active:
-        return f"start {release} on {count_hosts(len(seen.cluster.members))}, and wait for a completion"
+        return f"start {wanted.title} on {count_hosts(len(seen.cluster.members))}, and wait for a completion"
     if seen.state["trial"]:
-        return f"settle an interrupted switch on {release}; serving may restart"
-    if launch_part(seen.active) != launch:
-        return f"switch to {release} as below, or back if it fails; serving restarts"
+        return f"settle an interrupted switch on {wanted.title}; serving may restart"
+    if launch_part(seen.active) != wanted.launch:
+        news = wanted.news_since(seen.described(seen.active))
+        return f"switch to {news}, or back if it fails; serving restarts"
     if repaired or seen.is_outdated:
         return "load the repaired files; serving restarts"
     if seen.head and seen.phase == "down":
@@ -249,32 +261,41 @@ def _converge(run: Run, cluster: Cluster, planned: Choice, policy: Policy) -> No
     failures = verdict.settle() if verdict else None
     late = put_off.still_due() if put_off else []
     switch = Switch(run, cluster)
-    launch, selection = _final_launch(run, switch.seen, planned, {} if ENGINE in late else failures)
+    wanted = _final_launch(run, switch.seen, planned, {} if ENGINE in late else failures)
 
-    def check(hold: Hold) -> tuple[Launch, Selection]:
+    def check(hold: Hold) -> Described:
         assert put_off
         return _final_launch(run, switch.seen, planned, put_off.perform(hold))
 
-    if late or not can_join(switch, launch, selection, policy):
+    if late or not can_join(switch, wanted, policy):
         switch.close_trial("another deploy ended the trial")
-    if _switch_needed(switch.seen, launch):
-        Attempt(switch, launch, selection, policy).carry_out(check if late else None)
+    if _switch_needed(switch.seen, wanted):
+        cause = differences.cause_of(switch.seen, wanted)
+        Attempt(switch, wanted, policy, cause).carry_out(check if late else None)
         upkeep.prune(cluster, switch.state)
     elif switch.seen.active:
-        switch.select(selection)
-        switch.record(policy=policy)
+        _record_without_restart(switch, wanted, policy)
         waiting.for_service(run, cluster, switch.seen.active, policy)
     serving = switch.state["current"]
     assert serving, "a launch has just been proved, or has been seen to serve"
-    run.conclude(wording.conclusion(cluster, serving))
+    run.conclude(wording.conclusion(switch.seen, serving))
 
 
-def _final_launch(run: Run, seen: Observed, planned: Choice, failures: Failures) -> tuple[Launch, Selection]:
+def _record_without_restart(switch: Switch, wanted: Described, policy: Policy) -> None:
+    of_profile = _differences(switch.seen, wanted, to_keep=True)
+    of_watchdog = differences.of_settings(switch.state["policy"] or policy, policy)
+    if of_profile or of_watchdog:
+        switch.note("profile" if of_profile else "settings", [*of_profile, *of_watchdog], wanted)
+    switch.select(wanted.selection)
+    switch.record(policy=policy)
+
+
+def _final_launch(run: Run, seen: Observed, planned: Choice, failures: Failures) -> Described:
     choice = _choose(run, seen.cluster, seen, failures)
     for line in choice.absences():
         if line not in planned.absences():
             run.warn(line)
     # A model on the Hub has its id only now.
-    if refusal := _returning(seen.cluster, seen, choice.launch):
+    if refusal := _returning(seen.cluster, seen, choice.described):
         raise SparkfleetError(refusal)
-    return choice.launch, choice.selection
+    return choice.described

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.observed import Observed
 from sparkfleet.cluster.values import Value
-from sparkfleet.release.plan import Change, Item, Note, Run
+from sparkfleet.release.plan import Change, Cost, Item, Note, Run
 from sparkfleet.serving.switch import Switch
 from sparkfleet_runtime.node.serving import control, decide
 
@@ -22,7 +22,7 @@ def plan(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
         yield OutOfReach(cluster)
     if any(map(_may_serve, seen.surveys.values())):
         summary = "stop serving, until deploys/serve.py is run"
-        yield Change(cluster.nodes, summary, lambda: Switch(run, cluster).stop())
+        yield Change(cluster.nodes, summary, lambda: Switch(run, cluster).stop(), cost=Cost(stop=True))
     elif is_in_reach:
         yield Note(f"{cluster.name} is stopped")
 

@@ -1,17 +1,18 @@
 """What serving needs beside the ranks, and changes without restarting them."""
 
+import difflib
 from collections.abc import Iterator
 
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.observed import Observed
-from sparkfleet.release.plan import Change, Note, Problem
+from sparkfleet.release.plan import Change, Cost, Note, Problem
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
-from sparkfleet.serving.wording import text_diff
 from sparkfleet_runtime.node.artifacts import store
 from sparkfleet_runtime.node.builds import releases
 from sparkfleet_runtime.node.serving import control, staged, tls, units
 from sparkfleet_runtime.node.state import State, files_of
+from sparkfleet_runtime.node.system import root
 
 
 def history(seen: Observed) -> Iterator[Note]:
@@ -21,6 +22,10 @@ def history(seen: Observed) -> Iterator[Note]:
     for node, survey in seen.surveys.items():
         for damage in survey["damage"]:
             yield Note(f"{node}: {damage}")
+
+
+def cost_of_switch(seen: Observed) -> Cost:
+    return Cost(restart=True) if seen.active else Cost(start=True)
 
 
 def other_root(seen: Observed) -> control.OtherRoot | None:
@@ -43,16 +48,28 @@ def root_change(cluster: Cluster, seen: Observed) -> Iterator[Problem | Note]:
         yield Problem(None, None, f"{cluster.name} runs from {other['path']}. {afresh}. {remedy}.")
 
 
+def root_faults(cluster: Cluster) -> Iterator[Problem]:
+    """For a deploy without the hosts' checks, since root runs code from there."""
+    found = each(cluster.nodes, lambda node: node.call(root.faults))
+    for node, faults in zip(cluster.nodes, found, strict=True):
+        yield from (Problem(node, None, fault) for fault in faults)
+
+
 def unit_changes(seen: Observed) -> Iterator[Change]:
     for node, survey in seen.surveys.items():
         install, wanted = node.action(units.install), units.render(node.layout)
         if survey["units"] != wanted:
             edited = [name for name in wanted if survey["units"][name] not in ("", wanted[name])]
-            diff = "\n".join(text_diff(name, survey["units"][name], wanted[name]) for name in edited)
+            diff = "\n".join(_text_diff(name, survey["units"][name], wanted[name]) for name in edited)
             differing = [name for name in wanted if survey["units"][name] != wanted[name]]
             yield Change([node], f"write {', '.join(differing)}", install, diff)
         elif not survey["watching"]:
             yield Change([node], f"enable and start {units.WATCH}", install)
+
+
+def _text_diff(name: str, old: str, new: str) -> str:
+    lines = difflib.unified_diff(old.splitlines(), new.splitlines(), name, name, n=1, lineterm="")
+    return "\n".join(lines)
 
 
 def prune(cluster: Cluster, state: State) -> None:

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 
 from sparkfleet.builds.repair import named
 from sparkfleet.cluster import health
+from sparkfleet.cluster.certificate import certificate_troubles
 from sparkfleet.cluster.cluster import Cluster
+from sparkfleet.cluster.described import Described
 from sparkfleet.cluster.health import Health
 from sparkfleet.cluster.observed import Observed
 from sparkfleet.cluster.values import Cell, StagedArtifact, StagedRelease
@@ -16,6 +18,7 @@ from sparkfleet.release.steps import names, problem_lines
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet.site import secrets
+from sparkfleet.status.history import Entry, entries
 from sparkfleet.status.lost import drop_lost
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import state
@@ -44,6 +47,7 @@ _ALIKE = ("kernel", "driver", "release", "artifact")
 class NodeStatus:
     name: str
     values: dict[str, str] = field(default_factory=lambda: dict.fromkeys(COLUMNS, "-"))
+    names: dict[str, str] = field(default_factory=dict)  # for the columns whose values are ids
     marked: list[str] = field(default_factory=list)  # the columns that are wrong or have drifted
     details: dict[str, str] = field(default_factory=dict)
     log: list[str] = field(default_factory=list)  # of a rank that failed
@@ -65,6 +69,19 @@ class Endpoint:
 
 
 @dataclass
+class Launched:
+    """The launch that was proved last."""
+
+    served_name: str
+    model: str
+    model_source: str | None  # which an older sparkfleet did not record
+    versions: dict[str, str]
+    patches: list[str]
+    release: str
+    artifact: str
+
+
+@dataclass
 class ClusterStatus:
     name: str
     profile: str | None  # of the launch that is on record
@@ -74,6 +91,8 @@ class ClusterStatus:
     drift: list[str]  # what serve.py would do
     drift_checked: bool  # which it is not without the vault, or without the profile's file
     last_switch: str | None  # what the nodes have made of one that a deploy left behind
+    launch: Launched | None
+    history: list[Entry]
 
     @property
     def ok(self) -> bool:
@@ -113,10 +132,29 @@ def _examine(run: Run, cluster: Cluster) -> ClusterStatus:
         profile=current.get("profile") if current else None,
         nodes=[rows[name] for name in cluster.members if name in rows],
         endpoint=_endpoint(seen, found),
-        problems=[*cluster.unreachable.values(), *_troubles(seen), *problem_lines(own)],
+        problems=[
+            *cluster.unreachable.values(),
+            *_troubles(seen),
+            *certificate_troubles(seen),
+            *problem_lines(own),
+        ],
         drift=list(_drift(run, cluster)),
         drift_checked=all(other.is_whole for other in run.clusters),
         last_switch=seen.story(),
+        launch=_launched(seen.described(current)) if current else None,
+        history=entries(seen),
+    )
+
+
+def _launched(described: Described) -> Launched:
+    return Launched(
+        served_name=described.launch["served_name"],
+        model=described.model,
+        model_source=described.label.get("model_source"),
+        versions=described.label["sources"],
+        patches=list(described.label["patches"]),
+        release=described.launch["release"],
+        artifact=described.launch["artifact"],
     )
 
 
@@ -143,6 +181,8 @@ def _row(run: Run, seen: Observed, node: Node, frozen: list[int]) -> NodeStatus:
     if deployed := taken_up or seen.state["trial"] or seen.state["current"]:
         _release(row, node, deployed["release"], run.find(StagedRelease, cluster))
         _artifact(row, node, deployed["artifact"], run.find(StagedArtifact, cluster))
+        described = seen.described(deployed)
+        row.names = {"release": described.engine, "artifact": described.model}
     for cell in run.items:
         if isinstance(cell, Cell) and cell.node is node:
             row.set(cell.column, cell.text, cell.ok, cell.detail)

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from sparkfleet.status.findings import COLUMNS, ClusterStatus, NodeStatus
+from sparkfleet.cluster.described import shortened
+from sparkfleet.status import history
+from sparkfleet.status.findings import COLUMNS, ClusterStatus, Launched, NodeStatus
 from sparkfleet_runtime.node.process import tail
 from sparkfleet_runtime.wording import grouped
 
@@ -27,7 +29,7 @@ def render(clusters: Sequence[ClusterStatus], why_unchecked: str) -> Iterator[st
 
 
 def _cell(node: NodeStatus, column: str) -> str:
-    return node.values[column] + " !" * (column in node.marked)
+    return node.names.get(column, node.values[column]) + " !" * (column in node.marked)
 
 
 def _details(nodes: Sequence[NodeStatus]) -> Iterator[str]:
@@ -36,14 +38,24 @@ def _details(nodes: Sequence[NodeStatus]) -> Iterator[str]:
         yield f"{column} on {', '.join(names)}: {detail}"
 
 
+def _launch(launch: Launched) -> str:
+    """With the ids, which name its folders on the nodes."""
+    versions = ", ".join(f"{name} {pin}" for name, pin in launch.versions.items()) or "versions unknown"
+    model = launch.model_source or launch.model
+    return shortened(f"{versions} (release {launch.release}); {model} (artifact {launch.artifact})")
+
+
 def _summary(cluster: ClusterStatus, why_unchecked: str) -> Iterator[str]:
     endpoint, speed = cluster.endpoint, ""
     if endpoint.first_token_seconds is not None:
         rate = f", then {endpoint.tokens_per_second:.1f} tokens/s" if endpoint.tokens_per_second else ""
         speed = f" First token after {endpoint.first_token_seconds:.2f} s{rate}."
     yield f"\n{cluster.name}'s endpoint: {endpoint.message}{speed}"
+    if cluster.launch:
+        yield f"{cluster.name}'s launch: {_launch(cluster.launch)}"
     if cluster.profile:
         yield f"{cluster.name}'s profile: {cluster.profile}"
+    yield from history.lines(cluster.name, cluster.history)
     if cluster.last_switch:
         yield cluster.last_switch
     if not cluster.drift_checked:

@@ -91,8 +91,19 @@ class Files(TypedDict):
     artifacts: list[str]
 
 
+class Label(TypedDict):
+    """A launch's release and artifacts in words. Nothing is decided by it, so it is never drift."""
+
+    sources: dict[str, str]  # each one's version, commit or hash
+    patches: dict[str, str]  # the digest of each that applies, or nothing where that is not on record
+    model: NotRequired[str]
+    model_source: NotRequired[str]  # the folder, or the Hub's repository and commit
+    drafter: NotRequired[str]
+
+
 class Deployment(Launch, Evidence, Selection):
     token: str  # new with each switch; ranks start only when all nodes have taken up the same
+    label: NotRequired[Label]  # which format 1 lacks
 
 
 class Chat(TypedDict):
@@ -143,6 +154,39 @@ class Identity(TypedDict):
     id: str
 
 
+Cause = Literal[
+    "first start",
+    "start",
+    "upgrade",
+    "settings",
+    "hosts",
+    "profile",
+    "repair",
+    "rollback",
+    "restart",
+    "maintenance",
+    "stop",
+]
+
+
+class Event(TypedDict):
+    """Something that a deploy did to serving."""
+
+    at: float  # by the controller's wall clock
+    by: str
+    cause: Cause
+    changes: list[str]
+    launch: str | None  # in words; None for a stop
+    release: str | None
+    artifact: str | None
+    outcome: Literal["open", "proved", "failed", "done"]  # It is "done" where there was no trial.
+    # The rest is a trial's.
+    token: NotRequired[str]
+    ended: NotRequired[float]  # by rank 0's wall clock
+    reason: NotRequired[str]
+    unattended: NotRequired[bool]  # whether the deploy that began it had gone before it could record the end
+
+
 class State(TypedDict):
     format: int
     serial: int  # where an interrupted run left nodes apart, the highest counts
@@ -155,6 +199,7 @@ class State(TypedDict):
     abandoned: list[Trait]  # for each rollback, what set the launch that it left apart
     cluster: NotRequired[Identity]  # which format 1 lacks
     shelved: NotRequired[dict[str, Files]]  # of the last launch of each profile but the current one
+    history: NotRequired[list[Event]]  # the latest, in the order in which they were recorded
 
 
 class Stored(NamedTuple):

@@ -1,9 +1,10 @@
 """What follows from the records. Nodes and controllers must agree on it, so all of it is pure."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, TypedDict, cast
+from typing import Literal, NotRequired, TypedDict, cast
 
 from sparkfleet_runtime.node import state
+from sparkfleet_runtime.node.serving import history
 from sparkfleet_runtime.node.state import Deployment, Evidence, Launch, Selection, State
 
 
@@ -15,6 +16,7 @@ class Verdict(TypedDict):
     evidence: Evidence  # of a proved one
     reason: str  # why it failed
     culprits: list[int]  # the ranks whose logs may tell more
+    ended: NotRequired[float]  # by the wall clock, if rank 0 saw it happen
 
 
 class Doing(TypedDict):
@@ -43,8 +45,10 @@ def merged(states: Sequence[State], name: str, size: int) -> State:
     written = [found for found in states if found["serial"]]
     own = _own(written, name, size)
     latest = max(own, key=lambda found: found["serial"], default=state.empty()).copy()
-    if any(found["wanted"] == "stopped" and shares_launch(found, latest) for found in own):
-        latest["wanted"] = "stopped"
+    for found in own:
+        if found["wanted"] == "stopped" and shares_launch(found, latest):
+            latest = history.with_stop_of(latest, found)
+            latest["wanted"] = "stopped"
     return latest
 
 
@@ -87,7 +91,7 @@ def settled(before: State, verdict: Verdict) -> State:
     trial, terms, current = before["trial"], before["terms"], before["current"]
     if not (trial and terms) or verdict["outcome"] == "open":
         return before
-    after = before.copy()
+    after = history.with_ending(before, trial, verdict["outcome"], verdict["reason"], verdict.get("ended"))
     after["trial"] = None
     after["terms"] = None
     if verdict["outcome"] == "failed":

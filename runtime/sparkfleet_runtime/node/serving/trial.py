@@ -71,7 +71,8 @@ def close(machine: Machine, failure: Verdict) -> None:
     with machine.disk.locked(_LOCK):
         if _is_open(machine, failure["token"]):
             held = is_held(machine, failure["token"])
-            _save(machine, _Opened(deadline=0, verdict=failure, held=held))
+            verdict = failure | {"ended": machine.clock.time()}
+            _save(machine, _Opened(deadline=0, verdict=verdict, held=held))
 
 
 def judge(machine: Machine, trial: Deployment, terms: Terms, current: Deployment | None) -> None:
@@ -117,7 +118,7 @@ def _examine(machine: Machine, trial: Deployment, terms: Terms, current: Deploym
 def _prove(machine: Machine, token: str, evidence: Evidence) -> None:
     with machine.disk.locked(_LOCK):
         if _is_open(machine, token):
-            proof = {"format": _PROOF_FORMAT, "token": token, **evidence}
+            proof = {"format": _PROOF_FORMAT, "token": token, "ended": machine.clock.time(), **evidence}
             copies.write(machine.disk, machine.layout.proof, proof)
 
 
@@ -132,7 +133,10 @@ def _look(machine: Machine, token: str) -> Verdict | None:
         # Its writer may have been killed before the flush, and a proof that was told must not be lost.
         machine.disk.flush(machine.layout.proof.parent)
         evidence = cast(Evidence, {name: proof[name] for name in Evidence.__annotations__ if name in proof})
-        return Verdict(token=token, outcome="proved", evidence=evidence, reason="", culprits=[])
+        proved = Verdict(token=token, outcome="proved", evidence=evidence, reason="", culprits=[])
+        if "ended" in proof:
+            proved["ended"] = proof["ended"]
+        return proved
     if not (opened := _opened(machine, token)):
         return None
     verdict = opened["verdict"]
