@@ -22,6 +22,7 @@ from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.system import base
 from tests.sandbox.lab import PROJECT
 from tests.simulation import checks
+from tests.simulation.host import EPOCH
 from tests.simulation.ssh import Channel
 
 ROLES = {
@@ -145,7 +146,8 @@ class Deploy:
         self.has_reached_all = cluster.complete
         run = Run([cluster], dry=self.kind == "status")
         run.say = run.warn = run.conclude = self.say
-        run.now = run.wall_clock = lambda: self.world.loop.now
+        run.now = lambda: self.world.loop.now
+        run.wall_clock = lambda: EPOCH + self.world.loop.now
         run.operator = lambda: self.name
         run.sleep = self.sleep
         run.new_token = self._new_token

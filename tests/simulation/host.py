@@ -13,6 +13,7 @@ from tests.simulation.engine import Engine
 from tests.simulation.loop import Ended
 from tests.simulation.rank import RankUnit
 
+EPOCH = 1.8e9  # what wall clocks show when a schedule begins
 LAYOUT = Layout(Path("/opt/sparkfleet"))
 UNITS = units.render(LAYOUT)
 _NETWORK_TIMEOUT = 2
@@ -24,7 +25,7 @@ class Host:
         self.is_on = True
         self.is_gone = False  # replaced by another
         self.booted = world.loop.now - 1000
-        self.clock_offset = 1.8e9
+        self.clock_offset = EPOCH
         self.storage = Storage(self)
         self.staged = {"releases": [], "artifacts": []}  # the newest last
         self.units = dict.fromkeys(UNITS, "")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from tests.simulation import faults, members
 from tests.simulation.deploy import settings_of
 from tests.simulation.rank import FLAWS
-from tests.simulation.referee import LEAVES, NEVER_LOST, RECOVERS, Violation, name_of
+from tests.simulation.referee import LEAVES, NEVER_LOST, RECOVERS, TRUTHFUL, Violation, name_of
 from tests.simulation.world import World
 
 SIZES = (4, 2, 4, 2, 4, 2, 4, 3, 4, 1, 2, 3, 1, 5, 6, 7, 8)
@@ -195,8 +195,17 @@ def _mend(world):
     status = world.run("status")
     if status.exit_status or status.status.profile != world.lab.profile:
         raise Violation(RECOVERS, f"after serve.py, status.py says: {status.output}")
+    _judge_history(status.status.history, release)
     if not world.wait(_longest_hang(world), lambda: not _running_outside(world)):
         raise Violation(LEAVES, f"{_running_outside(world)[0].name} still runs a rank")
+
+
+def _judge_history(history, release):
+    if any(entry.outcome in ("open", "unknown") for entry in history):
+        raise Violation(TRUTHFUL, "the history has a trial without an end")
+    last = [entry for entry in history if entry.outcome == "proved" or entry.cause == "stop"][-1]
+    if last.release != release:
+        raise Violation(TRUTHFUL, f"{release} serves, and the history ends with {last}")
 
 
 def _running_outside(world):

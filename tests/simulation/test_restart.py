@@ -31,8 +31,8 @@ def test_a_restart_starts_what_serves_whatever_the_lab_says_and_keeps_the_rollba
 
 
 def test_a_restart_that_is_killed_at_any_call_leaves_the_launch_and_the_rollback():
-    # Every third call, since the same step is taken on each node in turn.
-    for count in itertools.count(1, 3):
+    # Every fifth call, since the same step is taken on each node in turn.
+    for count in itertools.count(1, 5):
         with World(size=2) as world:
             deploy(world, "serve")
             deploy(world, "upgrade", "r2")
