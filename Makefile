@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0+cpu
-TEST_PACKAGES := git gpg g++ g++-aarch64-linux-gnu ninja-build openssh-client patch python3-dev rsync
+TEST_PACKAGES := git gpg g++ g++-aarch64-linux-gnu ninja-build openssh-client openssl patch python3-dev rsync
 
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 APT := $(AS_ROOT) env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300

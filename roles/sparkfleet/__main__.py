@@ -22,6 +22,7 @@ _COMMANDS = {
     "demo": "sparkfleet.commands.sandbox",
     "init": "sparkfleet.commands.init",
     "patch": "sparkfleet.commands.patch",
+    "prometheus": "sparkfleet.commands.prometheus",
     "sandbox": "sparkfleet.commands.sandbox",
     "stack": "sparkfleet.commands.stack",
 }

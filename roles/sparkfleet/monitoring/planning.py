@@ -8,7 +8,7 @@ from sparkfleet.cluster.values import Network
 from sparkfleet.release.plan import Change, Item, Problem, Run
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
-from sparkfleet.site.settings import Settings
+from sparkfleet.site.access import wants_tls
 from sparkfleet_runtime.node.monitoring import setup
 from sparkfleet_runtime.node.monitoring.config import Config
 from sparkfleet_runtime.node.monitoring.setup import MonitoringStatus, Names
@@ -26,7 +26,7 @@ def changes(run: Run, cluster: Cluster) -> Iterator[Item]:
         found = node.call(setup.survey)
         items: list[Item] = []
         if "metrics_key" not in cluster.unknown:
-            items += _metrics(node, found, _links(node, network))
+            items += _metrics(cluster, node, found, _links(node, network))
         if "notify_command" not in cluster.unknown:
             items += _command(cluster, node, found)
         return items
@@ -35,11 +35,7 @@ def changes(run: Run, cluster: Cluster) -> Iterator[Item]:
         yield from items
 
 
-def uses_tls(settings: Settings) -> bool:
-    return False
-
-
-def _metrics(node: Node, found: MonitoringStatus, links: list[str]) -> Iterator[Item]:
+def _metrics(cluster: Cluster, node: Node, found: MonitoringStatus, links: list[str]) -> Iterator[Item]:
     settings = node.settings
     if not settings.metrics_key:
         if found["unit"] is not None or found["key"]:
@@ -51,11 +47,10 @@ def _metrics(node: Node, found: MonitoringStatus, links: list[str]) -> Iterator[
     if found["key"] != setup.digest(key):
         verb = "replace" if found["key"] else "set"
         yield Change([node], f"{verb} the metrics key (****)", node.action(setup.set_key, key))
-    wanted = Config(
-        host=settings.metrics_host, port=settings.metrics_port, tls=uses_tls(settings), links=links
-    )
+    tls = wants_tls(settings, cluster.unknown)
+    wanted = Config(host=settings.metrics_host, port=settings.metrics_port, tls=tls, links=links)
     if summary := _start_needed(node, found, wanted):
-        yield from _obstacles(node, wanted, links)
+        yield from _obstacles(node, wanted)
         yield Change([node], summary, node.action(setup.start_metrics, wanted))
 
 
@@ -74,12 +69,12 @@ def _start_needed(node: Node, found: MonitoringStatus, wanted: Config) -> str | 
     return None
 
 
-def _obstacles(node: Node, wanted: Config, links: list[str]) -> Iterator[Problem]:
+def _obstacles(node: Node, wanted: Config) -> Iterator[Problem]:
     for listener in node.call(ports.taken, [wanted["port"]]):
         taken = f"port {wanted['port']} is taken by {listener['owner']}"
         yield Problem(node, "port", f"{taken}. Stop it, or set sparkfleet_metrics_port.")
     # This deploy may be the one that gives a link its address.
-    host = wanted["host"]
+    host, links = wanted["host"], wanted["links"]
     if not (ip_address(host).is_unspecified or host in links or node.call(control.own_addresses, [host])):
         remedy = "Set it for each host, or leave it out"
         yield Problem(node, None, f"does not have {host}, its sparkfleet_metrics_host. {remedy}.")

@@ -4,7 +4,6 @@ import hmac
 import json
 import socket
 import socketserver
-import ssl
 import threading
 from contextlib import suppress
 from http import HTTPStatus
@@ -17,11 +16,11 @@ from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.machine import Machine
 from sparkfleet_runtime.node.monitoring import metrics
 from sparkfleet_runtime.node.monitoring.config import ENGINE_PATH, OWN_PATH, Config, config_file, key_file
-from sparkfleet_runtime.node.serving import api, report
+from sparkfleet_runtime.node.serving import api, report, tls
 from sparkfleet_runtime.node.serving.parts import real_machine
 
 MOST_CLIENTS = 32
-_CLIENT_SECONDS = 10
+CLIENT_SECONDS = 10
 _ENGINE_SECONDS = 8  # Prometheus waits for 10.
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -81,8 +80,13 @@ class Server(socketserver.ThreadingTCPServer):
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         """Runs in the client's own thread."""
-        request.settimeout(_CLIENT_SECONDS)
-        context = self._tls_context() if self.config["tls"] else None
+        request.settimeout(CLIENT_SECONDS)
+        try:
+            # Made for each client, so that a new certificate needs no restart.
+            context = tls.server_context(self.machine.layout) if self.config["tls"] else None
+        except OSError as error:
+            self.machine.log(f"the certificate cannot be loaded ({error}). Run deploys/serve.py.")
+            return
         with suppress(OSError):  # A client that hangs up, or speaks another protocol, is no news.
             if not context:
                 _Handler(request, client_address, self)
@@ -91,17 +95,9 @@ class Server(socketserver.ThreadingTCPServer):
             with context.wrap_socket(request.dup(), server_side=True) as secured:
                 _Handler(secured, client_address, self)
 
-    def _tls_context(self) -> ssl.SSLContext:
-        """Made for each client, so that a new certificate needs no restart."""
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        secrets = self.machine.layout.secrets
-        context.load_cert_chain(secrets / "tls.crt", secrets / "tls.key")
-        return context
-
 
 class _Handler(BaseHTTPRequestHandler):
     server: Server
-    timeout = _CLIENT_SECONDS
 
     def do_GET(self) -> None:
         path = self.path.partition("?")[0]

@@ -118,10 +118,10 @@ def is_valid_command(layout: Layout, command: str) -> bool:
     return user_command.is_valid(command)
 
 
-def set_command(layout: Layout, command: str, names: Names) -> None:
+def set_command(machine: Machine, command: str, names: Names) -> None:
     """The watchdog takes it up by itself."""
-    files.write(notifier.names_file(layout), json.dumps(names))
-    files.write(notifier.command_file(layout), command, 0o600)
+    files.write(notifier.names_file(machine.layout), json.dumps(names), disk=machine.disk)
+    files.write(notifier.command_file(machine.layout), command, 0o600, disk=machine.disk)
 
 
 def remove_command(layout: Layout) -> None:

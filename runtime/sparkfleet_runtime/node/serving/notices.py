@@ -97,7 +97,7 @@ def _outage(own: Report) -> str | None:
         return own["obstacle"]
     if own["rank"] > 0:
         is_running = own["pid"] is not None and not own["trouble"]
-        return None if is_running else "the node of rank 0 stopped answering"
+        return None if is_running else "rank 0 cannot be reached from this node"
     if own["reason"]:
         return own["reason"]
     if own["waiting_for"]:

@@ -107,7 +107,7 @@ class Notifier:
     def _tell(self, event: str, reason: str) -> None:
         try:
             tell(self._machine, event, reason)
-        except (SparkfleetError, OSError, ValueError) as error:
+        except (SparkfleetError, OSError, ValueError, KeyError) as error:
             self._machine.log(f"sparkfleet_notify_command failed for the event {event}: {error}")
         else:
             self._machine.log(f"sparkfleet_notify_command ran for the event {event}")

@@ -49,7 +49,8 @@ def how_it_ended() -> str:
     shown = units.show(units.SERVE, "ExecMainCode", "ExecMainStatus", "Result")
     if shown["Result"] == "oom-kill":
         return "ran out of memory"
-    how = "exited with status" if shown["ExecMainCode"] == "1" else "was ended by signal"
+    # After an exit with status 0, systemd has forgotten the code.
+    how = "was ended by signal" if shown["ExecMainCode"] in ("2", "3") else "exited with status"
     return f"{how} {shown['ExecMainStatus']}"
 
 

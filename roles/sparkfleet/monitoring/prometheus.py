@@ -1,0 +1,87 @@
+"""The files with which Prometheus watches a lab's clusters."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sparkfleet.site.certificates import Pair
+from sparkfleet.site.files import write_whole
+from sparkfleet_runtime.errors import InputError
+from sparkfleet_runtime.node import files
+from sparkfleet_runtime.node.monitoring.config import ENGINE_PATH, OWN_PATH
+
+CONFIG = "sparkfleet.yml"
+RULES = "sparkfleet-alerts.yml"
+KEYS = "sparkfleet-keys"
+ALERTS = Path(__file__).with_name("alerts.yml")
+_HEADER = (
+    "# Written by `sparkfleet prometheus`, which replaces this file. Take this line out to keep your edits.\n"
+)
+_JOBS = {"sparkfleet": OWN_PATH, "sparkfleet-vllm": ENGINE_PATH}
+
+
+@dataclass(frozen=True)
+class Scraped:
+    """One cluster."""
+
+    name: str
+    targets: Mapping[str, str]  # each host's address and port
+    key: str = field(repr=False)
+    tls: Pair | None = None
+
+
+def write(folder: Path, clusters: Sequence[Scraped]) -> list[Path]:
+    """Returns the files. The paths in them are relative, so the folder can be copied anywhere."""
+    jobs = [_job(cluster, job) for cluster in clusters for job in _JOBS]
+    document = {"rule_files": [RULES], "scrape_configs": jobs}
+    texts = {CONFIG: _HEADER + yaml.safe_dump(document, sort_keys=False), RULES: _HEADER + ALERTS.read_text()}
+    for name in texts:
+        _require_ours(folder / name)
+    texts |= {_chain_name(cluster): cluster.tls.chain for cluster in clusters if cluster.tls}
+
+    (folder / KEYS).mkdir(parents=True, exist_ok=True)
+    # The folder may well lie in the lab's repository.
+    files.write(folder / KEYS / ".gitignore", "*\n")
+    for cluster in clusters:
+        # One that is right keeps the owner that it was given for Prometheus.
+        if files.read(folder / _key_name(cluster)) != cluster.key:
+            files.write(folder / _key_name(cluster), cluster.key, 0o600)
+    write_whole({folder / name: text.encode() for name, text in texts.items()})
+    return [folder / name for name in (*texts, *map(_key_name, clusters))]
+
+
+def _require_ours(path: Path) -> None:
+    if path.exists() and not (files.read(path) or "").startswith(_HEADER):
+        raise InputError(f"{path} is yours, so nothing was written. Move it away, or name another --output.")
+
+
+def _job(cluster: Scraped, job: str) -> dict[str, Any]:
+    """Each cluster has its own key, and so its own job. The label `job` is the same for all."""
+    config: dict[str, Any] = {
+        "job_name": f"{job}/{cluster.name}",
+        "scrape_interval": "15s",
+        "scrape_timeout": "10s",
+        "metrics_path": _JOBS[job],
+        "authorization": {"credentials_file": _key_name(cluster)},
+    }
+    if cluster.tls:
+        # Every node shows the API's certificate, whatever its own name is.
+        name = cluster.tls.certificate.names[0].replace("*", "metrics")
+        config["scheme"] = "https"
+        config["tls_config"] = {"ca_file": _chain_name(cluster), "server_name": name}
+    config["static_configs"] = [
+        {"targets": [target], "labels": {"job": job, "cluster": cluster.name, "host": host}}
+        for host, target in cluster.targets.items()
+    ]
+    return config
+
+
+def _key_name(cluster: Scraped) -> str:
+    return f"{KEYS}/{cluster.name}.key"
+
+
+def _chain_name(cluster: Scraped) -> str:
+    return f"sparkfleet-{cluster.name}.crt"

@@ -1,0 +1,1 @@
+from tests.lab.conftest import fork_server, lab  # noqa: F401
