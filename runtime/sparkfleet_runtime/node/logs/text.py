@@ -1,0 +1,47 @@
+"""Makes what a program has printed safe to show."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+
+from sparkfleet_runtime.node import disk, masking, state
+from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.serving import keys, past, units
+
+LONGEST_LINE = 4000
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[mKA]")
+# The control characters but the tab, and those that break a line or turn the direction of writing.
+_CONTROLS = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+# A key that has been withdrawn is no longer on the node, but may still be in its journal.
+_BEARER = re.compile(r"(?<=\bBearer )[\w.~+/=-]{6,}")
+
+
+def secrets_of(layout: Layout) -> list[str]:
+    """An engine may print its environment, its flags, or a request's headers. A damaged state is no obstacle."""
+    layout = units.layout_in_use(layout)
+    found = list(keys.accepted(layout, disk).values())
+    for path in layout.secrets.rglob("*"):
+        with suppress(OSError):  # It is a folder, or a deploy has just removed it.
+            found += [line.strip() for line in path.read_text(errors="replace").splitlines()]
+    for deployment in state.deployments(past.recorded(layout)):
+        found += masking.in_variables(deployment["env"])
+        found += masking.in_arguments(deployment["args"])
+    return found
+
+
+def lines_of(message: str, secrets: Sequence[str]) -> list[str]:
+    """Colours go before the masking and the cut comes after it, since either could split a secret."""
+    text = masking.masked(_COLOURS.sub("", message), secrets)
+    text = _BEARER.sub(masking.MASK, text)
+    lines = []
+    # A progress bar ends each of its states with a carriage return.
+    for line in re.split("[\r\n]", text):
+        if len(line) > LONGEST_LINE:
+            line = f"{line[:LONGEST_LINE]} [{len(line) - LONGEST_LINE} more characters]"
+        if line.strip():
+            lines.append(_CONTROLS.sub(_spelled_out, line.rstrip()))
+    return lines
+
+
+def _spelled_out(control: re.Match[str]) -> str:
+    return control[0].encode("unicode_escape").decode()
