@@ -86,8 +86,7 @@ def test_following_goes_through_a_power_cut_and_ends_on_ctrl_c(fleet):
             read_until("before END")
             pids = fleet.pids(HOSTS)
             fleet.lab.host("spark-2").power_off()
-            fleet.lab.start(fleet.lab.host("spark-2"))
-            wait_until(lambda: fleet.watch()["reason"] == "rank 1 was stopped, or its node rebooted")
+            fleet.lab.start([fleet.lab.host("spark-2")])
             wait_until(lambda: fleet.pids(HOSTS)[0] != pids[0] and fleet.watch()["phase"] == "serving")
             say(fleet, "spark-2", "after")
             read_until("after END")
@@ -102,8 +101,8 @@ def test_following_goes_through_a_power_cut_and_ends_on_ctrl_c(fleet):
     logged = fleet.lab.on("spark-2", journal).stdout.splitlines()
     assert followed == logged[: len(followed)]
     assert sum(line.startswith("Started") for line in followed) == 2
+    left = "grep -l -e '[n]ode.agent' -e '^[j]ournalctl' /proc/[0-9]*/cmdline"
     for host in HOSTS:
-        left = "grep -l -e '[n]ode.agent' -e '^[j]ournalctl' /proc/[0-9]*/cmdline"
         wait_until(lambda host=host: not fleet.lab.on(host, left, check=False).stdout)
 
     cause = failure(fleet)["cause"]

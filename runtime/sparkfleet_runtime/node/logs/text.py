@@ -17,7 +17,7 @@ _BEARER = re.compile(r"(?<=\bBearer )[\w.~+/=-]{6,}")
 
 
 def secrets_of(layout: Layout) -> list[str]:
-    """An engine may print its environment, its flags, or a request's headers. A damaged state is no obstacle."""
+    """An engine may print its environment or a request's headers. A damaged state is no obstacle."""
     layout = units.layout_in_use(layout)
     found = list(keys.accepted(layout, disk).values())
     for path in layout.secrets.rglob("*"):
