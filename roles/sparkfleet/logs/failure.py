@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from sparkfleet.logs import errors, incidents
 from sparkfleet.logs.errors import Error, Weight
@@ -79,8 +78,7 @@ def _until_the_next_start(lines: Sequence[Line], incident: Incident) -> Sequence
 
 def _watchdogs_log(source: Source) -> Log:
     lines, _ = source.before(["watchdog"], None, 0, _WATCHDOG_LINES)
-    end_of_boot = partial(source.node.call, journal.end_of_boot, source.offsets)
-    return Log(lines, source.node.rank, source.offsets["boot"], end_of_boot)
+    return Log(lines, source.node.rank, source.offsets["boot"], source.end_of_boot)
 
 
 def _earliest_cause(incident: Incident, hang_timeout: float) -> float:

@@ -41,6 +41,9 @@ class Source:
             self.position = Position(boot=self.offsets["boot"], cursor=None)
         return self._lines(batch), batch["is_cut"]
 
+    def end_of_boot(self, boot: str) -> float | None:
+        return self.node.call(journal.end_of_boot, self.offsets, boot)
+
     def _read_clocks(self) -> tuple[float, Clocks]:
         asked = time.time()
         read = self.node.call(journal.clocks)
