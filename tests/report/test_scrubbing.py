@@ -6,7 +6,7 @@ from ipaddress import IPv4Interface, IPv4Network, IPv6Address
 
 import pytest
 
-from sparkfleet.report import launches
+from sparkfleet.report import launches, records
 from sparkfleet.report.excerpts import excerpt
 from sparkfleet.report.prompts import without_requests
 from sparkfleet.report.scrubber import Scrubber
@@ -188,3 +188,13 @@ def test_an_excerpt_has_the_buried_cause_and_no_piece_of_a_secret(scrubber):
     shown = excerpt("logs/check-engine.log", lines, scrubber)
     assert shown[:2] == ["RuntimeError: the cause", "..."] and len(shown) < 100
     assert shown[-1].endswith("x****")
+
+
+def test_the_history_does_not_say_who_deployed_or_where_the_model_came_from():
+    label = {"model": "acme/glm", "model_source": "/home/frodo/models/glm"}
+    state = {"current": {"label": label}, "history": [{"by": "frodo@shire", "launch": "acme/glm", "at": 1}]}
+    shown = records.shown({"records": {"state.json": {"text": json.dumps(state)}}}, Scrubber())
+    assert shown["state.json"] == {
+        "current": {"label": {"model": ".../glm", "model_source": ".../glm"}},
+        "history": [{"at": 1}],
+    }

@@ -35,7 +35,8 @@ def changes(cluster: Cluster, seen: Observed) -> Iterator[Change | Note | Proble
         yield Note(f"The TLS certificate of {cluster.name} {warning}. {RENEW}")
 
     for node, survey in seen.surveys.items():
-        listening = serving if node is seen.head else None
+        # An engine that is starting has its port long before it answers there, and reads the file then.
+        listening = serving if node is seen.head and seen.phase == "serving" else None
         install = partial(_install, node, pair, listening)
         if survey["certificate"] != wanted:
             yield Change([node], _summary(described(survey["certificate"]), pair.certificate), install)

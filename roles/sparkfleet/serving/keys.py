@@ -14,16 +14,6 @@ from sparkfleet_runtime.node.state import Launch
 from sparkfleet_runtime.wording import some
 
 
-def before_switch(cluster: Cluster, seen: Observed) -> Iterator[Change | Problem]:
-    if keys_of(cluster.settings):
-        yield from changes(cluster, seen)
-
-
-def after_switch(cluster: Cluster, seen: Observed) -> Iterator[Change | Problem]:
-    if not keys_of(cluster.settings):
-        yield from changes(cluster, seen)
-
-
 def changes(cluster: Cluster, seen: Observed) -> Iterator[Change | Problem]:
     if "api_keys" in cluster.unknown:
         return

@@ -74,6 +74,8 @@ class Outcome:
     served_name = _Asked[str | None](_UNKNOWN)
     release = _Asked[str | None](_UNKNOWN)
     model = _Asked[str | None](_UNKNOWN)
+    model_name = _Asked[str | None](_UNKNOWN)
+    model_source = _Asked[str | None](_UNKNOWN)
     profile = _Asked[str | None](_UNKNOWN)
     api_key = _Asked[Secret | None](Secret("the API key", "(a key that is known after the deploy)"))
 

@@ -11,7 +11,7 @@ from sparkfleet.site.access import keys_of
 from sparkfleet.site.vaulted import Secret
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.serving import api, keys
-from sparkfleet_runtime.node.state import Deployment
+from sparkfleet_runtime.node.state import Deployment, Label
 
 
 class Sighting:
@@ -76,6 +76,14 @@ class Sighting:
         return self._launch["artifact"] if self._launch else None
 
     @property
+    def model_name(self) -> str | None:
+        return self._label.get("model") if self._label else None
+
+    @property
+    def model_source(self) -> str | None:
+        return self._label.get("model_source") if self._label else None
+
+    @property
     def profile(self) -> str | None:
         return self._launch.get("profile") if self._launch else None
 
@@ -98,6 +106,10 @@ class Sighting:
         if not self._cluster.nodes:
             raise self._unreached()
         return self._seen.state["current"]
+
+    @property
+    def _label(self) -> Label | None:
+        return self._launch.get("label") if self._launch else None
 
     @cached_property
     def _head(self) -> Node:

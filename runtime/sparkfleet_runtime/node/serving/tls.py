@@ -86,31 +86,42 @@ def prune(machine: Machine) -> None:
 
 def presented(layout: Layout, launch: Launch) -> str | None:
     """The certificate that a new connection gets from the engine, in PEM. None if it gets none."""
-    engine = api.server(layout, launch)
     try:
-        with (
-            socket.create_connection((engine.host, engine.port), _HANDSHAKE_SECONDS) as plain,
-            own_context().wrap_socket(plain) as connection,
-        ):
-            certificate = connection.getpeercert(binary_form=True)
+        return _handshake(layout, launch)
     except OSError:
         return None
-    return ssl.DER_cert_to_PEM_cert(certificate) if certificate else None
 
 
 def await_renewal(layout: Layout, launch: Launch) -> None:
-    """Waits until the engine presents the node's certificate. One that is down reads it as it starts."""
-    chain = files.read(chain_file(layout)) or ""
     deadline = time.monotonic() + _RENEWAL_SECONDS
-    while (certificate := presented(layout, launch)) and not chain.startswith(certificate):
+    while not _is_renewed(layout, launch):
         if time.monotonic() > deadline:
             raise SparkfleetError(
-                f"The certificate is installed, but after {_RENEWAL_SECONDS} s the engine still presents "
-                "the one before. Run deploys/restart.py."
+                f"The certificate is installed, but after {_RENEWAL_SECONDS} s the engine does not present "
+                "it. Run deploys/restart.py."
             )
         # vLLM misses a change that comes while it starts to watch.
         os.utime(key_file(layout))
         time.sleep(0.5)
+
+
+def _is_renewed(layout: Layout, launch: Launch) -> bool:
+    chain = files.read(chain_file(layout)) or ""
+    try:
+        return chain.startswith(_handshake(layout, launch))
+    except ConnectionRefusedError:
+        return True  # An engine that is down reads the file when it starts.
+    except OSError:
+        return False
+
+
+def _handshake(layout: Layout, launch: Launch) -> str:
+    engine = api.server(layout, launch)
+    with (
+        socket.create_connection((engine.host, engine.port), _HANDSHAKE_SECONDS) as plain,
+        own_context().wrap_socket(plain) as connection,
+    ):
+        return ssl.DER_cert_to_PEM_cert(connection.getpeercert(binary_form=True) or b"")
 
 
 def _loaded(both: Path) -> ssl.SSLContext:
