@@ -65,8 +65,8 @@ def under_way(**changes):
         ({"count": None}, {}, "building", None),
         ({"waiting_for": "the model to start"}, {}, "waiting", None),
         ({"running": False}, {}, "pending", "resume the fusions' build"),
-        ({}, {"build_job_gib": 2}, "pending", "build and verify environment"),
-        ({}, {"fusions_retry": True}, "pending", "build and verify environment"),
+        ({}, {"build_job_gib": 2}, "pending", "build and verify the fusions"),
+        ({}, {"fusions_retry": True}, "pending", "build and verify the fusions"),
     ],
 )
 def test_a_build_under_way_is_left_alone_while_it_is_the_one_that_is_wanted(build, settings, text, change):

@@ -257,7 +257,7 @@ def test_a_build_outlasts_a_kill_a_reboot_and_an_upgrade_and_makes_nothing_twice
     stack = standin_stack(tmp_path, fleet.lab.wheelhouse, "2.0")
     fleet.use(stack=str(stack))
     fleet.clusters["spark-2"] = {"sparkfleet_build_job_gib": 0.2}
-    assert "spark-2: build and verify environment" in fleet.deploy("upgrade").stdout
+    assert "spark-2: build and verify the fusions" in fleet.deploy("upgrade").stdout
     assert fleet.version() == "2.0"
     assert "Waiting for a deploy to end" in fleet.lab.on("spark-1", "journalctl", "-u", UNIT).stdout
 

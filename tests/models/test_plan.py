@@ -243,7 +243,7 @@ def test_a_drafter_needs_no_tokenizer_and_is_known_before_the_sync(plan, tmp_pat
     assert known.identify() == identify(survey.survey(str(drafter), None)["files"])
     planned.of(artifacts.sync)
     assert (planned.problems, warnings(planned)) == ("", "")
-    assert f"verify and complete {known.identify()}" in planned.changes()[-1]
+    assert "verify and complete the drafter drafter" in planned.changes()[-1]
 
 
 def test_a_bad_drafter_is_refused_by_its_setting(plan, tmp_path):
@@ -277,7 +277,7 @@ def test_a_hub_model_is_known_from_its_small_files(plan, layout, tmp_path):
     assert planned.problems == ""
     assert planned.launch["served_name"] == mock_hub.REPOSITORY
     assert planned.model.weight_bytes == sum((folder / shard).stat().st_size for shard in SHARDS)
-    assert planned.changes()[0].startswith(f"copy {needed} files")
+    assert planned.changes()[0].startswith(f"download {needed} files")
     assert sent() == {path.name for path in folder.glob("*.json")} - {"pytorch_model.bin.index.json"}
     assert not layout.root.exists()
 

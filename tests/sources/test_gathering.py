@@ -151,7 +151,11 @@ def test_a_carried_folder_gives_the_sources_and_the_same_release(controller):
     assert re.fullmatch(r"send 5 files \(.* MiB\), with Python 3.12.1, from .*carried disk", send.summary)
     sent = [*controller.folder.glob("wheels/*/*"), *controller.folder.glob("python/*/*")]
     assert send.disk_bytes == sum(file.stat().st_size for file in sent)
-    assert controller.plan(supplies=None).changes() == [build.summary]
+    assert send.cost.copy_bytes == send.disk_bytes
+    online = controller.plan(supplies=None)
+    assert online.changes()[0] == "download Python 3.12"
+    assert online.changes()[-1] == build.summary
+    assert "helper 1.0" in online.changes()[-2]
     fork = archives.fetch(planned.cluster.stack, "fork")
     assert (fork / "forked/inner/__init__.py").read_text() == "NAME = 'inner'\n"
     assert str((fork / "elsewhere").readlink()) == "/usr/include"

@@ -12,8 +12,9 @@ from sparkfleet.cluster.launch import sizing_for, sizing_of
 from sparkfleet.cluster.values import KnownDrafter, KnownModel, Value
 from sparkfleet.models import Model, assumed, describe
 from sparkfleet.release.plan import Item, Note, Problem, Run, role
+from sparkfleet.release.served import Served
 from sparkfleet_runtime.errors import InputError, SparkfleetError
-from sparkfleet_runtime.node.state import Parallelism
+from sparkfleet_runtime.node.state import Launch, Parallelism
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,13 @@ def announce(run: Run, choice: Choice) -> Iterator[Item]:
         summary = choice.drafter.summary
         yield KnownDrafter(cluster, choice.drafter.identify, summary["config"], summary["weight_bytes"])
     if choice.model and not (mistakes or refused):
-        yield from fitting.notes(cluster, sizing_of(run, cluster))
+        yield from fitting.notes(cluster, sizing_of(run, cluster), _served(run, cluster, choice.model))
+
+
+def _served(run: Run, cluster: Cluster, origin: Origin) -> Launch | None:
+    """The cluster's launch, if it is one of this model."""
+    served = run.find(Served, cluster)
+    return served.launch if served and served.launch["artifact"] == origin.identify() else None
 
 
 def _open_model(cluster: Cluster) -> Origin:

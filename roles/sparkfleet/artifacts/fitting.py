@@ -9,11 +9,11 @@ from sparkfleet.cluster.cluster import Cluster, count_hosts
 from sparkfleet.cluster.launch import own_arguments
 from sparkfleet.cluster.sizing import Sizing
 from sparkfleet.models import parallelism
-from sparkfleet.models.memory import CONTEXT, Budget
+from sparkfleet.models.memory import CACHE, CONTEXT, SHARE, Budget
 from sparkfleet.release.plan import Note, Problem
-from sparkfleet.site.engine_flags import last_size
+from sparkfleet.site.engine_flags import last_size, last_value
 from sparkfleet.site.engine_rules import NODES, PIPELINE, TENSOR
-from sparkfleet_runtime.node.state import Parallelism
+from sparkfleet_runtime.node.state import Launch, Parallelism
 from sparkfleet_runtime.wording import amount, either
 
 _STAGES = "sparkfleet_pipeline_stages"
@@ -66,15 +66,25 @@ def refusals(cluster: Cluster, sizing: Sizing, name: str) -> Iterator[Problem]:
             yield Problem(node, "memory", f"{name} cannot fit on {hosts}: {shortage}")
 
 
-def notes(cluster: Cluster, sizing: Sizing) -> Iterator[Note]:
+def notes(cluster: Cluster, sizing: Sizing, served: Launch | None) -> Iterator[Note]:
+    routine = served is not None and _lies_alike(sizing, served)
     line = f"{cluster.name} runs {_words(sizing.parallelism)}"
     if sizing.stages:
         line += ", as you ask"
     elif sizing.parallelism.pipeline > 1:
         line += f", since {sizing.obstacles[Parallelism(sizing.hosts, 1)]}"
-    yield Note(f"{line}.")
+    yield Note(f"{line}.", routine=routine)
     if isinstance(sizing.fit, Budget):
-        yield Note(_memory_line(sizing, sizing.fit))
+        yield Note(_memory_line(sizing, sizing.fit), routine=routine)
+
+
+def _lies_alike(sizing: Sizing, served: Launch) -> bool:
+    if len(served["addresses"]) != sizing.hosts:
+        return False
+    if (last_size(served["args"], PIPELINE) or 1) != sizing.parallelism.pipeline:
+        return False
+    args = [*sizing.defaults(), *sizing.own_args]
+    return all(last_value(args, flag) == last_value(served["args"], flag) for flag in (SHARE, CACHE, CONTEXT))
 
 
 def _memory_line(sizing: Sizing, budget: Budget) -> str:

@@ -28,6 +28,8 @@ _FILES_PER_DOWNLOAD = 25  # Starting the client takes about as long as so many s
 
 
 class HubRevision(Origin):
+    is_download = True
+
     def __init__(
         self, cluster: Cluster, setting: str, source: str, revision: str | None, update: bool
     ) -> None:

@@ -8,7 +8,7 @@ from sparkfleet.artifacts.routes import find_routes
 from sparkfleet.artifacts.spread import Spread
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.values import Network
-from sparkfleet.release.plan import Change, Item, Problem, Run
+from sparkfleet.release.plan import Change, Cost, Item, Problem, Run
 from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.artifacts import peers, staging, store
@@ -65,7 +65,8 @@ def _mend(run: Run, cluster: Cluster, id: str, addresses: Sequence[str]) -> Iter
         node.call(staging.assess, files, [], False)
         summary = f"repair {some(sorted(wrong), most=3)} of artifact {id} from a peer"
         prepare = node.action(staging.prepare, files, sorted(wrong))
-        yield Change([node], summary, prepare, disk_bytes=sum(size_of(files, path) for path in wrong))
+        size = sum(size_of(files, path) for path in wrong)
+        yield Change([node], summary, prepare, disk_bytes=size, cost=Cost(copy_bytes=size))
     yield Change(nodes, f"verify and complete {id}", partial(_copy, run, cluster, origin, addresses))
 
 

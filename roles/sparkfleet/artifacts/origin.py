@@ -39,6 +39,7 @@ class Origin(ABC):
     summary: Summary
     files: Files  # whole only after `hash`
     entry: Node | None = None  # fetches what no node has
+    is_download = False  # whether `entry` fetches from the internet
     warnings: Sequence[str] = ()
     left_out: Sequence[str] = ()  # what the source holds besides the model
 

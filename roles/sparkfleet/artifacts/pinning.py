@@ -56,14 +56,15 @@ class Pinning:
 
     def plan(self) -> Iterator[Item]:
         """It comes before the download, so that one that is interrupted resumes at the same commit."""
+        behind = [node for node, pin in self._held.items() if pin != self._pin]
         if not self._is_commit:
             yield Note(
                 f"{self._source} stays at commit {self.commit}. To take its newest, "
-                f"deploy once with --data {self._setting}_update=true."
+                f"deploy once with --data {self._setting}_update=true.",
+                routine=not behind,
             )
         elif not self._former:
             return  # The inventory holds the commit, so this is no reason for a change.
-        behind = [node for node, pin in self._held.items() if pin != self._pin]
         if not behind:
             return
         summary = f"keep {self._source} at commit {self.commit}"

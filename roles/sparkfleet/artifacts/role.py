@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from sparkfleet.artifacts.choice import Choice, announce, choose
@@ -12,7 +13,7 @@ from sparkfleet.artifacts.spread import Spread
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.launch import own_arguments
 from sparkfleet.cluster.values import Network, StagedArtifact
-from sparkfleet.release.plan import Change, Item, Note, Problem, Run, role
+from sparkfleet.release.plan import Change, Cost, Item, Note, Problem, Run, role
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet.site import engine_flags
@@ -30,28 +31,44 @@ _MOST_LEFT_OUT = 20
 def sync(run: Run) -> Iterator[Item]:
     for cluster in run.clusters:
         choice = run.find(Choice, cluster)
+        remarks: list[Note] = []
         if not choice:  # A deploy need not list `artifacts.model`.
             choice = choose(run, cluster)
-            yield from announce(run, choice)
+            for item in announce(run, choice):
+                if isinstance(item, Note):
+                    remarks.append(item)
+                else:
+                    yield item
         yield from choice.problems
+        items: list[Item] = []
         if choice.model and all(map(run.skips, choice.problems)):
             try:
-                yield from _plan_both(run, cluster, choice.model, choice.drafter)
+                items.extend(_plan_both(run, cluster, choice.model, choice.drafter))
             except SparkfleetError as error:
-                yield Problem(None, None, str(error))
+                items.append(Problem(None, None, str(error)))
+        if choice.model:
+            remarks += _remarks(cluster, choice.model, choice.drafter)
+        # What there is to say of a model is said when it comes.
+        has_come = not any(isinstance(item, Change) for item in items)
+        yield from (replace(note, routine=has_come) for note in remarks)
+        yield from items
         # Also after a problem, so that later roles can plan and the deploy ends on that problem.
         yield StagedArtifact(cluster, choice.model.identify if choice.model else lambda: None)
 
 
 def _plan_both(run: Run, cluster: Cluster, model: Origin, drafter: Origin | None) -> Iterator[Item]:
     model.hash()
-    has_template = engine_flags.last_value(own_arguments(cluster), "--chat-template") is not None
-    yield from _notes(model, needless=[NO_CHAT_TEMPLATE] if has_template else [])
     yield from _plan_upkeep(cluster)
     yield from _plan(run, cluster, model, alone=bool(drafter), is_drafter=False)
     if drafter:
-        yield from _notes(drafter, needless=[NO_TOKENIZER, NO_CHAT_TEMPLATE])
         yield from _plan(run, cluster, drafter, alone=True, is_drafter=True)
+
+
+def _remarks(cluster: Cluster, model: Origin, drafter: Origin | None) -> Iterator[Note]:
+    has_template = engine_flags.last_value(own_arguments(cluster), "--chat-template") is not None
+    yield from _notes(model, needless=[NO_CHAT_TEMPLATE] if has_template else [])
+    if drafter:
+        yield from _notes(drafter, needless=[NO_TOKENIZER, NO_CHAT_TEMPLATE])
 
 
 def _notes(origin: Origin, needless: list[str]) -> Iterator[Note]:
@@ -76,7 +93,8 @@ def _plan_upkeep(cluster: Cluster) -> Iterator[Change]:
             shared = f"{count_files(chores['copy_files'])} ({amount(chores['copy_bytes'])})"
             parts.append(f"replace {shared} that another folder shares by copies")
         action = node.action(upkeep.carry_out)
-        yield Change([node], "; ".join(parts), action, disk_bytes=chores["copy_bytes"])
+        size = chores["copy_bytes"]
+        yield Change([node], "; ".join(parts), action, disk_bytes=size, cost=Cost(copy_bytes=size))
 
 
 def _plan(run: Run, cluster: Cluster, origin: Origin, alone: bool, is_drafter: bool) -> Iterator[Item]:
@@ -97,29 +115,46 @@ def _plan(run: Run, cluster: Cluster, origin: Origin, alone: bool, is_drafter: b
             if folder in needs["unused"] and not is_drafter:
                 yield Note(f"{node}: {folder}, in sparkfleet_model_copies, has no file of {origin.name}.")
         prepare = node.action(staging.prepare, origin.files, needs["damaged"])
-        yield Change([node], _summary(needs), prepare, disk_bytes=needs["disk_bytes"])
+        downloaded = _downloaded(cluster, needy) if origin.is_download and node is origin.entry else {}
+        size = sum(downloaded.values())
+        cost = Cost(download_bytes=size, copy_bytes=needs["fetch_bytes"] - size + needs["copy_bytes"])
+        yield Change([node], _summary(needs, downloaded), prepare, disk_bytes=needs["disk_bytes"], cost=cost)
     if needy or not origin.identify():
         total = amount(sum(size_of(origin.files, path) for path in origin.files))
-        summary = f"verify and complete {origin.identify() or 'the artifact'}, {total} from {origin.name}"
+        kind = "drafter" if is_drafter else "model"
+        summary = f"verify and complete the {kind} {origin.short_name}, {total} from {origin.name}"
         nodes = list(needy) if needy and not alone else cluster.nodes
         yield Change(nodes, summary, partial(_copy, run, cluster, origin))
     elif cluster.settings.deep_verify:
         yield Note(f"Every file of {origin.identify()} has its hash on {', '.join(map(str, cluster.nodes))}.")
 
 
+def _downloaded(cluster: Cluster, needy: dict[Node, staging.Needs]) -> dict[str, int]:
+    """The bytes that rank 0 lacks of the files that no node has."""
+    if len(needy) < len(cluster.nodes):
+        return {}
+    absent = needy[cluster.nodes[0]]["absent"]
+    return {
+        key: size for key, size in absent.items() if all(key in needs["absent"] for needs in needy.values())
+    }
+
+
 def _copy(run: Run, cluster: Cluster, origin: Origin) -> None:
     start = time.monotonic()
     origin.resolve()
     Spread(origin, cluster.nodes, find_routes(cluster.nodes, run.find(Network, cluster))).run()
-    run.say(f"    Artifact {origin.identify()} is complete, after {duration(time.monotonic() - start)}.")
+    took = duration(time.monotonic() - start)
+    run.say(f"    {origin.short_name} is complete as artifact {origin.identify()}, after {took}.")
 
 
-def _summary(needs: staging.Needs) -> str:
+def _summary(needs: staging.Needs, downloaded: dict[str, int]) -> str:
     parts = []
     if needs["drifted"]:
         parts.append(f"repair {some(sorted(needs['drifted']), most=3)}")
-    if needs["fetch_files"]:
-        parts.append(f"copy {count_files(needs['fetch_files'])} ({amount(needs['fetch_bytes'])})")
+    if downloaded:
+        parts.append(f"download {count_files(len(downloaded))} ({amount(sum(downloaded.values()))})")
+    if copied := [size for key, size in needs["absent"].items() if key not in downloaded]:
+        parts.append(f"copy {count_files(len(copied))} ({amount(sum(copied))})")
     if needs["reuse_files"]:
         parts.append(f"verify and reuse {count_files(needs['reuse_files'])} ({amount(needs['reuse_bytes'])})")
     return "; ".join(parts)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Concatenate
 
-from sparkfleet.builds import estimates, extension
+from sparkfleet.builds import downloading, estimates, extension
 from sparkfleet.builds.delivery import Delivery
 from sparkfleet.builds.recipe import Recipe
 from sparkfleet.builds.runtime_wheel import runtime
@@ -18,7 +18,7 @@ from sparkfleet.builds.supply import Supply
 from sparkfleet.packages.archives import fetch, origin_of, supplies_of, whole_tree
 from sparkfleet.packages.index import UV, Origin, Platform
 from sparkfleet.packages.supplies import Unusable
-from sparkfleet.release.plan import Problem
+from sparkfleet.release.plan import Cost, Problem
 from sparkfleet.release.steps import names
 from sparkfleet.remote.channel import Unreachable
 from sparkfleet.remote.node import Arguments, Node
@@ -66,11 +66,28 @@ class Build:
         planned = self._planned_delivery(node)
         return planned if isinstance(planned, Delivery) else None
 
-    def summary(self) -> str:
+    def downloads(self, node: Node) -> list[downloading.Download]:
+        """What `run` has the node download."""
+        survey = self.surveys[node]
+        if survey["state"]["complete"]:
+            # It builds again what it has, and so from uv's cache.
+            return []
+        return downloading.downloads(self.recipe, survey, origin_of(node.settings))
+
+    def cost(self) -> Cost:
+        """Without the downloads. Of what the nodes are sent, only wheels have a size before they are made."""
+        sent = 0
+        for name, source in self.stack.sources.items():
+            needy = [node for node in self.lacking if node not in self.supply.holders(source.pin)]
+            if source.archive and not source.is_tree and needy:
+                sent += fetch(self.stack, name, self.recipe.origin).stat().st_size * len(needy)
+        return Cost(copy_bytes=sent // len(self.lacking), build=True)
+
+    def summary(self, with_versions: bool = True) -> str:
         sources = [
             f"{name} {source.version or source.pin[:12]}" for name, source in self.stack.sources.items()
         ]
-        parts = [", ".join([*sources, f"{len(self.recipe.pins)} locked packages"])]
+        parts = [", ".join([*sources, f"{len(self.recipe.pins)} locked packages"])] if with_versions else []
         for name, key in self.recipe.products.items():
             if key == self.recipe.extension and self.lacks_extension:
                 parts.append(f"leave out {name}'s extension, as the other nodes do")

@@ -12,7 +12,7 @@ from sparkfleet_runtime.node.state import Launch
 # What vLLM logs as it starts. A version that words it otherwise stays at an earlier stage.
 _STAGES = {
     "joining the ranks": re.compile(r"Initializing a V1 LLM engine|world_size=\d"),
-    "loading the model": re.compile(r"Starting to load model"),
+    "loading the model": re.compile(r"Starting to load model|Loading model from scratch"),
     "compiling and sizing the cache": re.compile(r"Model loading took|Dynamo bytecode|Compiling a graph"),
     "warming up": re.compile(r"KV cache size|Warming up model"),
     "capturing CUDA graphs": re.compile(r"Capturing .*CUDA graph"),

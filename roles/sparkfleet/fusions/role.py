@@ -7,7 +7,8 @@ from sparkfleet.cluster.values import Cell
 from sparkfleet.fusions import wording
 from sparkfleet.fusions.handover import Handover
 from sparkfleet.fusions.recipe import inputs, recipe_for
-from sparkfleet.release.plan import Change, Item, Note, Run, role
+from sparkfleet.packages.archives import origin_of
+from sparkfleet.release.plan import Change, Cost, Item, Note, Run, role
 from sparkfleet.release.steps import names
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
@@ -19,6 +20,7 @@ from sparkfleet_runtime.node.fusions_build.unit import BuildStatus, Survey
 from sparkfleet_runtime.node.layout import Layout
 
 COLUMN = "fusions"
+_FREE = Cost()
 
 
 @role("Fusions")
@@ -44,7 +46,10 @@ def environment(run: Run) -> Iterator[Item]:
     yield from items
     for handover in handovers.values():
         if handover.nodes:
-            yield Change(handover.nodes, _summary(handover.recipe), handover.run)
+            # The nodes are surveyed for it only later, so its sizes are not known.
+            is_offline = all(origin_of(node.settings).supplies for node in handover.nodes)
+            cost = Cost(download_bytes=0 if is_offline else None, build=True)
+            yield Change(handover.nodes, _summary(handover.recipe), handover.run, cost=cost)
     cells = [item for item in items if isinstance(item, Cell)]
     for detail in dict.fromkeys(cell.detail for cell in cells if cell.detail):
         yield Note(f"{names(cell.node for cell in cells if cell.detail == detail)}: {detail}")
@@ -81,7 +86,7 @@ def _place(
                 yield cell(wording.build_label(build), True, wording.build_sentence(build))
             else:
                 yield cell("pending")
-                yield _change(run, node, "resume the fusions' build", unit.resume)
+                yield _change(run, node, "resume the fusions' build", unit.resume, Cost(build=True))
         elif outcome := _standing(node, survey, recipe):
             if survey["build"]:
                 yield _change(run, node, "end the fusions' build, whose inputs are gone", unit.cancel)
@@ -125,14 +130,14 @@ def _summary(recipe: Recipe) -> str:
         remark = " (compiled)" if source.needs_build else ""
         parts.append(f"{name} {source.version or source.pin[:12]}{remark}")
     parts.append(f"{len(recipe.pins)} locked packages")
-    return f"build and verify environment {recipe.id} in the background: {', '.join(parts)}"
+    return f"build and verify the fusions in the background: {', '.join(parts)}"
 
 
-def _change(run: Run, node: Node, summary: str, step: Callable[[Layout], None]) -> Change:
+def _change(run: Run, node: Node, summary: str, step: Callable[[Layout], None], cost: Cost = _FREE) -> Change:
     def action() -> None:
         try:
             node.call(step)
         except SparkfleetError as error:
             run.warn(f"could not {summary}: {error}")
 
-    return Change([node], summary, action)
+    return Change([node], summary, action, cost=cost)

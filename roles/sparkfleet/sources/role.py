@@ -12,11 +12,18 @@ from sparkfleet.cluster.observed import Observed
 from sparkfleet.cluster.patched import Patched
 from sparkfleet.cluster.values import StagedRelease
 from sparkfleet.packages.archives import origin_of
-from sparkfleet.release.plan import Change, Item, Note, Run, role
+from sparkfleet.release.plan import Change, Cost, Item, Note, Run, role
+from sparkfleet.release.served import Served
 from sparkfleet.remote.node import Node
-from sparkfleet.sources import news
+from sparkfleet.sources import news, versions
 from sparkfleet_runtime.errors import InputError
 from sparkfleet_runtime.node.builds import releases
+
+# These are all that is left of what names a release, and its record has none of them.
+_OTHER_SETTINGS = (
+    "no version or patch differs from what serves, but the way to build does: "
+    "the stack's platform or [cuda], or a source's env, subdirectory, build or based_on"
+)
 
 
 @role("Release")
@@ -30,12 +37,20 @@ def release(run: Run) -> Iterator[Item]:
     supply = Supply()
     builds = [Build(r, [n for c in clusters for n in c.nodes], supply) for r, clusters in alike.values()]
     for build, (recipe, clusters) in zip(builds, alike.values(), strict=True):
+        serving = {}
+        for cluster in clusters:
+            if current := Observed(cluster).state["current"]:
+                serving[cluster.name] = current["release"]
+                yield Served(cluster, current)
         yield from _repairs(run, build)
-        yield from build.problems()
-        yield from _building(run, build)
+        problems = list(build.problems())
+        yield from problems
+        # Where another release serves, the lines below name the versions that move.
+        is_compared = all(serving.get(cluster.name) not in (None, recipe.id) for cluster in clusters)
+        yield from _building(run, build, with_versions=not is_compared, is_refused=bool(problems))
         yield from _kept_warnings(build)
         for cluster in clusters:
-            yield from _patch_lines(cluster, build, _patched(run, cluster))
+            yield from _news(cluster, serving.get(cluster.name), build, _patched(run, cluster))
             repaired = any(_is_repaired(build, node) for node in cluster.nodes)
             yield StagedRelease(cluster, recipe.id, repaired=repaired)
 
@@ -47,24 +62,32 @@ def _patched(run: Run, cluster: Cluster) -> Patched:
     return found or Patched(cluster, (), {})
 
 
-def _building(run: Run, build: Build) -> Iterator[Item]:
+def _building(run: Run, build: Build, with_versions: bool, is_refused: bool) -> Iterator[Item]:
     if not build.lacking:
         return
     for node in build.lacking:
         delivery = build.delivery(node)
         if delivery and delivery.files:
-            yield Change([node], delivery.summary(), delivery.send, disk_bytes=delivery.bytes_left)
-    summary = f"build release {build.recipe.id}: {build.summary()}"
-    yield Change(build.lacking, summary, partial(_build, run, build), disk_bytes=build.disk_bytes())
+            size = delivery.bytes_left
+            yield Change(
+                [node], delivery.summary(), delivery.send, disk_bytes=size, cost=Cost(copy_bytes=size)
+            )
+        for download in build.downloads(node):
+            # The build does it.
+            yield Change([node], download.summary(), lambda: None, cost=Cost(download_bytes=download.size))
+    summary = ": ".join(filter(None, [f"build release {build.recipe.id}", build.summary(with_versions)]))
+    # What a refused build would send may not be at hand.
+    cost = Cost(build=True) if is_refused else build.cost()
+    yield Change(
+        build.lacking, summary, partial(_build, run, build), disk_bytes=build.disk_bytes(), cost=cost
+    )
 
 
-def _patch_lines(cluster: Cluster, build: Build, patched: Patched) -> Iterator[Item]:
+def _news(cluster: Cluster, serving: str | None, build: Build, patched: Patched) -> Iterator[Item]:
     building = [node for node in cluster.nodes if node in build.lacking]
-    current = Observed(cluster).state["current"]
-    serving = current["release"] if current else None
     if not building and serving in (None, build.recipe.id):
         return
-    for line in _compared(cluster, serving, build.recipe.id, patched):
+    for line in _compared(cluster, serving, build.recipe, patched):
         if line.is_news and building:
             # The build does it. On a line of its own, it prints once for all releases that have it.
             yield Change(building, line.text, lambda: None, diff=line.diff)
@@ -75,14 +98,18 @@ def _patch_lines(cluster: Cluster, build: Build, patched: Patched) -> Iterator[I
             yield Note(line.text, routine=line.is_routine)
 
 
-def _compared(cluster: Cluster, serving: str | None, wanted: str, patched: Patched) -> list[news.Line]:
+def _compared(cluster: Cluster, serving: str | None, wanted: Recipe, patched: Patched) -> list[news.Line]:
     if serving is None:
         return news.in_full(patched)
-    if serving == wanted:
+    if serving == wanted.id:
         return news.unchanged(patched, serving)
     for node in cluster.nodes:
         if record := node.call(releases.record_of, serving):
-            return news.since(record, patched)
+            moved = versions.moves(record, node.call(releases.ingredients_of, serving), wanted)
+            lines = [*(news.Line(text, is_news=True) for text in moved), *news.since(record, patched)]
+            if not any(line.is_news for line in lines):
+                lines.append(news.Line(_OTHER_SETTINGS, is_news=True))
+            return lines
     unknown = news.Line(
         f"No node has the record of release {serving}, so every patch is shown in full", is_routine=False
     )

@@ -30,8 +30,9 @@ class Needs(TypedDict):
     complete: bool
     drifted: list[str]
     damaged: list[str]  # those of the drifted that only hashing showed
-    fetch_files: int
     fetch_bytes: int
+    absent: dict[str, int]  # the bytes to fetch of each file, by its hash
+    copy_bytes: int  # of those that are reused, and cannot be linked
     reuse_files: int
     reuse_bytes: int
     disk_bytes: int
@@ -60,18 +61,20 @@ def assess(layout: Layout, files: Files, folders: list[str], deep: bool) -> Need
     )
     received = Pool(layout).received()
     reuse = {digest: size for digest, size in sizes(wanted).items() if digest in places}
-    fetch = [max(0, size - received.get(key, 0)) for key, size in sizes(wanted).items() if key not in places]
+    absent = {key: size for key, size in sizes(wanted).items() if key not in places}
+    fetch = {key: max(0, size - received.get(key, 0)) for key, size in absent.items()}
     copied = [size for key, size in reuse.items() if not copies.can_link(layout, Path(places[key][0]))]
     freed = sum(status.st_size for path in _stale(layout, files) if (status := path.lstat()).st_nlink == 1)
     return Needs(
         complete=condition["complete"],
         drifted=condition["drifted"],
         damaged=damaged,
-        fetch_files=len(fetch),
-        fetch_bytes=sum(fetch),
+        fetch_bytes=sum(fetch.values()),
+        absent=fetch,
+        copy_bytes=sum(copied),
         reuse_files=len(reuse),
         reuse_bytes=sum(reuse.values()),
-        disk_bytes=max(0, sum(fetch) + sum(copied) - freed),
+        disk_bytes=max(0, sum(fetch.values()) + sum(copied) - freed),
         unused=[folder for folder in folders if not copies.offers_any(folder, files)],
         changed=[] if condition["complete"] else _changed(layout, files),
     )

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from typing import TypedDict
 
-from sparkfleet_runtime.node import state
+from sparkfleet_runtime.node import files, state
 from sparkfleet_runtime.node.builds import (
     compilers,
     contents,
@@ -13,6 +13,7 @@ from sparkfleet_runtime.node.builds import (
     store,
     supplies,
     tools,
+    wheels,
 )
 from sparkfleet_runtime.node.builds.contents import Wanted
 from sparkfleet_runtime.node.builds.release_record import PatchVerdict, ReleaseRecord
@@ -40,8 +41,17 @@ class BuildResources(TypedDict):
     has_uv: bool
     has_python: bool
     warm: bool  # whether uv's cache holds packages
+    cached: list[str]  # those packages as NAME-VERSION, if the folder is to be built
     wheelhouse: dict[str, int] | None  # its wheels' sizes, by name
     free_memory: int
+
+
+class Ingredients(TypedDict):
+    """What went into a release, beside what its record says."""
+
+    lock: str
+    runtime_version: str | None
+    runtime_hashes: dict[str, str]  # by each file's path in its wheel
 
 
 def is_built(layout: Layout, id: str) -> bool:
@@ -52,16 +62,33 @@ def record_of(layout: Layout, id: str) -> ReleaseRecord | None:
     return _finished_record(layout, layout.release(id))
 
 
+def ingredients_of(layout: Layout, id: str) -> Ingredients:
+    folder = layout.release(id)
+    found = Ingredients(
+        lock=files.read(folder / "requirements.lock") or "", runtime_version=None, runtime_hashes={}
+    )
+    for info in folder.glob("venv/lib/*/site-packages/sparkfleet_runtime-*.dist-info"):
+        found["runtime_version"] = info.stem.partition("-")[2]
+        listed = wheels.listed(info.parent, [info])
+        found["runtime_hashes"] = {
+            path: min(hashes) for path, hashes in listed.items() if not path.startswith("..")
+        }
+    return found
+
+
 def inspect(layout: Layout, id: str) -> Condition:
     return _condition(layout, layout.release(id))
 
 
 def survey(layout: Layout, folder: str, uv: str, python: str, wheelhouse: str | None) -> BuildResources:
     """All that planning a build needs to know, in one call."""
-    wheels = Path(wheelhouse).glob("*.whl") if wheelhouse and Path(wheelhouse).is_dir() else None
+    offered = Path(wheelhouse).glob("*.whl") if wheelhouse and Path(wheelhouse).is_dir() else None
     path = layout.root / folder
+    condition = _condition(layout, path)
+    cached = () if condition["complete"] else layout.package_cache.glob("archive-*/*/*.dist-info")
     return {
-        "state": _condition(layout, path),
+        "state": condition,
+        "cached": [info.stem for info in cached],
         "occupied": path.exists() and (layout.is_complete(path) or _is_needed(layout, path)),
         "lacks_extension": layout.is_complete(path) and release_record.lacks_extension(path),
         "stored": store.keys(layout),
@@ -69,7 +96,7 @@ def survey(layout: Layout, folder: str, uv: str, python: str, wheelhouse: str | 
         "has_uv": (layout.root / f"builds/uv-{uv}").exists(),
         "has_python": tools.present_python(layout, python) is not None,
         "warm": any(layout.package_cache.glob("archive-*/*")),
-        "wheelhouse": None if wheels is None else {w.name: w.stat().st_size for w in wheels if w.exists()},
+        "wheelhouse": None if offered is None else {w.name: w.stat().st_size for w in offered if w.exists()},
         "free_memory": compilers.free_memory(),
     }
 
