@@ -183,7 +183,7 @@ def test_with_no_room_beside_the_model_the_check_runs_after_the_drain(fleet, lea
     leave_free(3)
     planned = fleet.deploy("upgrade", "--dry").stdout
     assert "It runs in the next switch, after the drain" in planned
-    assert "drain, check engine, then switch to release" in planned
+    assert "drain, check engine, then switch to new settings" in planned
 
     before = fleet.state()["current"]
     fleet.fault("spark-3", "no-ninja")

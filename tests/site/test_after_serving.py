@@ -116,7 +116,7 @@ def test_the_endpoint_is_registered_only_when_it_changed(new_lab, tmp_path):
     assert owner.news() == nothing
 
     owner.set_east(served_name="second")
-    assert "switch to release" in owner.deploy("serve", "--dry")
+    assert "switch to new settings" in owner.deploy("serve", "--dry")
     assert owner.news() == nothing
     owner.deploy("serve", "-y", "--json")
     assert owner.news() == ({"/endpoints/east": east | {"name": "second"}}, ["east second"])

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 ROLES = """
 from sparkfleet.release.plan import Change, Note, role
-from sparkfleet.serving.wording import settings_diff
+from sparkfleet.serving.differences import of_settings
 
 def change(layout):
     pass
@@ -28,7 +28,7 @@ def plan(run):
             def act(node=node):
                 run.say(open("engine.log").read())
                 node.call(change)
-            yield Change([node], "change", act, settings_diff("launch", None, launch))
+            yield Change([node], "change", act, "\\n".join(of_settings({}, launch)))
 
 serve = role("Serve")(plan)
 stop = role("Stop", needs_all=False, needs_settings=False)(plan)
@@ -155,9 +155,9 @@ sparkfleet_served_name: our-model
     assert SECRET not in output
     assert f"our-model failed:{' ****' * len(parts)}" in output
     for name in "ABCDEFG":
-        assert f"+env.{name} = ****\n" in output
-    assert '+env.SHOWN = "in-the-open"' in output
-    assert "+args += --max-num-seqs 4" in output
+        assert f"variable added: {name}=****\n" in output
+    assert "variable added: SHOWN=in-the-open" in output
+    assert "flag added: --max-num-seqs 4" in output
     assert lab.hosts(**VAULT)["n1"]["data"]["sparkfleet_engine_args"] == "**********"
 
 

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import pytest
 
-from sparkfleet.serving.wording import settings_diff
+from sparkfleet.serving.differences import of_settings
 from sparkfleet.site import secrets
 from sparkfleet_runtime.node import masking
 from tests.site.project import SECRET
@@ -22,8 +22,7 @@ TOKEN = "Zk3mQ9xLp2Vb7Rt5"
     ],
 )
 def test_a_variable_whose_name_says_secret_is_masked_however_short(name):
-    diff = settings_diff("launch", {"env": {name: "old"}}, {"env": {name: "new"}})
-    assert diff.splitlines()[-2:] == [f"-env.{name} = ****", f"+env.{name} = ****"]
+    assert of_settings({"env": {name: "old"}}, {"env": {name: "new"}}) == [f"variable {name}: **** -> ****"]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +39,7 @@ def test_a_variable_whose_name_says_secret_is_masked_however_short(name):
     ],
 )
 def test_other_variables_are_shown(name, value):
-    assert f'+env.{name} = "{value}"' in settings_diff("launch", None, {"env": {name: value}})
+    assert of_settings({}, {"env": {name: value}}) == [f"variable added: {name}={value}"]
 
 
 @pytest.mark.parametrize(
@@ -55,8 +54,8 @@ def test_other_variables_are_shown(name, value):
     ],
 )
 def test_a_url_is_shown_without_what_it_carries(url):
-    diff = settings_diff("launch", None, {"env": {"GATE": url}, "args": ["--otlp-traces-endpoint", url]})
-    for text in (masking.masked_url(url), diff):
+    lines = of_settings({}, {"env": {"GATE": url}, "args": ["--otlp-traces-endpoint", url]})
+    for text in (masking.masked_url(url), "\n".join(lines)):
         assert "gate.example" in text
         assert TOKEN not in text
     assert secrets.masked(f"refused: {TOKEN}") == "refused: ****"
@@ -92,11 +91,9 @@ def test_a_node_finds_the_secrets_among_flags():
 
 def test_an_old_launch_gives_away_neither_a_value_nor_a_key():
     old = {"env": {"LICENCE": SECRET, "LEVEL": "1"}, "args": ["--api-k", "abc", "--max-num-seqs", "4"]}
-    diff = settings_diff("launch", old, {"env": {"LEVEL": "2"}, "args": []}).splitlines()
-    assert diff[3:] == [
-        '-env.LEVEL = "1"',
-        "-env.LICENCE = ****",
-        "-args += --api-k ****",
-        "-args += --max-num-seqs 4",
-        '+env.LEVEL = "2"',
+    assert of_settings(old, {"env": {"LEVEL": "2"}, "args": []}) == [
+        "variable LEVEL: 1 -> 2",
+        "variable dropped: LICENCE=****",
+        "flag dropped: --api-k ****",
+        "flag dropped: --max-num-seqs 4",
     ]
