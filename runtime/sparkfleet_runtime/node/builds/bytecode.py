@@ -11,9 +11,11 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from sparkfleet_runtime.node import gauge
 from sparkfleet_runtime.node.builds import contents, folders
 from sparkfleet_runtime.node.builds.job import Job
 
+_BATCH_FILES = 400  # Each batch starts a Python, and counts as done when that ends.
 # Half of all the source text, of which a start imports a handful of files at most.
 _RARELY_IMPORTED = re.compile(
     r"(^|/)(tests?|benchmarks?|examples?)/"
@@ -37,18 +39,22 @@ def make(job: Job) -> None:
 
 def compile_files(job: Job, files: Sequence[Path]) -> None:
     workers = min(len(os.sched_getaffinity(0)), 16, len(files) // 100 + 1)
+    batches = max(workers, len(files) // _BATCH_FILES)
+    tally = gauge.Tally(len(files), "files")
 
     def work(start: int) -> None:
+        batch = files[start::batches]
         # Packages carry files that are not meant to compile, so the exit status says nothing.
         subprocess.run(
             [job.python, "-I", "-S", "-X", "utf8", "-W", "ignore", "-m", "compileall", "-qq", "-i", "-"],
-            input=b"".join(os.fsencode(file) + b"\n" for file in files[start::workers]),
+            input=b"".join(os.fsencode(file) + b"\n" for file in batch),
             env=job.environment(),
             capture_output=True,
         )
+        tally.add(len(batch))
 
-    with ThreadPoolExecutor(workers) as pool:
-        list(pool.map(work, range(workers)))
+    with gauge.showing("Compiling Python", tally.text), ThreadPoolExecutor(workers) as pool:
+        list(pool.map(work, range(batches)))
 
 
 def _sources(site: Path) -> Iterator[str]:

@@ -33,11 +33,11 @@ class Stage:
         self._last_line = line.strip()[:80] or self._last_line
 
     def text(self) -> str:
+        if self._steps and self._steps.done < self._steps.total:
+            return self._steps.text()
         sizes = self._sizes.copy()
         if awaited := [name for name in sizes if name not in self._arrived]:
             return self._downloads(sizes, awaited)
-        if self._steps and self._steps.done < self._steps.total:
-            return self._steps.text()
         elapsed = duration(time.monotonic() - self._start)
         return f"{elapsed}; {self._last_line}" if self._last_line else elapsed
 
