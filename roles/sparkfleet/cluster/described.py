@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from sparkfleet.cluster.cluster import count_hosts
 from sparkfleet.cluster.profiles import named
 from sparkfleet_runtime.node.builds.release_record import ReleaseRecord
 from sparkfleet_runtime.node.state import Label, Launch, Selection, profile_of
@@ -52,7 +53,9 @@ class Described:
             return " and ".join(parts)
         if self.profile != before.profile:
             return named(self.profile)
-        return "new settings" if self.launch["addresses"] == before.launch["addresses"] else "new ranks"
+        if self.launch["addresses"] != before.launch["addresses"]:
+            return f"new ranks on {count_hosts(len(self.launch['addresses']))}"
+        return "new settings"
 
     def switch_from(self, before: "Described | None") -> str:
         """The subject of a sentence on its trial."""

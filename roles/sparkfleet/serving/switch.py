@@ -23,6 +23,9 @@ def needs_all(cluster: Cluster) -> str:
 
 
 class Switch:
+    seen: Observed
+    state: State
+
     def __init__(self, run: Run, cluster: Cluster) -> None:
         self.run = run
         self.cluster = cluster

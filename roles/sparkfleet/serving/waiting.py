@@ -16,6 +16,7 @@ from sparkfleet_runtime.node.serving.trial import GATHER_SECONDS, THE_CHECKS
 from sparkfleet_runtime.node.state import Deployment, Policy
 
 _QUICK_SECONDS = 3  # after which looking often would only take CPU time from the starting ranks
+_FOLLOW = "deploys/logs.py --data sparkfleet_logs_follow=true"
 _NO_REACTION = "the watchdog does not react. See journalctl -u sparkfleet-watch there."
 
 
@@ -31,11 +32,9 @@ class _Pace:
     def seconds(self) -> float:
         return self._run.now() - self._began
 
-    def sleep(self, head: Node | None, seen: Report | None) -> None:
+    def sleep(self, seen: Report | None) -> None:
         if seen and seen["phase"] == "starting" and not self._has_announced:
-            self._run.say(
-                f"    The ranks are starting. Follow one: journalctl -fu sparkfleet-serve on {head}"
-            )
+            self._run.say(f"    The ranks are starting. To follow them: {_FOLLOW}")
             self._has_announced = True
         self._run.sleep(0.2 if self.seconds < _QUICK_SECONDS else 1)
 
@@ -49,7 +48,7 @@ def for_room(run: Run, head: Node, hold: Hold) -> None:
         if seen["token"] == hold.token and seen["waiting_for"] == THE_CHECKS:
             return
         _require_reaction(head, seen, hold.token, pace)
-        pace.sleep(head, None)
+        pace.sleep(None)
 
 
 def for_verdict(run: Run, head: Node, token: str) -> None:
@@ -58,7 +57,7 @@ def for_verdict(run: Run, head: Node, token: str) -> None:
     while (verdict := head.call(trial.look, token)) and verdict["outcome"] == "open":
         seen = head.call(control.watch_report)
         _require_reaction(head, seen, token, pace)
-        pace.sleep(head, seen if seen["token"] == token else None)
+        pace.sleep(seen if seen["token"] == token else None)
 
 
 def for_service(run: Run, cluster: Cluster, deployment: Deployment, policy: Policy) -> None:
@@ -81,7 +80,7 @@ def for_service(run: Run, cluster: Cluster, deployment: Deployment, policy: Poli
             gathered_at = pace.seconds
         elif pace.seconds - gathered_at > GATHER_SECONDS:
             raise SparkfleetError(_why_waiting(reports, deployment))
-        pace.sleep(head, seen)
+        pace.sleep(seen)
     raise SparkfleetError(f"The ranks gave no completion within {limit:.0f} s. Run deploys/status.py.")
 
 

@@ -253,7 +253,8 @@ def _endpoint(seen: Observed, found: Health | None) -> Endpoint:
     head = seen.reports[seen.head]
     last = f" Last failure: {head['reason']}." if head["reason"] else ""
     if seen.phase == "down":
-        return Endpoint(False, f"down, and the watchdog gave up.{last} Mend that and run deploys/serve.py.")
+        remedy = "Mend that, and run deploys/restart.py or deploys/serve.py."
+        return Endpoint(False, f"down, and the watchdog gave up.{last} {remedy}")
     if seen.phase != "serving" or not found:
         doing = f"waiting for {head['waiting_for']}" if head["waiting_for"] else "starting"
         return Endpoint(False, f"{doing}.{last}")

@@ -66,3 +66,5 @@ def _summary(cluster: ClusterStatus, why_unchecked: str) -> Iterator[str]:
     for node in cluster.nodes:
         if log := "\n".join(node.log):
             yield f"{node.name}'s log:{tail(log, 30)}"
+    if any(node.log for node in cluster.nodes):
+        yield "For its first cause: deploys/logs.py --data sparkfleet_logs_failure=true"
