@@ -200,6 +200,9 @@ class Cables:
         self.nodes[machine]["other_netplans"][str(KEPT)] = text
         self.nodes[machine]["transient"] = []
 
+    def _note_ports(self, rank, names, retire):
+        """Only a removal reads that record."""
+
     def _raise_links(self, rank, names):
         for port in self.ports(rank):
             port["up"] |= port["name"] in names

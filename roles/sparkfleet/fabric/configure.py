@@ -11,7 +11,7 @@ from sparkfleet.cluster.values import Network
 from sparkfleet.fabric import checks, draining, netplan, netplan_diffs, shapes
 from sparkfleet.fabric.addressing import Assignment
 from sparkfleet.fabric.observed import Links, is_up_at
-from sparkfleet.release.plan import Change, Problem, Run
+from sparkfleet.release.plan import Change, Cost, Problem, Run
 from sparkfleet.release.steps import problem_lines
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
@@ -19,7 +19,7 @@ from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.fabric import arp
 from sparkfleet_runtime.node.fabric import netplan as node_netplan
 from sparkfleet_runtime.node.fabric.survey import NetworkSurvey
-from sparkfleet_runtime.node.system import apt
+from sparkfleet_runtime.node.system import apt, network_before
 
 # A new MTU may take a link down for a moment, and these checks fail until it is back.
 _TRANSIENT_CHECKS = ("cable", "ping", "rdma")
@@ -31,7 +31,8 @@ def install_missing(links: Links, *packages: str) -> Iterator[Change | AptPackag
     for node, survey in links.surveys.items():
         missing = [name for name in survey["missing_packages"] if name in packages]
         if missing:
-            yield Change([node], f"install {', '.join(missing)}", node.action(apt.install, missing))
+            install = node.action(apt.install, missing)
+            yield Change([node], f"install {', '.join(missing)}", install, cost=Cost(download_bytes=None))
             yield AptPackages(links.cluster, node, missing)
 
 
@@ -48,6 +49,7 @@ def restrict_arp(links: Links) -> Iterator[Change]:
             outdated.append(node)
 
     def restrict() -> None:
+        each(outdated, lambda node: node.call(network_before.note_arp, ports[node]))
         each(outdated, lambda node: node.call(arp.restrict, ports[node]))
         # Any node may have cached a wrong answer.
         each(ports, lambda node: node.call(arp.forget, ports[node]))
@@ -114,11 +116,20 @@ def _netplan_change(node: Node, survey: NetworkSurvey, wanted: dict[str, str]) -
         if port["addresses"] and port["addresses"] != [wanted.get(name)]:
             ports_to_clear.append(name)
 
-    listed = ", ".join(f"{name} {address}" for name, address in wanted.items())
+    held = {port["name"]: port["addresses"] for port in survey["ports"]}
+    listed = ", ".join(_new_address(name, address, held.get(name, [])) for name, address in wanted.items())
     summary = f"give {listed}, at MTU 9000{_renames(files_to_retire)}"
 
-    action = node.action(node_netplan.configure, text, ports_to_raise, files_to_retire, ports_to_clear)
-    return Change([node], summary, action, _netplan_diff(survey, files_to_retire, text))
+    def configure() -> None:
+        node.call(network_before.note_ports, [*wanted, *ports_to_clear], files_to_retire)
+        node.call(node_netplan.configure, text, ports_to_raise, files_to_retire, ports_to_clear)
+
+    return Change([node], summary, configure, _netplan_diff(survey, files_to_retire, text))
+
+
+def _new_address(port: str, address: str, held: list[str]) -> str:
+    old = [other for other in held if other != address]
+    return f"{port} {address} in place of {' and '.join(old)}" if old else f"{port} {address}"
 
 
 def _renames(paths: Iterable[str]) -> str:
@@ -150,6 +161,7 @@ def switch_on_and_assign(run: Run, links: Links, expected: Network) -> Change:
 def _switch_on_and_assign(run: Run, expected: Network) -> None:
     cluster = expected.cluster
     ports_off = Links(cluster).ports_off
+    each(ports_off, lambda node: node.call(network_before.note_ports, ports_off[node], []))
     each(ports_off, lambda node: node.call(node_netplan.raise_links, ports_off[node]))
 
     links = Links(cluster)

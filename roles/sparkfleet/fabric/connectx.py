@@ -68,7 +68,7 @@ def _foreign_configuration(observed: Links) -> list[str]:
 
 def _adoption(observed: Links) -> Iterator[Item]:
     example = _foreign_configuration(observed)[0]
-    yield Note(f"{observed.cluster.name} keeps the configuration that it has ({example}).")
+    yield Note(f"{observed.cluster.name} keeps the configuration that it has ({example}).", routine=True)
     yield from checks.adopted(observed.network, observed.surveys, observed.how_to_replace())
     yield from persisting.changes(observed)
 

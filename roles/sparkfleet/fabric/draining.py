@@ -6,7 +6,7 @@ from functools import partial
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.fabric.topology import last_launch
 from sparkfleet.release.draining import finish_requests
-from sparkfleet.release.plan import Change, Run
+from sparkfleet.release.plan import Change, Cost, Run
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet_runtime.node import state
@@ -17,7 +17,7 @@ from sparkfleet_runtime.node.state import Deployment
 def before_cutting_off(run: Run, cluster: Cluster, nodes: list[Node]) -> Iterator[Change]:
     if _serving_heads(run, nodes):
         summary = "let running requests finish, since configuring the ports cuts the ranks off"
-        yield Change(cluster.nodes, summary, partial(_drain, run, nodes))
+        yield Change(cluster.nodes, summary, partial(_drain, run, nodes), cost=Cost(restart=True))
 
 
 def _drain(run: Run, nodes: list[Node]) -> None:

@@ -16,6 +16,7 @@ from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import lock, process, wire
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.machine import Machine, takes_machine
+from sparkfleet_runtime.node.removal import lock_file
 from sparkfleet_runtime.node.serving.parts import real_machine
 
 
@@ -75,5 +76,6 @@ def serve() -> NoReturn:
 
 def _leave() -> NoReturn:
     """With our children: the lock ends here, and no build or copy may go on without it."""
+    lock_file.drop_if_alone()
     os.killpg(0, signal.SIGKILL)
     os._exit(0)

@@ -11,6 +11,7 @@ from sparkfleet_runtime.node.layout import RUN, Layout
 from sparkfleet_runtime.node.system import apt
 
 APT = Path("/etc/apt")
+_KEYRING, _SOURCE_FILE = "keyrings/sparkfleet-cuda.asc", "sparkfleet-cuda.sources"
 _KEY_NAME, _MAX_KEY_BYTES = "3bf863cc.pub", 1 << 16
 # With a fingerprint after the keyring, apt trusts that key alone, whatever was downloaded.
 _SOURCE = "Types: deb\nURIs: {url}\nSuites: /\nSigned-By: {keyring} {fingerprint}\n"
@@ -21,14 +22,28 @@ def is_listed(url: str, toolkit: str) -> bool:
 
     NVIDIA's local repository for this toolkit counts too, since it is there to do without the network.
     """
+    local = rf"/cuda-repo-\w+-{toolkit.replace('.', '-')}-local"
+    listed = re.compile(f"/compute/cuda/repos/|{re.escape(url.rstrip('/'))}|{local}")
+    return any(map(listed.search, _entries()))
+
+
+def is_listed_by_others() -> bool:
+    """Whether one of NVIDIA's repositories is among the sources that sparkfleet did not add."""
+    theirs = [entry for entry in _entries() if _KEYRING not in entry]
+    return any(re.search("/compute/cuda/repos/|/cuda-repo-", entry) for entry in theirs)
+
+
+def own_files() -> list[Path]:
+    return [APT / "sources.list.d" / _SOURCE_FILE, APT / _KEYRING]
+
+
+def _entries() -> list[str]:
     lists = [APT / "sources.list", *APT.glob("sources.list.d/*.list")]
     entries = [line for path in lists for line in _without_comments(path).splitlines()]
     for path in APT.glob("sources.list.d/*.sources"):
         stanzas = re.split(r"\n\s*\n", _without_comments(path))
         entries += [text for text in stanzas if not re.search(r"^enabled:\s*(no|false)", text, re.I | re.M)]
-    local = rf"/cuda-repo-\w+-{toolkit.replace('.', '-')}-local"
-    listed = re.compile(f"/compute/cuda/repos/|{re.escape(url.rstrip('/'))}|{local}")
-    return any(map(listed.search, entries))
+    return entries
 
 
 def obstacle(layout: Layout, url: str) -> str | None:
@@ -42,7 +57,7 @@ def obstacle(layout: Layout, url: str) -> str | None:
 
 def add(layout: Layout, url: str, fingerprint: str) -> None:
     """It is listed only once apt has accepted its signature."""
-    keyring, draft = APT / "keyrings/sparkfleet-cuda.asc", RUN / "sparkfleet-cuda.sources"
+    keyring, draft = APT / _KEYRING, RUN / _SOURCE_FILE
     files.write(keyring, _download_key(url))
     source = _SOURCE.format(url=url, keyring=keyring, fingerprint=fingerprint)
     files.write(draft, source)

@@ -9,7 +9,7 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -25,14 +25,14 @@ OWN = Path("/etc/netplan/99-sparkfleet.yaml")
 KEPT = OWN.with_name("98-sparkfleet-kept.yaml")  # what somebody set with `ip`
 RETIRED = ".replaced"
 _FOLDERS = ("lib/netplan", "etc/netplan", "run/netplan")
-_GENERATED = ("run/systemd/network/*.network", "run/NetworkManager/system-connections/*")
+GENERATED = ("run/systemd/network/*.network", "run/NetworkManager/system-connections/*")
 _SECONDS, _STRAGGLER_SECONDS = 30, 8
 
 
 def mentioning(ports: Sequence[Port]) -> dict[str, str]:
     """Other people's files that name a port. The rest may hold Wi-Fi passwords, and stay here."""
     texts = {str(path): files.read(path) or "" for path in sorted(OWN.parent.glob("*.yaml")) if path != OWN}
-    return {path: text for path, text in texts.items() if _mentions(text, ports)}
+    return {path: text for path, text in texts.items() if mentions(text, ports)}
 
 
 def uses_network_manager(names: Sequence[str]) -> bool:
@@ -47,7 +47,7 @@ def raise_links(layout: Layout, names: list[str]) -> None:
         run(["ip", "link", "set", "dev", name, "up"])
     deadline = time.monotonic() + _SECONDS
     while time.monotonic() < deadline:
-        carriers = [port["carrier"] for port in _ports()]
+        carriers = [port["carrier"] for port in present_ports()]
         if all(carriers):
             return
         if any(carriers):  # the other socket may have no cable
@@ -64,10 +64,10 @@ def configure(
     """
     with tempfile.TemporaryDirectory() as scratch:
         old, new = Path(scratch, "old"), Path(scratch, "new")
-        before, after = _generate(old, None, []), _generate(new, text, retire)
+        before, after = generate(old, None, []), generate(new, text, retire)
         changed = [name for name in before | after if before.get(name) != after.get(name)]
-        ports = _ports()
-        if strangers := [name for name in changed if not _mentions(after.get(name) or before[name], ports)]:
+        ports = present_ports()
+        if strangers := [name for name in changed if not mentions(after.get(name) or before[name], ports)]:
             raise SparkfleetError(
                 f"replacing {', '.join(retire) or OWN} would also change {Path(strangers[0]).name}, which is "
                 "not the fabric's, so nothing was changed. Take the ConnectX ports out of that file by hand."
@@ -79,15 +79,15 @@ def configure(
             undo.callback(_bring_back, touched, profiles, managed)
             _replace(OWN, text, undo)
             for path in retire:
-                retired = _free_name(path + RETIRED)
+                retired = retired_name(path)
                 os.rename(path, retired)
                 undo.callback(os.rename, retired, path)
             for name in before.keys() - after.keys():
                 _replace(Path("/", name), None, undo)
             for name, generated in after.items():
-                if _mentions(generated, ports):
+                if mentions(generated, ports):
                     _replace(Path("/", name), generated, undo)
-                    _copy_access((new / name).stat(), Path("/", name))
+                    copy_access((new / name).stat(), Path("/", name))
             try:
                 _activate(list(wanted), release, managed)
                 _await_addresses(wanted)
@@ -101,14 +101,24 @@ def configure(
 def keep(layout: Layout, text: str) -> None:
     """Writes the file of what is in effect already, for the next boot."""
     with tempfile.TemporaryDirectory() as scratch:
-        _generate(Path(scratch), text, [], KEPT)
+        generate(Path(scratch), text, [], KEPT)
     files.write(KEPT, text, 0o600)
+
+
+def addresses_in(text: str) -> dict[str, list[str]]:
+    """Each port of a file that we wrote, with its addresses. The agent has no YAML parser."""
+    stanzas = re.findall(r"^    (\S+):\n((?:      .*\n?)*)", text, re.MULTILINE)
+    return {name: re.findall(r"- ([\d.]+/\d+)", stanza) for name, stanza in stanzas}
+
+
+def retired_name(path: str) -> str:
+    return _free_name(path + RETIRED)
 
 
 def _replace(path: Path, text: str | None, undo: ExitStack) -> None:
     """Writes a file for root alone, or with None deletes it."""
     if path.exists():
-        undo.callback(_copy_access, path.stat(), path)
+        undo.callback(copy_access, path.stat(), path)
         undo.callback(files.write, path, path.read_bytes(), 0o600)
     else:
         undo.callback(path.unlink, missing_ok=True)
@@ -118,7 +128,7 @@ def _replace(path: Path, text: str | None, undo: ExitStack) -> None:
         files.write(path, text, 0o600)
 
 
-def _copy_access(model: os.stat_result, path: Path) -> None:
+def copy_access(model: os.stat_result, path: Path) -> None:
     os.chown(path, model.st_uid, model.st_gid)
     path.chmod(model.st_mode & 0o777)
 
@@ -141,28 +151,37 @@ def _bring_back(ports: Sequence[Port], profiles: dict[str, str], managed: bool) 
             run(["nmcli", f"--wait={_SECONDS}", "connection", "up", "uuid", profile], check=False)
     old = {port["name"]: port["addresses"] for port in ports}
     deadline = time.monotonic() + _STRAGGLER_SECONDS
-    while _lacking(old) and time.monotonic() < deadline:
+    while lacking(old) and time.monotonic() < deadline:
         time.sleep(0.2)
     # What the manager has not brought back by now was set by hand.
     for port in ports:
         run(["ip", "link", "set", "dev", port["name"], "mtu", str(port["mtu"])], check=False)
-    for name, address in _lacking(old):
+    for name, address in lacking(old):
         run(["ip", "address", "add", address, "dev", name], check=False)
 
 
-def _lacking(wanted: dict[str, list[str]]) -> list[tuple[str, str]]:
-    have = {port["name"]: port["addresses"] for port in _ports()}
+def lacking(wanted: dict[str, list[str]]) -> list[tuple[str, str]]:
+    have = {port["name"]: port["addresses"] for port in present_ports()}
     return [
         (name, address) for name in wanted for address in wanted[name] if address not in have.get(name, [])
     ]
 
 
-def _generate(root: Path, text: str | None, without: Sequence[str], ours: Path = OWN) -> dict[str, str]:
+def generate(
+    root: Path,
+    text: str | None,
+    without: Sequence[str],
+    ours: Path = OWN,
+    renamed: Mapping[str, str] | None = None,
+) -> dict[str, str]:
+    """What netplan makes of the host's files after these changes, which are made to a copy under `root`."""
     for folder in _FOLDERS:
         with suppress(FileNotFoundError):
             shutil.copytree(Path("/", folder), root / folder)
     for path in without:
         (root / path.lstrip("/")).unlink()
+    for old, new in (renamed or {}).items():
+        (root / old.lstrip("/")).rename(root / new.lstrip("/"))
     if text is not None:
         files.write(root / ours.relative_to("/"), text, 0o600)
     root.mkdir(exist_ok=True)
@@ -173,7 +192,7 @@ def _generate(root: Path, text: str | None, without: Sequence[str], ours: Path =
         whose = "this host's files" if text is None else f"this host's files together with {ours}"
         said = tail(said.replace(str(root), ""))
         raise SparkfleetError(f"netplan refuses {whose}, so nothing was changed. Mend what it names.{said}")
-    made = (path for pattern in _GENERATED for path in root.glob(pattern))
+    made = (path for pattern in GENERATED for path in root.glob(pattern))
     return {str(path.relative_to(root)): path.read_text() for path in made}
 
 
@@ -193,7 +212,7 @@ def _activate(names: list[str], release: list[str], managed: bool) -> None:
 def _await_addresses(wanted: dict[str, str]) -> None:
     deadline = time.monotonic() + _SECONDS
     while True:
-        have = {port["name"]: port["addresses"] for port in _ports()}
+        have = {port["name"]: port["addresses"] for port in present_ports()}
         if not (wrong := [name for name, address in wanted.items() if have.get(name) != [address]]):
             return
         if time.monotonic() > deadline:
@@ -205,11 +224,11 @@ def _await_addresses(wanted: dict[str, str]) -> None:
         time.sleep(0.2)
 
 
-def _ports() -> list[Port]:
+def present_ports() -> list[Port]:
     return connectx.ports(addresses.interfaces())
 
 
-def _mentions(text: str, ports: Sequence[Port]) -> bool:
+def mentions(text: str, ports: Sequence[Port]) -> bool:
     for port in ports:
         # As a whole word, or eth1 would be found in eth10.
         if re.search(rf"(?<![A-Za-z0-9]){re.escape(port['name'])}(?![A-Za-z0-9])", text):

@@ -11,7 +11,7 @@ import traceback
 from typing import NoReturn
 
 from sparkfleet_runtime.errors import SparkfleetError
-from sparkfleet_runtime.node import fusions, masking, process
+from sparkfleet_runtime.node import fusions, gauge, masking, process
 from sparkfleet_runtime.node.builds.compilers import GIB
 from sparkfleet_runtime.node.builds.job import Job
 from sparkfleet_runtime.node.fusions import Outcome
@@ -32,7 +32,7 @@ def main(layout: Layout, arguments: list[str]) -> None:
     if not work:
         return
     os.environ.update(work["inherited"])
-    process.listeners.append(print)
+    process.listeners.append(_log)
     # This also frees the page cache of the attempt before, which on a Spark counts against the GPU.
     unit.cap_memory(unit.IDLE_BYTES)
     notes = progress.load()
@@ -114,3 +114,9 @@ def _killed_too_often(notes: Notes) -> str:
 def _start_again(reason: str) -> NoReturn:
     print(reason, flush=True)
     os._exit(unit.AGAIN)
+
+
+def _log(text: str) -> None:
+    """A gauge comes each second, and the build's own log has all that it says."""
+    if not text.endswith(gauge.END):
+        print(text)

@@ -11,7 +11,7 @@ from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import files
 from sparkfleet_runtime.node.layout import BUILDER, USER, Layout
 from sparkfleet_runtime.node.process import run
-from sparkfleet_runtime.node.system import apt, root
+from sparkfleet_runtime.node.system import apt, before, root
 
 
 class SetupStatus(TypedDict):
@@ -34,6 +34,7 @@ def prepare(layout: Layout) -> None:
     # The plan may have waited long for its answer.
     if faults := _faults(layout):
         raise SparkfleetError(faults[0])
+    before.note_root(layout.root)
     root.claim(layout)
     add_user(USER, layout.cache)
     for folder in (layout.logs, layout.secrets, layout.cache, layout.package_cache):

@@ -22,18 +22,19 @@ SYSCTLS = Path("/proc/sys")
 class PortBefore(TypedDict):
     up: bool
     mtu: int
-    addresses: list[str]
+    addresses: list[str]  # that were set with `ip`, and so come back from no file
+    ipv6: dict[str, str]  # its sysctls, by their paths
 
 
 class Record(TypedDict):
     is_whole: bool  # false if a version that kept no record has changed the host
     roots: list[str]
-    folders: list[str]  # that we made for a root: itself, and its parents
     packages: list[str]  # that we installed, without their dependencies
     holds: list[str]  # that we set
     sysctls: dict[str, str]  # the first value, by its path under /proc/sys
     ports: dict[str, PortBefore]
     netplans: dict[str, str]  # the own name of each file that we set aside, by its present one
+    leaving: dict[str, list[str]]  # our addresses on each port that a removal has begun to give back
 
 
 def read() -> Record:
@@ -41,14 +42,15 @@ def read() -> Record:
     record = Record(
         is_whole=not any(account.pw_name == USER for account in pwd.getpwall()),
         roots=[],
-        folders=[],
         packages=[],
         holds=[],
         sysctls={},
         ports={},
         netplans={},
+        leaving={},
     )
-    record.update(records.read_or_none(_path(), FORMAT) or {})
+    if stored := records.read_or_none(_path(), FORMAT):
+        record.update(stored)
     return record
 
 
@@ -84,9 +86,7 @@ def note_sysctls(drop_in: Path, text: str) -> None:
 
 def note_root(root: Path) -> None:
     with changing() as record:
-        missing = [str(folder) for folder in (root, *root.parents) if not folder.exists()]
         record["roots"] = sorted({*record["roots"], str(root)})
-        record["folders"] = sorted({*record["folders"], *missing})
 
 
 def sysctl_paths(text: str) -> list[str]:

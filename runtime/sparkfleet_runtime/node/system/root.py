@@ -3,6 +3,7 @@
 import grp
 import os
 import pwd
+import re
 import shlex
 import stat
 from contextlib import suppress
@@ -11,10 +12,12 @@ from pathlib import Path
 from sparkfleet_runtime.node import files
 from sparkfleet_runtime.node.layout import USER, Layout
 
-_CLAIM = ".sparkfleet-root"
-_FOLDERS = ("artifacts", "builds", "cache", "fusions", "logs", "releases", "secrets")
-_FILES = (
+CLAIM = ".sparkfleet-root"
+_MADE = "Folders that it made, from this one up:"
+FOLDERS = ("artifacts", "builds", "cache", "fusions", "logs", "monitoring", "releases", "secrets")
+FILES = (
     "agent.pyz",
+    "bench.json",
     "proof.json",
     "proof.spare.json",
     "state.json",
@@ -29,11 +32,25 @@ def faults(layout: Layout) -> list[str]:
 
 
 def is_claimed(layout: Layout) -> bool:
-    return (layout.root / _CLAIM).exists()
+    return (layout.root / CLAIM).exists()
 
 
 def claim(layout: Layout) -> None:
-    files.write(layout.root / _CLAIM, f"sparkfleet manages {', '.join(_FOLDERS + _FILES)} here.\n")
+    """It says which folders we made, since it stays with the models when all other records have gone."""
+    if is_claimed(layout):
+        made = len(made_folders(layout))
+    elif is_ours(layout):
+        made = 1  # Nothing tells, and a root from before the claim has at least been in our use.
+    else:
+        made = sum(not folder.exists() for folder in (layout.root, *layout.root.parents))
+    text = f"sparkfleet manages {', '.join(FOLDERS + FILES)} here.\n{_MADE} {made}\n"
+    files.write(layout.root / CLAIM, text)
+
+
+def made_folders(layout: Layout) -> list[Path]:
+    """The root and its parents, as far as they were not there before us."""
+    made = re.search(rf"{_MADE} (\d+)", files.read(layout.root / CLAIM) or "")
+    return [layout.root, *layout.root.parents][: int(made[1]) if made else 0]
 
 
 def _open_parents(root: Path) -> list[str]:
@@ -66,7 +83,7 @@ def _open_parts(layout: Layout) -> list[str]:
         return [f"{layout.root} is a file. Set sparkfleet_root to a folder."]
     parts = [layout.root]
     if is_ours(layout):
-        parts += [layout.root / name for name in (*_FOLDERS, *_FILES) if name != layout.cache.name]
+        parts += [layout.root / name for name in (*FOLDERS, *FILES) if name != layout.cache.name]
     found = []
     for path in parts:
         if path.exists() and (who := _other_writer(path, {0})):
@@ -83,7 +100,7 @@ def _strangers(layout: Layout) -> list[str]:
         taken = [path.name for path in (layout.cache, layout.secrets) if path.is_symlink()]
         taken = [] if has_service_folders(layout) else taken
     else:
-        taken = [name for name in (*_FOLDERS, *_FILES) if not _is_vacant(layout.root / name)]
+        taken = [name for name in (*FOLDERS, *FILES) if not is_vacant(layout.root / name)]
     if not taken:
         return []
     return [
@@ -103,11 +120,11 @@ def has_service_folders(layout: Layout) -> bool:
     return False
 
 
-def _is_vacant(path: Path) -> bool:
+def is_vacant(path: Path) -> bool:
     """An empty folder may be a disk that was mounted there for us."""
     if not os.path.lexists(path):
         return True
-    if path.is_symlink() or not path.is_dir() or path.name in _FILES:
+    if path.is_symlink() or not path.is_dir() or path.name in FILES:
         return False
     if _user_name(path.stat().st_uid) != USER and _other_writer(path, {0}):
         return False

@@ -1,0 +1,74 @@
+"""Our units, and the firewall that they load."""
+
+import shutil
+from pathlib import Path
+from typing import TypedDict
+
+from sparkfleet_runtime.node.checks import unit as check_unit
+from sparkfleet_runtime.node.fusions_build import unit as fusions_unit
+from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.monitoring import setup as monitoring
+from sparkfleet_runtime.node.process import run
+from sparkfleet_runtime.node.removal import erasing
+from sparkfleet_runtime.node.serving import firewall, notifier, units
+from sparkfleet_runtime.node.system import root
+
+FOLDER = Path("/etc/systemd/system")
+_MAINTENANCE = "sparkfleet-maintenance.service"
+# The watchdog comes first, or it would start the rank again.
+_UNITS = (units.WATCH, units.SERVE, fusions_unit.UNIT, monitoring.UNIT, _MAINTENANCE)
+_RUNTIME_SETTINGS = Path("/run/systemd/system.control")
+
+
+class ServicesSurvey(TypedDict):
+    units: list[str]
+    has_firewall: bool
+    is_updating: bool  # whether maintenance runs dpkg, which must not be cut short
+    drop_ins: list[str]  # which the user wrote for our units
+
+
+def survey() -> ServicesSurvey:
+    return ServicesSurvey(
+        units=[name for name in _UNITS if _files(name)],
+        has_firewall=not run(["nft", "list", "table", "inet", "sparkfleet"], check=False).returncode,
+        is_updating=units.show(_MAINTENANCE, "ActiveState")["ActiveState"] in ("active", "activating"),
+        drop_ins=[str(path) for name in _UNITS for path in sorted(FOLDER.glob(f"{name}.d/*"))],
+    )
+
+
+def silence(layout: Layout) -> None:
+    """A watchdog that outlasts its peers would otherwise report an outage to the user's command."""
+    if root.is_ours(layout):
+        notifier.command_file(layout).unlink(missing_ok=True)
+
+
+def stop(layout: Layout) -> None:
+    """It writes nothing, so it works on a full disk. No boot starts them again."""
+    for name in _UNITS:
+        for link in _links(name):
+            link.unlink()
+    for name in (*_UNITS, check_unit.UNIT):
+        if units.show(name, "ActiveState")["ActiveState"] != "inactive":
+            run(["systemctl", "stop", name], timeout=180)
+
+
+def delete(layout: Layout) -> None:
+    firewall.unload()
+    for name in _UNITS:
+        shutil.rmtree(_RUNTIME_SETTINGS / f"{name}.d", ignore_errors=True)
+        delete_unit(name)
+    run(["systemctl", "daemon-reload"])
+
+
+def delete_unit(name: str) -> None:
+    run(["systemctl", "reset-failed", name], check=False)
+    for path in _files(name):
+        path.unlink()
+
+
+def _files(name: str) -> list[Path]:
+    return [*_links(name), *erasing.with_drafts([FOLDER / name])]
+
+
+def _links(name: str) -> list[Path]:
+    return erasing.with_drafts(folder / name for folder in FOLDER.glob("*.wants"))
