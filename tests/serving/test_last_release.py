@@ -3,11 +3,13 @@
 That release's own code runs, out of git's history. The tests in tests/last_release need no history.
 """
 
+import shutil
+
 import pytest
 
 from sparkfleet_runtime.node.state import launch_part
 from tests.last_release import old_code
-from tests.sandbox.lab import wait_until
+from tests.sandbox.lab import PROJECT, wait_until
 from tests.serving.fleet import HOSTS
 
 
@@ -38,10 +40,22 @@ def test_status_reads_the_cluster_before_any_upgrade(fleet):
     before = fleet.pids()
     status = fleet.deploy("status", check=False)
     assert status.returncode == 1, "this version would build another release, which is drift"
-    assert status.stdout.count(f"{fleet.old['release']} !") == len(HOSTS), status.stdout
+    assert status.stdout.count("vllm 1.0 !") == len(HOSTS), status.stdout
     assert "endpoint: healthy" in status.stdout
     assert "deploys/serve.py would:" in status.stdout
     assert fleet.pids() == before
+
+
+def test_a_restart_proves_the_old_launch_as_it_is(fleet):
+    before = fleet.pids()
+    shutil.copy(PROJECT / "deploys/restart.py", fleet.project / "deploys")
+    said = fleet.deploy("restart").stdout
+    assert "lab runs glm-5.3-flash with vllm 1.0." in said
+    assert not set(fleet.pids()) & {0, *before}
+    assert (launch_part(fleet.state()["current"]), fleet.state()["previous"]) == (
+        launch_part(fleet.old),
+        None,
+    )
 
 
 def test_a_stop_migrates_the_state_with_the_agent_and_the_old_launch_can_serve_again(fleet):

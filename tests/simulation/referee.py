@@ -46,6 +46,7 @@ class Referee:
         self._disturbed_until = -1
         self.last_fault = -1
         self._may_restart = set()  # meetings
+        self._started_in_a_switch = set()  # ranks, which may meet only after that deploy was killed
         self._settled_tokens = set()
         self._witnessed = {}  # the meetings that were healthy while each deploy ran
         self._at_start = {}  # the meeting, and its frozen ranks, when each deploy began
@@ -88,6 +89,8 @@ class Referee:
     def started(self, rank):
         if not rank.host.has_firewall:
             self.fail(WALLED, rank.host.name)
+        if self._is_switching():
+            self._started_in_a_switch.add(rank)
 
     def joined(self, rank):
         meeting = rank.meeting
@@ -95,7 +98,7 @@ class Referee:
             self.fail(APART, f"{rank.launch['release']} met {meeting.launch['release']}")
         if not flaw_of(rank.launch) and not self.is_allowed(rank.launch):
             self.fail(NEVER_LOST, f"{name_of(rank.launch)} starts, though {self.proved} was proved since")
-        if any(self._restarts(deploy) for deploy in self.world.running_deploys):
+        if self._is_switching() or rank in self._started_in_a_switch:
             self._may_restart.add(meeting)
         self.look()
 
@@ -245,6 +248,9 @@ class Referee:
     def _has_rival(self, deploy):
         """Whether another deploy began to change hosts after this one had."""
         return any(other is not deploy and other.planned_at > deploy.began for other in self.world.deploys)
+
+    def _is_switching(self):
+        return any(self._restarts(deploy) for deploy in self.world.running_deploys)
 
     def _restarts(self, deploy):
         return any(_RESTARTS.search(summary) for summary in deploy.plan)
