@@ -7,6 +7,7 @@ from typing import Any
 from pyinfra import logger
 
 from sparkfleet.site import logins, secrets
+from sparkfleet.site.access import OPTIONAL_SECRETS
 from sparkfleet.site.ansible import CLOSED_VAULT, GROUP, AnsibleHost, AnsibleInventory
 from sparkfleet.site.fleet import PASSED_OVER, UNREAD, ClusterSpec, load_fleet
 from sparkfleet.site.host_settings import Hidden, is_secret
@@ -125,7 +126,7 @@ def _can_do_without(variable: str, purpose: Purpose, vault_is_closed: bool) -> b
     if not variable.startswith(PREFIX):
         # sudo and ssh say so if they want a password.
         return variable.endswith(("_pass", "_password"))
-    return purpose is Purpose.STOP or vault_is_closed or variable == f"{PREFIX}api_key"
+    return purpose is Purpose.STOP or vault_is_closed or variable.removeprefix(PREFIX) in OPTIONAL_SECRETS
 
 
 def _data(host: AnsibleHost) -> dict[str, object]:

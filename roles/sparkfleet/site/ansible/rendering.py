@@ -23,7 +23,7 @@ Tree = tuple[str, Any]
 # These are secrets also outside the vault.
 _PASSWORD = re.compile(
     r"ansible_(\w+_)?(pass|passwd|password|passphrase|private_key|secret|secret_key|token)"
-    rf"|{PREFIX}(api_key|hub_token)"
+    rf"|{PREFIX}(api_keys?|hub_token|tls_key|metrics_key)"
 )
 
 

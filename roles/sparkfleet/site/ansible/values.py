@@ -1,10 +1,13 @@
 """One host's variables, rendered, with the secrets among them."""
 
+import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from ansible import constants
 from ansible.errors import AnsibleError, AnsibleValueOmittedError
+from ansible.parsing.vault import b_HEADER
 from ansible.template import Templar
 
 from sparkfleet.site.ansible.errors import describe
@@ -16,6 +19,7 @@ MAX_VALUES = 10_000
 _OMITTED = object()  # What `{{ omit }}` gives.
 _ARGUMENTS = f"{PREFIX}engine_args"
 _VARIABLES = f"{PREFIX}engine_env"
+_PEM = (f"{PREFIX}tls_certificate", f"{PREFIX}tls_key")
 # These name what every user of a node can see. Standing in an encrypted file does not make them secrets.
 _PUBLIC = {
     f"{PREFIX}{name}"
@@ -71,6 +75,9 @@ class Values:
         try:
             with use:
                 value = self._templar.template(raw)
+                # No other process has the vault's password.
+                if name in _PEM and (file := _encrypted_file(value)):
+                    value = self._loader.get_text_file_contents(file)
         except AnsibleValueOmittedError:
             return _OMITTED
         except AnsibleError as error:
@@ -97,6 +104,15 @@ class Values:
                 self.secrets.extend(_flag_values(str(leaf)))
             elif isinstance(leaf, str) or name == _VARIABLES:
                 self.secrets.append(str(leaf))
+
+
+def _encrypted_file(value: object) -> str | None:
+    """The file that the value names, if that is in the vault."""
+    path = os.path.abspath(os.path.expanduser(str(value).strip()))
+    if os.path.isfile(path):
+        with suppress(OSError), open(path, "rb") as file:
+            return path if b_HEADER in file.read(len(b_HEADER) + 3) else None  # A BOM may come first.
+    return None
 
 
 def _flag_values(text: str) -> Iterator[str]:
