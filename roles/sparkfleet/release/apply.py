@@ -11,7 +11,7 @@ from pyinfra.api.operation import operation
 from pyinfra.api.state import State
 from pyinfra.context import ctx_host, ctx_state
 
-from sparkfleet.release import command_line, hooks
+from sparkfleet.release import command_line, hooks, own_code
 from sparkfleet.release.deploy import Deploy
 from sparkfleet.release.hosts import Fleet
 from sparkfleet.release.plan import Role
@@ -33,6 +33,7 @@ def apply(*roles: Role, read_only: bool = False) -> None:
         apply(system.base, patches.series, sources.release)
     """
     command_line.take_over()
+    roles = own_code.guarded_all(roles)
     host = ctx_host.get()
     calls = calls_of(ctx_state.get())
     calls.check_order(host)

@@ -53,7 +53,9 @@ def blaming(file: str) -> Iterator[None]:
 
 
 def _is_ours(role: Role) -> bool:
-    return role.plan.__module__.startswith("sparkfleet.")
+    # pyinfra runs a deploy file under no module's name.
+    module = getattr(role.plan, "__module__", None) or ""
+    return module.startswith("sparkfleet.")
 
 
 def _plan(role: Role, run: Run) -> Iterator[Item]:

@@ -5,7 +5,7 @@ from enum import IntEnum
 from pathlib import Path
 
 _BUG_REPORT = b"report.write_file"
-_STOPPING = (b"serving.stop", b"removal.remove", _BUG_REPORT)
+_STOPPING = (b"serving.stop", b"serving.restart", b"removal.remove", _BUG_REPORT)
 _REPORTING = (b"status.report", b"logs.show", b"bench.measure")
 
 
