@@ -17,9 +17,10 @@ from typing import Any
 import click
 import pyinfra
 from pyinfra.api.state import State, StateOperationMeta
-from pyinfra.context import ctx_host
+from pyinfra.context import ctx_host, ctx_state
 
 from sparkfleet import console
+from sparkfleet.site.purpose import is_bug_report
 
 # The functions of pyinfra that only announce the stages of a run, and each host's arrival at them.
 _ANNOUNCERS = {"cli", "_main", "_handle_commands", "_prepare_deploy_operations", "load_file", "connect"}
@@ -29,7 +30,8 @@ _DISCLAIMER = "Detected changes may not include"
 def begin(deploy_files: Sequence[str]) -> None:
     """Call it before the logins. A run of the user's own operations alone stays as pyinfra prints it."""
     files = [Path(file) for file in deploy_files if os.path.isfile(file)]
-    if any(b"sparkfleet.release.apply" in file.read_bytes() for file in files):
+    is_applying = any(b"sparkfleet.release.apply" in file.read_bytes() for file in files)
+    if is_applying or any(map(is_bug_report, deploy_files)):
         _drop_announcements()
 
 
@@ -73,7 +75,7 @@ def _is_result(record: logging.LogRecord, roles: Collection[str]) -> bool:
 def _announce_own(
     announce: Callable[..., None], roles: Collection[str], meta: StateOperationMeta, **options: Any
 ) -> None:
-    if not any(pyinfra.state.op_meta[role] is meta for role in roles):
+    if not any(ctx_state.get().op_meta[role] is meta for role in roles):
         announce(meta, **options)
 
 
@@ -93,5 +95,5 @@ def _table_of_own(table: Callable[[State], None], title: str, roles: Collection[
 
 def _echo(roles: Collection[str], message: str = "", **options: Any) -> None:
     """A plan leaves nothing out, so the disclaimer is only for the user's own operations."""
-    if _DISCLAIMER not in message or set(pyinfra.state.op_meta).difference(roles):
+    if _DISCLAIMER not in message or set(ctx_state.get().op_meta).difference(roles):
         click.echo(message, **options)
