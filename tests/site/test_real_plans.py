@@ -18,7 +18,6 @@ def last_line(said):
 def test_plans_name_what_changes_and_what_it_costs(new_lab, tmp_path):
     fleet = standin_fleet(new_lab, tmp_path, hosts=2)
     first = fleet.deploy("serve").stdout
-    print(first)
     assert "verify and complete the model small-model" in first
     assert "lab runs 2 tensor-parallel ranks" in first
     assert "a build on 2 hosts" in first
@@ -29,7 +28,6 @@ def test_plans_name_what_changes_and_what_it_costs(new_lab, tmp_path):
         fleet.deploy("serve", "--dry", ask=""),
         fleet.deploy("serve", ask=""),
     ):
-        print(again.stdout)
         assert len(again.stdout.splitlines()) <= 30
         assert "No changes." in again.stdout and "/v1" in again.stdout
         assert "tensor-parallel" not in again.stdout and "flags passed" not in again.stdout
@@ -38,7 +36,6 @@ def test_plans_name_what_changes_and_what_it_costs(new_lab, tmp_path):
     patch = diff_patch(tmp_path / "2.0", "vllm", {"vllm/tuning.py": ("BLOCK = 64\n", "BLOCK = 128\n")})
     fleet.use(stack=str(standin_stack(tmp_path, fleet.lab.wheelhouse, "2.0", tables=patch)))
     plan = fleet.deploy("upgrade", "--dry").stdout
-    print(plan)
     release = plan.partition("Release\n")[2].partition("Checks\n")[0]
     assert "spark-1, spark-2: vllm 1.0 -> 2.0\n" in release
     assert "change.diff, which is new" in release

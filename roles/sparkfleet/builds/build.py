@@ -87,7 +87,9 @@ class Build:
         sources = [
             f"{name} {source.version or source.pin[:12]}" for name, source in self.stack.sources.items()
         ]
-        parts = [", ".join([*sources, f"{len(self.recipe.pins)} locked packages"])] if with_versions else []
+        count = len(self.recipe.pins)
+        locked = "1 locked package" if count == 1 else f"{count} locked packages"
+        parts = [", ".join([*sources, locked])] if with_versions else []
         for name, key in self.recipe.products.items():
             if key == self.recipe.extension and self.lacks_extension:
                 parts.append(f"leave out {name}'s extension, as the other nodes do")

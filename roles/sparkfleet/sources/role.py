@@ -1,5 +1,6 @@
 """Stages each cluster's release beside whatever is serving."""
 
+import time
 from collections.abc import Iterator
 from functools import partial
 
@@ -18,6 +19,7 @@ from sparkfleet.remote.node import Node
 from sparkfleet.sources import news, versions
 from sparkfleet_runtime.errors import InputError
 from sparkfleet_runtime.node.builds import releases
+from sparkfleet_runtime.node.gauge import duration
 
 # These are all that is left of what names a release, and its record has none of them.
 _OTHER_SETTINGS = (
@@ -117,7 +119,9 @@ def _compared(cluster: Cluster, serving: str | None, wanted: Recipe, patched: Pa
 
 
 def _build(run: Run, build: Build) -> None:
+    start = time.monotonic()
     build.run()
+    run.say(f"    Release {build.recipe.id} is built, after {duration(time.monotonic() - start)}.")
     if build.extension_failure:
         run.warn(f"{extension.LEFT_OUT}\n{build.extension_failure}")
     for node, warning in build.warnings.items():

@@ -33,7 +33,7 @@ def make(job: Job) -> None:
     donors = [str(other / inside) for other in siblings if contents.has_sound_bytecode(other)]
     tag = "cpython-" + job.order["python"].replace(".", "")
     left = [path for path in _sources(job.site) if not _borrow(str(job.site), path, donors, tag)]
-    job.say(f"Compiling {len(left)} Python files")
+    job.note(f"Compiling {len(left)} Python files")
     compile_files(job, [job.site / path for path in left])
 
 

@@ -29,7 +29,7 @@ def create(layout: Layout, order: Order, lock: str) -> None:
     """An environment with the locked packages, in place of whatever an unfinished build left."""
     job = Job(layout, order)
     # The log comes first, since it shows that the folder is ours.
-    job.say("Starting")
+    job.note("Starting")
     if job.folder.exists():
         if folders.is_in_use(job.folder):
             raise SparkfleetError(f"{job.folder} has come into use since the plan was made. Deploy again.")
@@ -43,7 +43,8 @@ def create(layout: Layout, order: Order, lock: str) -> None:
     job.uv(
         f"Making an environment on {python}", "venv", "--no-project", "--python", python, job.folder / "venv"
     )
-    _install_lock(job, f"Installing {lock.count('==')} locked packages")
+    count = lock.count("==")
+    _install_lock(job, "Installing 1 locked package" if count == 1 else f"Installing {count} locked packages")
 
 
 def patch_locked(layout: Layout, order: Order, changes: list[Edit]) -> None:
@@ -95,12 +96,12 @@ def finish(layout: Layout, order: Order, record: ReleaseRecord, compiled: list[s
     release_record.write(job.folder, record)
     if order["anew"]:
         swap.prepare(job)
-    job.say("Hashing its files")
+    job.note("Hashing its files")
     contents.record(job.folder)
     # After a power cut the mark must not stand over files that never reached the disk.
     subprocess.run(["sync", "--file-system", job.folder], check=True)
     files.write(job.folder / MARK, b"")
-    job.say("Complete")
+    job.note("Complete")
     if order["anew"]:
         swap.replace(job)
     contents.restamp_releases(layout)

@@ -86,6 +86,10 @@ class Job:
 
     def say(self, text: str) -> None:
         progress(text)
+        self.note(text)
+
+    def note(self, text: str) -> None:
+        """Only in the log, for a step that is quick or has a gauge."""
         with self.log.open("a", encoding="utf-8") as log:
             log.write(f"== {time.strftime('%F %T')} {text}\n")
 
