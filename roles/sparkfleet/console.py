@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 
 import click
 import gevent
+from gevent.event import Event
 
 from sparkfleet.site import secrets
 from sparkfleet.site.options import pyinfra_options
@@ -116,22 +117,19 @@ def gauge(doing: str, look: Callable[[], str | None]) -> Iterator[None]:
     def poll() -> None:
         # The block itself will meet the same error, and report it.
         with suppress(SparkfleetError, OSError):
-            while True:
-                gevent.sleep(_TICK_SECONDS)
+            while not ended.wait(_TICK_SECONDS):
                 text = look()
-                if has_ended:
-                    return
-                if text:
+                if text and not ended.is_set():
                     say(f"    {doing}: {text}{END}")
 
     # It is not killed, since that could cut a message to a node in half.
-    has_ended = False
+    ended = Event()
     if _board.steps:
         gevent.spawn(poll)
     try:
         yield
     finally:
-        has_ended = True
+        ended.set()
         _board.drop(f"    {doing}")
 
 
