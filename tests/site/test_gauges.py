@@ -4,7 +4,9 @@ import io
 import os
 from types import SimpleNamespace
 
+import gevent
 import pytest
+from gevent.event import Event
 
 from sparkfleet import console
 from sparkfleet.checks.stages import stage_in
@@ -106,6 +108,18 @@ def test_a_terminal_has_its_gauges_redrawn_and_erased_before_other_text(clock, m
         "\x1b[J    [n1] Complete\n"
         "    [n2] Sending: 1 B of 2 B\n\x1b[1A"
     )
+
+
+def test_a_gauge_asks_only_while_its_block_runs(monkeypatch):
+    monkeypatch.setattr(console, "_TICK_SECONDS", 0.001)
+    asked = Event()
+    with console.showing_progress("Release"):
+        with console.gauge("Downloading", asked.set):
+            assert asked.wait(120)
+        # What it would look at, such as a file, may be closed by now.
+        asked.clear()
+        gevent.sleep(0.05)
+    assert not asked.is_set()
 
 
 def test_the_engines_stage_is_the_last_that_its_log_names():
