@@ -58,9 +58,13 @@ def accepted_drafts(cluster):
 
 
 def expected_drafts():
-    tokens = successors(prompt_of(_LONE_PROMPT)[-1], _LONE_TOKENS + 2)
+    return drafts_kept(prompt_of(_LONE_PROMPT)[-1], _LONE_TOKENS)
+
+
+def drafts_kept(last_of_prompt, answer_tokens):
+    tokens = successors(last_of_prompt, answer_tokens + 2)
     expected, last = [0, 0], 0
-    while last < _LONE_TOKENS - 1:
+    while last < answer_tokens - 1:
         for position in (0, 1):
             if not drafter_knows(tokens[last]):
                 break

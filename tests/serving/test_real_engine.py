@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 
 import pytest
 
@@ -121,6 +122,21 @@ def test_every_route_needs_the_key(glm):
     assert glm.request(timeout=60)
 
 
+def test_vllms_benchmark_measures_the_endpoint_and_every_node_keeps_the_result(glm):
+    done = glm.deploy("bench", "--json", stderr=subprocess.PIPE, bench_answer_tokens=8, bench_bandwidth=10)
+    (cluster,) = json.loads(done.stdout)["clusters"]
+    assert cluster["workload"]["prompt_tokens"] == 256
+    assert [(row["streams"], row["requests"]) for row in cluster["rounds"]] == [(1, 4), (4, 8)]
+    for row in cluster["rounds"]:
+        assert (row["drafts"], row["other_tokens"]) == (None, 0)
+        assert row["share_of_ceiling"] == pytest.approx(
+            row["tokens_per_second"] * row["bytes_per_token"] / 1e10
+        )
+    for host in HOSTS:
+        (kept,) = json.loads(glm.lab.on(host, "cat", f"{glm.root}/bench.json").stdout)["results"]
+        assert kept["rounds"][0]["tokens_per_second"] == cluster["rounds"][0]["tokens_per_second"]
+
+
 def test_a_killed_rank_is_healed_without_the_controller(glm):
     pids = glm.pids()
     glm.lab.on("spark-3", "systemctl kill --signal=KILL sparkfleet-serve")
@@ -153,7 +169,7 @@ def test_a_patch_that_kills_the_engine_is_caught_early_or_else_undone(glm, tmp_p
     assert failed.returncode == 1
     assert "spark-3's log:" in failed.stdout
     assert "this patch breaks rank 2" in failed.stdout
-    assert f"went back to release {before['release']}" in failed.stdout
+    assert "which serves again" in failed.stdout
     assert [glm.state(host)["current"] for host in HOSTS] == [before] * 4
     assert glm.request(timeout=60)
 
@@ -223,7 +239,7 @@ def test_right_answers_prove_smollm2_and_a_patch_that_spoils_it_is_refused(first
     upgrade = fleet.deploy("upgrade", stack=spoiled, check=False)
     assert upgrade.returncode == 1
     assert re.search(r"asked for the code 7391 among .* \[check: needle\]", upgrade.stdout), upgrade.stdout
-    assert f"went back to release {before['release']}" in upgrade.stdout
+    assert "which serves again" in upgrade.stdout
     assert fleet.state()["current"] == before
 
 
@@ -284,7 +300,7 @@ def test_an_upgrade_from_a_folder_of_the_same_files_is_proved(gpt2, snapshot):
     before = gpt2.state()["current"]
     folder = f"--data=sparkfleet_model={snapshot}"
     upgraded = gpt2.deploy("upgrade", folder, engine_args="--max-model-len 256")
-    assert "+args += --max-model-len 256" in upgraded.stdout
+    assert re.search(r"flag (added: --max-model-len|--max-model-len \S+ ->) 256", upgraded.stdout)
     assert "Logprobs are within" in upgraded.stdout
     after = gpt2.state()["current"]
     assert (after["artifact"], after["served_name"]) == (before["artifact"], GPT2)

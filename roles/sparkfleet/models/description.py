@@ -3,9 +3,10 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from sparkfleet.models import glm, memory, plain
-from sparkfleet.models.model import Model
+from sparkfleet.models.model import Family, Model
 from sparkfleet_runtime.artifact.summary import Summary
 from sparkfleet_runtime.node.state import Parallelism
 
@@ -13,9 +14,13 @@ from sparkfleet_runtime.node.state import Parallelism
 _FAMILIES = (glm.FAMILY, plain.FAMILY)
 
 
+def family_of(config: dict[str, Any]) -> Family:
+    return next(family for family in _FAMILIES if family.recognizes(config))
+
+
 def describe(summary: Summary, name: str, device: str) -> Model:
     """`name` is what the model's source calls it. The small model is for four ranks; see `Model.on`."""
-    family = next(family for family in _FAMILIES if family.recognizes(summary["config"]))
+    family = family_of(summary["config"])
     weight_bytes, mtp_bytes = summary["weight_bytes"], summary["mtp_bytes"]
     if summary["exl3"]:
         family = glm.FAMILY  # The parser admits no other, even where the config leaves that unsaid.

@@ -38,7 +38,8 @@ _HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads", "linear_num_heads"
 _WIDTHS = ("intermediate_size", "moe_intermediate_size")
 _HEADS, _SMALL_HEADS = 64, 4
 # A token's latent in the one layout that a Spark has, and its part of the indexer's pooled keys.
-_TOKEN_BYTES = 528 + 33
+_LATENT_BYTES, _INDEX_BYTES = 528, 33
+_SELECTED_TOKENS = 2048
 _HEAD_STATE_BYTES = 128 * 128 * 4
 _ATTENTION_PERIOD = 4
 
@@ -97,10 +98,11 @@ def _layer_caches(config: dict[str, Any], ranks: int, dtype: str) -> list[LayerC
     """Every rank keeps the whole latent, and the state of its own linear heads."""
     layers = sizes.size(config, sizes.LAYERS) or Config.num_layers
     heads = max(sizes.linear_heads(config), default=_HEADS)
+    sparse = LayerCache(_LATENT_BYTES + _INDEX_BYTES, selected=_SELECTED_TOKENS, index_bytes=_INDEX_BYTES)
     caches = []
     for layer in range(1, layers + 1):
         if layer % _ATTENTION_PERIOD == 0:
-            caches.append(LayerCache(token_bytes=_TOKEN_BYTES))
+            caches.append(sparse)
         else:
             caches.append(LayerCache(state_bytes=heads // ranks * _HEAD_STATE_BYTES))
     return caches

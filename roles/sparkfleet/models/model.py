@@ -44,6 +44,16 @@ class LayerCache:
 
     token_bytes: int = 0
     state_bytes: int = 0  # of linear attention, at any length
+    # Sparse attention reads only the tokens that it selects, and an index of all.
+    selected: int | None = None
+    index_bytes: int = 0  # which are among a token's
+
+    def read_bytes(self, context: int) -> int:
+        """What one step reads of it."""
+        attended = min(context, self.selected or context)
+        return (
+            self.state_bytes + context * self.index_bytes + attended * (self.token_bytes - self.index_bytes)
+        )
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Measuring the endpoint on rank 0, and keeping the results."""
