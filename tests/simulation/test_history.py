@@ -59,7 +59,7 @@ def test_a_trial_that_the_nodes_finish_alone_is_told_at_once_and_after_the_next_
     assert serving_after(world, 30) == "r4"
     world.run("upgrade")
     failed, proved = list(history.lines("lab", entries(world)))[-2:]
-    assert "r3-hang. Failed after its deploy had gone: no completion" in failed
+    assert "Failed after its deploy had gone: no completion" in failed
     assert proved.endswith("vllm r2 -> r4. Proved after its deploy had gone")
 
 

@@ -43,6 +43,8 @@ def lines(cluster: str, history: Sequence[Entry]) -> Iterator[str]:
         time = datetime.fromisoformat(entry.time).astimezone()
         head = f"  {time:%Y-%m-%d %H:%M %Z}  {entry.by:<{operators}}  {entry.cause:<{causes}}"
         yield f"{head}  {_what(entry)}{_ending(entry)}".rstrip()
+        if entry.outcome == "failed":
+            yield f"      Failed{_alone(entry)}: {entry.reason}"
 
 
 def _entry(event: Event, is_judged: bool) -> Entry:
@@ -72,14 +74,15 @@ def _what(entry: Entry) -> str:
     return "; ".join(changes) or entry.launch or ""
 
 
+def _alone(entry: Entry) -> str:
+    return " after its deploy had gone" if entry.unattended else ""
+
+
 def _ending(entry: Entry) -> str:
-    alone = " after its deploy had gone" if entry.unattended else ""
-    if entry.outcome == "failed":
-        return f". Failed{alone}: {entry.reason}"
     if entry.outcome == "open":
         return ". On trial"
     if entry.outcome == "unknown":
         return ". Only rank 0 knows how it has ended"
     if entry.outcome == "done" and entry.cause in ("profile", "settings"):
         return ", without a restart"
-    return f". Proved{alone}" if alone else ""
+    return f". Proved{_alone(entry)}" if entry.outcome == "proved" and entry.unattended else ""
