@@ -17,33 +17,38 @@ NVCC = "#!/bin/sh\necho 'Cuda compilation tools, release 13.0, V13.0.88'\n[ \"$1
 def build(folder):
     """Fills `ubuntu` and `cuda` in the folder, and returns the fingerprint of the latter's key."""
     ubuntu, cuda = folder / "ubuntu", folder / "cuda"
-    _driver(ubuntu, DRIVER, "0ubuntu0.24.04.1")
+    driver(ubuntu, DRIVER, "0ubuntu0.24.04.1")
     image = {f"boot/vmlinuz-{KERNEL}": "", "DEBIAN/postinst": "#!/bin/sh\nupdate-grub\n"}
-    _package(ubuntu, META, "6.17.0-1032.32", image)
+    package(ubuntu, META, "6.17.0-1032.32", image)
     fits = f"nvidia-kernel-common-580 (= {DRIVER}-0ubuntu0.24.04.1)"
-    _package(ubuntu, MODULES, "6.17.0-1032.32", {f"usr/lib/modules/{KERNEL}/nvidia.ko": DRIVER}, fits)
+    package(ubuntu, MODULES, "6.17.0-1032.32", {f"usr/lib/modules/{KERNEL}/nvidia.ko": DRIVER}, fits)
     for name in ("rdma-core", "ibverbs-providers", "ibverbs-utils"):
-        _package(ubuntu, name, "50.0-2")
+        package(ubuntu, name, "50.0-2")
     # Newer than Ubuntu's, so apt prefers it, and then the prebuilt module does not fit.
-    _driver(cuda, "580.178.04", "1ubuntu1")
-    _package(cuda, "cuda-toolkit-13-0", "13.0.2-1", {"usr/local/cuda/bin/nvcc": NVCC})
-    for repository in (ubuntu, cuda):
-        (repository / "Packages").write_bytes(_output("dpkg-scanpackages", ".", cwd=repository))
+    driver(cuda, "580.178.04", "1ubuntu1")
+    package(cuda, "cuda-toolkit-13-0", "13.0.2-1", {"usr/local/cuda/bin/nvcc": NVCC})
+    index(ubuntu)
+    index(cuda)
     return _sign(cuda)
+
+
+def index(repository):
+    """Lists the newest version of each package."""
+    (repository / "Packages").write_bytes(_output("dpkg-scanpackages", ".", cwd=repository))
 
 
 def nvidia_smi(version):
     return (HOST / "nvidia-smi").read_text().replace("VERSION", version)
 
 
-def _driver(repository, version, revision):
+def driver(repository, version, revision):
     full = f"{version}-{revision}"
-    _package(repository, "nvidia-kernel-common-580", full)
+    package(repository, "nvidia-kernel-common-580", full)
     needs = f"nvidia-kernel-common-580 (= {full})"
-    _package(repository, "nvidia-driver-580-open", full, {"usr/bin/nvidia-smi": nvidia_smi(version)}, needs)
+    package(repository, "nvidia-driver-580-open", full, {"usr/bin/nvidia-smi": nvidia_smi(version)}, needs)
 
 
-def _package(repository, name, version, files=None, depends=None):
+def package(repository, name, version, files=None, depends=None):
     repository.mkdir(parents=True, exist_ok=True)
     fields = {"Package": name, "Version": version, "Architecture": "all", "Depends": depends}
     fields |= {"Maintainer": "sparkfleet", "Description": "A stand-in"}
@@ -59,8 +64,8 @@ def _package(repository, name, version, files=None, depends=None):
 
 
 def _sign(repository):
-    index = (repository / "Packages").read_bytes()
-    sums = f"SHA256:\n {hashlib.sha256(index).hexdigest()} {len(index)} Packages\n"
+    listed = (repository / "Packages").read_bytes()
+    sums = f"SHA256:\n {hashlib.sha256(listed).hexdigest()} {len(listed)} Packages\n"
     release = f"Origin: NVIDIA\nLabel: NVIDIA CUDA\nDate: {formatdate(usegmt=True)}\n{sums}"
     with tempfile.TemporaryDirectory() as home:
         gpg = ("gpg", "--homedir", home, "--batch", "--passphrase", "")

@@ -175,7 +175,7 @@ def test_a_library_in_a_closed_home_is_refused_before_the_service_user_exists(sp
 
 
 def test_stock_hosts_keep_their_driver_their_repository_and_a_working_netplan(theirs):
-    assert f"keeps the configuration that it has ({THEIRS})" in theirs.said
+    assert THEIRS not in theirs.said
     assert theirs.after == theirs.before
     assert len(theirs.held) == 4
     assert theirs.compaction == "0"

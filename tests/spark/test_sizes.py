@@ -118,7 +118,7 @@ def test_a_setting_that_was_left_as_it_was_for_three_is_refused(moved):
 
 
 def test_requests_finish_before_the_addresses_change(moved):
-    fabric_step = moved.said.partition("Starting operation: Fabric")[2].partition("Starting operation")[0]
+    fabric_step = moved.said.partition("--> Fabric")[2].partition("--> ")[0]
     assert "Letting running requests finish" in fabric_step
     assert moved.reply
     assert moved.addresses == {ONE: on(P0, 0, 1, "10.201"), TWO: on(P1, 0, 2, "10.201")}

@@ -10,6 +10,7 @@ from sparkfleet_runtime.node.system import gpu
 from sparkfleet_runtime.wording import grouped
 
 _OLDEST_KERNEL = (6, 11)
+_LEVEL = "Run deploys/maintain.py, which updates all to one level."
 _UNHOLD = "First release the held packages: `sudo apt-mark unhold $(apt-mark showhold | grep nvidia)`."
 
 
@@ -33,7 +34,7 @@ def next_boot(wants: Wants) -> Iterator[Problem]:
     if not entry:
         return
     kernel = entry["kernel"]
-    if wants.reboot_for and entry["is_default"] and not _suits_gb10(kernel):
+    if wants.reboot_for and entry["is_default"] and not suits_gb10(kernel):
         found = f"a reboot would start the kernel {kernel}, and a GB10 needs NVIDIA's, from 6.11 on"
         remedy = f"Have GRUB boot that of {wants.kernel_packages[0]}: set GRUB_DEFAULT, or remove the other."
         yield Problem(wants.node, "kernel", f"{found}. {remedy}")
@@ -45,7 +46,7 @@ def next_boot(wants: Wants) -> Iterator[Problem]:
             yield Problem(wants.node, quirk.check, f"{found}. {remedy}")
 
 
-def drift(cluster: Sequence[Wants]) -> Iterator[Problem]:
+def drift(cluster: Sequence[Wants], remedy: str = _LEVEL) -> Iterator[Problem]:
     """Reports versions that differ among the nodes which this deploy leaves as they are."""
     settled = [wants for wants in cluster if wants.host["gpu"]["state"] == "ok" and not wants.reboot_for]
     names = [wants.node.name for wants in settled]
@@ -56,14 +57,12 @@ def drift(cluster: Sequence[Wants]) -> Iterator[Problem]:
         holders = grouped(zip(names, versions, strict=True))
         if len(holders) > 1:
             listed = "; ".join(f"{version} on {', '.join(hosts)}" for version, hosts in holders.items())
-            remedy = _past_holds("Update all to one level, and reboot.", *settled)
             yield Problem(None, "drift", f"the {what} differ: {listed}. {remedy}")
 
 
-def _past_holds(remedy: str, *hosts: Wants) -> str:
+def _past_holds(remedy: str, wants: Wants) -> str:
     """apt leaves a held package as it is, so the remedy alone would change nothing."""
-    is_held = any(setup.to_hold(wants.host["held"]) for wants in hosts)
-    return f"{remedy} {_UNHOLD}" if is_held else remedy
+    return f"{remedy} {_UNHOLD}" if setup.to_hold(wants.host["held"]) else remedy
 
 
 def _system(wants: Wants) -> Iterator[tuple[str, str]]:
@@ -101,14 +100,14 @@ def _driver(wants: Wants) -> Iterator[tuple[str, str]]:
         yield "driver", f"has no nvidia-smi. {remedy}"
 
 
-def _suits_gb10(kernel: str) -> bool:
+def suits_gb10(kernel: str) -> bool:
     series = tuple(map(int, re.findall(r"\d+", kernel)[:2]))
     return "-nvidia" in kernel and series >= _OLDEST_KERNEL
 
 
 def _kernel(wants: Wants) -> Iterator[tuple[str, str]]:
     kernel = wants.host["kernel"]
-    if not _suits_gb10(kernel):
+    if not suits_gb10(kernel):
         found = f"runs the kernel {kernel}, and a GB10 needs NVIDIA's, from 6.11 on"
         remedy = f"Install {' and '.join(wants.kernel_packages)}, and boot that kernel."
         yield "kernel", f"{found}. {_past_holds(remedy, wants)}"

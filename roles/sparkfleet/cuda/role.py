@@ -38,6 +38,7 @@ def driver(run: Run) -> Iterator[Item]:
         changes = [change for wants in hosts for change in _changes(run, wants)]
         pending = [_pending(wants) for wants in hosts if wants.reboot_for and not may_reboot(wants.node)]
         yield from problems
+        yield from (_unfinished_update(wants.node) for wants in hosts if wants.is_being_updated)
         yield from changes
         for wants in hosts:
             yield from _downloads(cluster, wants)
@@ -126,6 +127,10 @@ def _pending(wants: Wants) -> Problem:
     if is_controller(wants.node):
         remedy = "This deploy runs on that host, so reboot it yourself and deploy again."
     return Problem(wants.node, "reboot", f"reboot pending, for {wants.reboot_for}. {remedy}")
+
+
+def _unfinished_update(node: Node) -> Problem:
+    return Problem(node, None, "an update has not ended yet. Run deploys/maintain.py, which sees it through.")
 
 
 def _reboot(run: Run, planned: Wants) -> None:

@@ -8,6 +8,7 @@ from sparkfleet.site.stack import Stack
 from sparkfleet_runtime.node.cuda import survey
 from sparkfleet_runtime.node.cuda.survey import Host
 from sparkfleet_runtime.node.layout import USER
+from sparkfleet_runtime.node.maintenance import unit
 
 UBUNTU = "ubuntu 24.04"
 # Without the providers, which libibverbs only recommends, NCCL sees no device.
@@ -51,8 +52,13 @@ class Wants:
     @classmethod
     def observe(cls, node: Node, stack: Stack) -> "Wants":
         home, url = str(node.settings.cuda_home), repository(node, stack)
-        paths = [GRUB, PINS, *TUNING]
+        paths = [GRUB, PINS, *TUNING, str(unit.FILE)]
         return cls(node, stack, node.call(survey.survey, home, list(RDMA), url, stack.cuda.toolkit, paths))
+
+    @property
+    def is_being_updated(self) -> bool:
+        """The unit of maintain.py removes itself once it has set the holds again."""
+        return bool(self.host["files"].get(str(unit.FILE)))
 
     @property
     def driver_packages(self) -> list[str]:

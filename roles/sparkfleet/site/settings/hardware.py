@@ -39,7 +39,7 @@ class HardwareSettings(Section):
     """CUDA and the fabric"""
 
     reboot: Annotated[bool, PER_HOST] = False
-    """Whether a deploy may reboot the host, to load a new driver or boot flag."""
+    """Whether a deploy may reboot the host, for a new driver, kernel, firmware or boot flag."""
 
     cuda_repository: Annotated[Annotated[Text, _REPOSITORY] | None, PER_HOST] = None
     """A mirror of NVIDIA's CUDA repository, for a host that lacks both the toolkit and that repository."""

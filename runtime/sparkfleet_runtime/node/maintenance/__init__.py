@@ -1,0 +1,1 @@
+"""Updating a node's packages and firmware."""

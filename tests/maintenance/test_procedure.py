@@ -1,0 +1,122 @@
+"""The order of an update, and where it ends after a failure, on hosts that answer from data."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from sparkfleet.cuda.wants import Wants
+from sparkfleet.maintenance import procedure
+from sparkfleet.maintenance.host import Host
+from sparkfleet.maintenance.procedure import Procedure, is_paused
+from sparkfleet.remote.channel import Unreachable
+from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet_runtime.node.cuda import setup, survey
+from sparkfleet_runtime.node.maintenance import firmware, unit
+from tests.cuda.test_plan import PROVISIONED, next_boot, smi
+from tests.spark.planning import Described, Plan
+from tests.spark.repositories import KERNEL, KHO_KERNEL
+
+IMAGE = {"name": f"linux-image-{KERNEL}", "old": None, "new": "1"}
+DEVICE = {"name": "EC", "old": "1", "new": "2", "needs_reboot": True, "needs_shutdown": False}
+
+
+class Cluster:
+    """Three hosts get a kernel and firmware. The arguments say what goes wrong."""
+
+    def __init__(self, installed=None, booted=None, firmware_error="", still_offered=()):
+        self.installed = next_boot(KERNEL) | (installed or {})
+        self.booted = {"kernel": KERNEL} | (booted or {})
+        self.firmware_error, self.still_offered = firmware_error, list(still_offered)
+        self.events, self.surveys = [], {}
+
+    def answer(self, node, function, *args):
+        seen = self.surveys.setdefault(node, dict(PROVISIONED))
+        if function is survey.survey:
+            return dict(seen)
+        if function is firmware.survey:
+            return {"devices": self.still_offered}
+        if function is unit.update:
+            self.events.append(f"{node} {'with' if args[0]['firmware'] else 'without'} firmware")
+            seen.update(self.installed)
+            return {"error": "", "firmware_error": self.firmware_error if args[0]["firmware"] else ""}
+        assert function is setup.reboot
+        self.events.append(f"{node} reboots")
+        seen.update(self.booted)
+        return None
+
+    def update(self):
+        plan = Plan(self.answer, size=3, reboot=True)
+        offer = {"whole": {"updates": [IMAGE]}, "unfinished": []}
+        stack = plan.cluster.stack
+        hosts = [Host(Wants.observe(node, stack), offer, {"devices": [DEVICE]}) for node in plan.run.nodes]
+        plan.run.conclude = self.events.append
+        carried_out = Procedure(plan.run, plan.cluster, hosts, launch=None, was_paused=False)
+        with pytest.raises(SparkfleetError) as failure:
+            carried_out.update()
+            carried_out.finish()
+        return str(failure.value)
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting(monkeypatch):
+    monkeypatch.setattr(procedure, "_SETTLE_SECONDS", -1)
+    monkeypatch.setattr(Described, "reconnect", lambda *_: None)
+
+
+def test_a_host_that_does_not_come_back_is_the_only_one_touched(monkeypatch):
+    def never(node, timeout):
+        raise Unreachable(f"{node}: not back")
+
+    monkeypatch.setattr(Described, "reconnect", never)
+    cluster = Cluster()
+    assert "spark-3: not back\nNothing was installed on spark-1, spark-2." in cluster.update()
+    assert cluster.events == ["spark-3 with firmware", "spark-3 reboots"]
+
+
+@pytest.mark.parametrize(
+    ("booted", "words"),
+    [
+        ({"kernel": PROVISIONED["kernel"]}, "came back with the kernel 6.17.0-1021-nvidia"),
+        ({"gpu": smi("failed", error="No devices were found")}, "No devices were found"),
+    ],
+)
+def test_so_is_one_that_comes_back_unwell(booted, words):
+    cluster = Cluster(booted=booted)
+    assert words in cluster.update()
+    assert cluster.events == ["spark-3 with firmware", "spark-3 reboots"]
+
+
+@pytest.mark.parametrize("kernel", [KHO_KERNEL, "7.0.0-30-generic"])
+def test_grubs_menu_is_read_again_before_the_reboot(kernel):
+    cluster = Cluster(installed=next_boot(kernel))
+    assert f"was not rebooted, since GRUB would start the kernel {kernel}" in cluster.update()
+    assert cluster.events == ["spark-3 with firmware"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [({"firmware_error": "no room"}, "spark-3: no room"), ({"still_offered": [DEVICE]}, "still has")],
+)
+def test_firmware_that_fails_is_tried_on_no_other_host_and_the_rest_goes_on(fault, words):
+    cluster = Cluster(**fault)
+    assert words in cluster.update()
+    others = {f"spark-{number} {step}" for number in (1, 2) for step in ("without firmware", "reboots")}
+    assert set(cluster.events[2:6]) == others
+
+
+STOP, PAUSE = {"cause": "stop", "changes": []}, {"cause": "stop", "changes": ["for maintenance"]}
+START = {"cause": "maintenance", "changes": []}
+
+
+@pytest.mark.parametrize(
+    ("wanted", "history", "expected"),
+    [
+        ("stopped", [], False),
+        ("stopped", [PAUSE], True),
+        ("stopped", [PAUSE, START], True),
+        ("running", [PAUSE, START], False),
+        ("stopped", [PAUSE, START, STOP], False),
+    ],
+)
+def test_only_what_maintenance_stopped_is_started_again(wanted, history, expected):
+    assert is_paused(SimpleNamespace(state={"wanted": wanted, "history": history})) == expected
