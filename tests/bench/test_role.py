@@ -131,10 +131,17 @@ def test_an_upgrade_is_compared_with_what_served_before_and_its_drafts_raise_the
             "Since llama with vllm 0.34.0, measured THEN:",
             "  vllm 0.34.0 -> 0.35.0",
             f"  flag added: '{NGRAM}'",
-            "  1 stream: tokens/s 50.0 -> 80.0 (+60%), first token 400 ms -> 250 ms (-38%), "
-            "drafts accepted no drafts -> 50%",
+            "  1 stream: tokens/s 50.0 -> 80.0 (+60%), first token 400 ms -> 250 ms (-38%)",
         ]
     assert len(lab.kept(0)) == len(lab.kept(1)) == 2
+
+
+def test_two_launches_that_draft_are_compared_in_that_too(lab):
+    for version, accepted in (("0.34.0", 100), ("0.35.0", 150)):
+        lab.serve(version, [NGRAM])
+        lab.figures = {"drafts": {"steps": 100, "proposed": 200, "accepted": accepted}}
+        said = lab.bench(streams=1)
+    assert "(+0%), drafts accepted 50% -> 75%" in said
 
 
 def test_the_launch_before_counts_though_another_was_measured_later(lab):

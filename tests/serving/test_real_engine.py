@@ -10,6 +10,7 @@ from sparkfleet.sandbox import capacity, demo, demo_model, supplies
 from sparkfleet_runtime.node.serving.logprobs import distance
 from sparkfleet_runtime.node.serving.units import SERVE
 from sparkfleet_runtime.node.state import Parallelism, parallelism
+from tests.manual.reader import blocks
 from tests.plugin.dense import greedy
 from tests.report.support import Report
 from tests.serving import pretrained
@@ -123,10 +124,11 @@ def test_every_route_needs_the_key(glm):
 
 
 def test_vllms_benchmark_measures_the_endpoint_and_every_node_keeps_the_result(glm):
-    done = glm.deploy("bench", "--json", stderr=subprocess.PIPE, bench_answer_tokens=8, bench_bandwidth=10)
+    _, _, _, *options = blocks("bench.md", "sh")[1].replace("\\\n", "").split()
+    done = glm.deploy("bench", *options, stderr=subprocess.PIPE, bench_bandwidth=10)
     (cluster,) = json.loads(done.stdout)["clusters"]
-    assert cluster["workload"]["prompt_tokens"] == 256
-    assert [(row["streams"], row["requests"]) for row in cluster["rounds"]] == [(1, 4), (4, 8)]
+    assert cluster["workload"]["prompt_tokens"] == 200
+    assert [(row["streams"], row["requests"]) for row in cluster["rounds"]] == [(1, 4), (2, 4)]
     for row in cluster["rounds"]:
         assert (row["drafts"], row["other_tokens"]) == (None, 0)
         assert row["share_of_ceiling"] == pytest.approx(

@@ -70,7 +70,7 @@ def _comparison(earlier: Earlier, rows: list[Row]) -> Iterator[str]:
             f"tokens/s {rates} ({change['tokens_per_second']:+.0%})",
             f"first token {waits} ({change['first_token_seconds']:+.0%})",
         ]
-        if old["drafts"] or new["drafts"]:
+        if old["drafts"] and new["drafts"]:
             parts.append(f"drafts accepted {_accepted(old)} -> {_accepted(new)}")
         yield f"  {name_streams(new['streams'])}: {', '.join(parts)}"
 
