@@ -88,6 +88,18 @@ def test_a_worker_tells_of_rank_0s_death_and_rank_0_of_its_return(fleet):
         assert secret not in stored + fleet.first_output
 
 
+def test_mistakes_are_refused_in_the_plan(fleet):
+    fleet.lab.on("spark-2", "systemd-run --unit=other python3 -m http.server --bind 127.0.0.1 9100")
+    wait_until(lambda: fleet.lab.on("spark-2", "ss -Hltn sport = 9100").stdout)
+    mistakes = {"metrics_port": 9100, "metrics_host": "10.77.0.11", "notify_command": f"echo '{TOKEN}"}
+    done = fleet.deploy("serve", check=False, **mistakes)
+    assert done.returncode and TOKEN not in done.stdout
+    assert "port 9100 is taken by python3" in done.stdout
+    assert "spark-2: does not have 10.77.0.11, its sparkfleet_metrics_host" in done.stdout
+    assert "bash cannot parse sparkfleet_notify_command" in done.stdout
+    assert get(fleet, "spark-1")[0] == 200
+
+
 def test_drift_is_mended_and_all_is_taken_away_without_a_restart(fleet):
     pids = fleet.pids(HOSTS)
     fleet.lab.on("spark-2", "systemctl stop sparkfleet-metrics")
