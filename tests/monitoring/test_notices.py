@@ -157,6 +157,7 @@ def test_deploys_are_no_outage_even_if_they_fail(world):
     assert world.run("upgrade", release="r2") == 0
     for flaw in ("crash", "hang", "wrong"):
         assert world.run("upgrade", release=f"r3-{flaw}") == 1
+        assert sum(f"release r3-{flaw} has ended as failed: " in line for line in world.lines) == 1
     assert world.run("stop") == 0
     world.wait(100)
     assert (world.metric("stopped"), world.metric("phase", phase="stopped")) == (1, 1)
