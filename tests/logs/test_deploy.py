@@ -1,7 +1,6 @@
 """deploys/logs.py under pyinfra's own command, in a lab whose vault is closed."""
 
 import json
-import os
 import subprocess
 from datetime import UTC, datetime
 
@@ -110,12 +109,15 @@ def test_the_first_cause_is_on_top(lab):
     assert lines[-1] == "other: no failure, since no watchdog has logged anything."
 
 
-def test_following_ends_when_its_reader_has_left(lab):
-    reader, writer = os.pipe()
-    os.close(reader)
+def test_following_ends_when_its_reader_has_left_although_no_line_comes(lab):
     command = [BIN / "pyinfra", *CALL, "--data=sparkfleet_logs_follow=true"]
-    done = subprocess.run(
-        command, cwd=lab.root, env=lab.env, stdout=writer, stderr=subprocess.PIPE, text=True
-    )
-    os.close(writer)
-    assert (done.returncode, "Traceback" in done.stderr) == (0, False)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=lab.root, env=lab.env, text=True, **pipes) as following:
+        try:
+            lines = [following.stdout.readline() for _ in range(5)]
+            following.stdout.close()
+            status = following.wait(120)
+        finally:
+            following.kill()
+        assert (status, "Traceback" in following.stderr.read()) == (0, False)
+    assert lines[-1].endswith("| five\n")

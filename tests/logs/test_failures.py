@@ -217,8 +217,10 @@ def test_a_failure_has_its_time_its_chain_and_the_lines_around_it():
 
 
 def test_a_worker_speaks_for_a_rank_0_that_is_gone():
-    story = f"{UP}\n900 1 watch rank is pid 610; {NO_HEAD}" + stop(930, 1, f"idle; {NO_HEAD}")
-    assert find(story, ranks=[1]).cause.text == NO_HEAD
+    silence = f"\n900 1 watch rank is pid 610; {NO_HEAD}"
+    for ending in (silence, silence + stop(930, 1), stop(930, 1, f"idle; {NO_HEAD}")):
+        assert find(UP + ending, ranks=[1]).cause.text == NO_HEAD
+    assert find(f"{UP}{silence}\n905 1 watch rank is pid 610", ranks=[1]) is None
 
 
 def test_a_reboot_does_not_make_an_old_trial_fail_again():

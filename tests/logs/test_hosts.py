@@ -11,10 +11,12 @@ from tests.serving.fleet import standin_fleet
 
 HOSTS = ("spark-1", "spark-2")
 KEY = "correct-horse-battery"
-# A process in the rank's control group is the rank to journald, which needs it alive to see that.
-AS_THE_RANK = """
-echo $$ > /sys/fs/cgroup/system.slice/sparkfleet-serve.service/cgroup.procs
-exec systemd-cat sh -c 'cat; until journalctl -q -u sparkfleet-serve -n 1 | grep -q END; do sleep 0.1; done'
+# A reload then prints a file, as the rank's unit.
+SPEAKING = """
+cd /etc/systemd/system
+mkdir sparkfleet-serve.service.d
+printf '[Service]\\nExecReload=/bin/cat /run/said\\n' > sparkfleet-serve.service.d/say.conf
+systemctl daemon-reload
 """
 
 
@@ -24,6 +26,8 @@ def fleet(new_module_lab, tmp_path_factory):
     # A busy machine must not look like a failure.
     fleet.use(hang_timeout=600)
     fleet.deploy("serve", api_key=KEY)
+    for host in HOSTS:
+        fleet.lab.on(host, SPEAKING)
     return fleet
 
 
@@ -37,7 +41,10 @@ def failure(fleet):
 
 
 def say(fleet, host, text):
-    fleet.lab.on(host, AS_THE_RANK, input=f"{text} END\n")
+    """Returns once the journal has its first word."""
+    fleet.lab.on(host, "umask 022; cat > /run/said; systemctl reload sparkfleet-serve", input=f"{text} END\n")
+    journal = "journalctl -a -o cat -u sparkfleet-serve"
+    wait_until(lambda: text.split()[0] in fleet.lab.on(host, journal).stdout)
 
 
 def test_lines_are_merged_masked_and_harmless(fleet):
@@ -57,7 +64,7 @@ def test_lines_are_merged_masked_and_harmless(fleet):
 
 def test_a_planned_stop_is_no_failure(fleet):
     fleet.deploy("stop")
-    fleet.deploy("serve")
+    fleet.deploy("serve", api_key=KEY)
     assert logs(fleet, failure="true").stdout.startswith("lab: no failure in the logs since 20")
 
 
@@ -94,7 +101,8 @@ def test_following_goes_through_a_power_cut_and_ends_on_ctrl_c(fleet):
             fleet.lab.signal(following, signal.SIGINT)
         errors = following.stderr.read()
     assert following.returncode == 130
-    assert errors.endswith("spark-2 answers again.\n")
+    assert "spark-2 answers again." in errors
+    assert "Traceback" not in errors and "Interrupted" not in errors
 
     journal = "journalctl -q -a -o cat -u sparkfleet-watch"
     followed = [line["text"] for line in seen if (line["host"], line["unit"]) == ("spark-2", "watchdog")]

@@ -68,6 +68,9 @@ def test_a_time_that_yaml_has_read_is_taken():
         ("key hunter\x1b[0m2-0451.", ["key ****."]),
         ("x" * 3995 + "hunter2-0451 and more", ["x" * 3995 + "****  [8 more characters]"]),
         ("Authorization: Bearer withdrawn-key", ["Authorization: Bearer ****"]),
+        ("HF_TOKEN=hf_undone MAX_TOKENS=131072", ["HF_TOKEN=**** MAX_TOKENS=131072"]),
+        ("{'api_key': ['withdrawn'], 'model': 'glm-5.3'}", ["{'api_key': ['****'], 'model': 'glm-5.3'}"]),
+        ("KeyError: 'weight_scale'", ["KeyError: 'weight_scale'"]),
         ("GET https://me:pass@host/a?token=abc", ["GET https://****@host/a?token=****"]),
     ],
 )

@@ -129,11 +129,16 @@ def _failed_trials(lines: Sequence[Line]) -> Iterator[Line]:
 
 def _troubles(lines: Sequence[Line]) -> Iterator[Line]:
     for before, line in _changes(lines):
-        if not before.startswith(_RUNNING) or line.text.startswith(_RUNNING):
+        if not before.startswith(_RUNNING):
             continue
-        if not line.text.startswith(_NO_RANK):
+        no_head = _NO_HEAD.search(f"{before};{line.text}")
+        if line.text.startswith(_RUNNING):
+            # A silence that has passed with the rank still running was only the watchdog's.
+            if no_head and no_head[0] in line.text and line is lines[-1]:
+                yield replace(line, text=no_head[0])
+        elif not line.text.startswith(_NO_RANK):
             yield replace(line, text=line.text.partition(";")[0])
-        elif no_head := _NO_HEAD.search(before):
+        elif no_head:
             yield replace(line, text=no_head[0])
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 
 import click
+from gevent import monkey
 
 from sparkfleet.logs.lines import Line
 from sparkfleet.site import secrets
@@ -69,10 +70,20 @@ def warn(text: str) -> None:
     note(click.style("warning: ", fg="yellow") + text)
 
 
+def _is_closed(descriptor: int) -> bool:
+    """A quiet cluster gives nothing to write, and so no failed write would tell."""
+    # gevent's own poll does not report errors.
+    poll = monkey.get_original("select", "poll")()
+    poll.register(descriptor, select.POLLOUT)
+    return any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0))
+
+
 def _write(text: str) -> None:
     """Past `sys.stdout`, which hides a failed write so that a deploy can go on."""
     sys.stdout.flush()
     descriptor = sys.stdout.fileno()
+    if _is_closed(descriptor):
+        raise ReaderLeft
     rest = memoryview(text.encode(sys.stdout.encoding, "backslashreplace"))
     while rest:
         try:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from sparkfleet.logs.failure import Failure, Finding
+from sparkfleet.logs.lines import SYSTEMD
 from sparkfleet.logs.output import Output, as_object, for_people, for_programs
 
 
@@ -42,13 +43,15 @@ def _summary(cluster: str, failure: Failure) -> Iterator[str]:
     if cause.led_to:
         yield f"  led to {cause.led_to}"
     if cause.line in incident.said:
-        yield "  No rank has logged an error that explains it."
+        yield "  So says the watchdog. No rank has logged an error that explains it."
     elif cause.line in incident.reboots:
         yield f"  at {for_people(cause.line.time)}"
     else:
-        yield f"  logged by {cause.process or f'the {cause.line.unit}'} at {for_people(cause.line.time)}"
+        writer = "systemd" if cause.line.pid == SYSTEMD else cause.process or f"the {cause.line.unit}"
+        yield f"  logged by {writer} at {for_people(cause.line.time)}"
     yield f"{cluster} failed at {for_people(incident.time)}."
     for line in incident.said:
-        yield f"  {line.host}'s watchdog: {line.text}"
+        if line is not cause.line:
+            yield f"  {line.host}'s watchdog: {line.text}"
     if incident.healed:
         yield f"It served again at {for_people(incident.healed)}."

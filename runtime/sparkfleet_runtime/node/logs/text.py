@@ -12,7 +12,8 @@ LONGEST_LINE = 4000
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[mKA]")
 # The control characters but the tab, and those that break a line or turn the direction of writing.
 _CONTROLS = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
-# A key that has been withdrawn is no longer on the node, but may still be in its journal.
+# A withdrawn key, and a secret of a launch that was undone, are gone from the node but not from its journal.
+_NAMED = re.compile(r"""(\b[A-Z][A-Z0-9_]{0,80}=|["'][\w-]{1,80}["']: ?\[?["'])([^\s"']{6,})""")
 _BEARER = re.compile(r"(?<=\bBearer )[\w.~+/=-]{6,}")
 
 
@@ -33,6 +34,7 @@ def lines_of(message: str, secrets: Sequence[str]) -> list[str]:
     """Colours go before the masking and the cut comes after it, since either could split a secret."""
     text = masking.masked(_COLOURS.sub("", message), secrets)
     text = _BEARER.sub(masking.MASK, text)
+    text = _NAMED.sub(_masked_by_name, text)
     lines = []
     # A progress bar ends each of its states with a carriage return.
     for line in re.split("[\r\n]", text):
@@ -41,6 +43,11 @@ def lines_of(message: str, secrets: Sequence[str]) -> list[str]:
         if line.strip():
             lines.append(_CONTROLS.sub(_spelled_out, line.rstrip()))
     return lines
+
+
+def _masked_by_name(pair: re.Match[str]) -> str:
+    name, value = pair.groups()
+    return name + (masking.MASK if masking.is_secret(name, value) else value)
 
 
 def _spelled_out(control: re.Match[str]) -> str:
