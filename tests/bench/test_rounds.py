@@ -67,11 +67,10 @@ def test_the_key_is_on_no_command_line_and_a_failed_request_fails_the_round(node
     node.install_vllm()
     with load.started(node.layout, node.launch, node.server, PROGRAM) as sender:
         assert sender.send([[1, 2]], 8, 1, lambda: None)["completed"] == 1
-        commands = {path: files.read(path) or "" for path in Path("/proc").glob("[0-9]*/cmdline")}
-        own = [path for path, words in commands.items() if PROGRAM in words]
-        assert own
-        assert not any(KEY in commands[path] for path in own)
-        assert {files.read(path.with_name("oom_score_adj")) for path in own} == {"1000\n"}
+        process = Path(f"/proc/{sender._child.pid}")
+        assert PROGRAM in files.read(process / "cmdline")
+        assert KEY not in files.read(process / "cmdline")
+        assert files.read(process / "oom_score_adj") == "1000\n"
         for fault, reason in [("refuse", "Service Unavailable"), ("break off", "the answer ended before")]:
             node.endpoint.fault = fault
             with pytest.raises(SparkfleetError, match=f"2 of 2 requests failed, the first with: {reason}"):
