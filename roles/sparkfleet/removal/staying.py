@@ -21,7 +21,7 @@ def lines(node: Node, found: RemovalSurvey, has_changes: bool) -> Iterator[str]:
     theirs = [path for root in found["roots"] for path in root["strangers"]]
     theirs += found["services"]["drop_ins"]
     if theirs:
-        yield f"your own files stay: {some(theirs)}"
+        yield f"these stay, since they are yours or hold a mount: {some(theirs)}"
     if packages := found["configuration"]["packages"]:
         yield (
             "the packages that sparkfleet installed stay, since the GPU or other software may need them. "
