@@ -48,7 +48,8 @@ def _plan(run: Run, due: dict[Node, RemovalSurvey]) -> Iterator[Item]:
         if own["netplan_error"]:
             yield Problem(node, None, own["netplan_error"])
         if own["services"]["is_updating"]:
-            yield Problem(node, None, "is installing maintain.py's updates. Run this again after them.")
+            remedy = "Wait for it, or run deploys/maintain.py, which finishes it."
+            yield Problem(node, None, f"has an update that has not ended. {remedy}")
     # After a removal, only the models are left to delete.
     installed = {node: own for node, own in due.items() if _is_installed(own)}
     if installed:

@@ -7,6 +7,7 @@ from typing import TypedDict
 from sparkfleet_runtime.node.checks import unit as check_unit
 from sparkfleet_runtime.node.fusions_build import unit as fusions_unit
 from sparkfleet_runtime.node.layout import Layout
+from sparkfleet_runtime.node.maintenance import unit as maintenance
 from sparkfleet_runtime.node.monitoring import setup as monitoring
 from sparkfleet_runtime.node.process import run
 from sparkfleet_runtime.node.removal import erasing
@@ -14,16 +15,15 @@ from sparkfleet_runtime.node.serving import firewall, notifier, units
 from sparkfleet_runtime.node.system import root
 
 FOLDER = Path("/etc/systemd/system")
-_MAINTENANCE = "sparkfleet-maintenance.service"
 # The watchdog comes first, or it would start the rank again.
-_UNITS = (units.WATCH, units.SERVE, fusions_unit.UNIT, monitoring.UNIT, _MAINTENANCE)
+_UNITS = (units.WATCH, units.SERVE, fusions_unit.UNIT, monitoring.UNIT, maintenance.NAME)
 _RUNTIME_SETTINGS = Path("/run/systemd/system.control")
 
 
 class ServicesSurvey(TypedDict):
     units: list[str]
     has_firewall: bool
-    is_updating: bool  # whether maintenance runs dpkg, which must not be cut short
+    is_updating: bool  # whether an update runs dpkg, or has yet to set the owner's holds again
     drop_ins: list[str]  # which the user wrote for our units
 
 
@@ -31,7 +31,7 @@ def survey() -> ServicesSurvey:
     return ServicesSurvey(
         units=[name for name in _UNITS if _files(name)],
         has_firewall=not run(["nft", "list", "table", "inet", "sparkfleet"], check=False).returncode,
-        is_updating=units.show(_MAINTENANCE, "ActiveState")["ActiveState"] in ("active", "activating"),
+        is_updating=maintenance.is_running() or maintenance.ORDER.exists(),
         drop_ins=[str(path) for name in _UNITS for path in sorted(FOLDER.glob(f"{name}.d/*"))],
     )
 
