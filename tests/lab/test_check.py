@@ -58,6 +58,14 @@ def test_a_newcomers_mistakes_are_named_in_one_run_in_a_deploys_words(lab):
     assert not (lab.root / "calls.log").exists()
 
 
+def test_a_role_that_is_missing_or_does_not_load_is_named_with_its_place(lab):
+    lab.write({SETTINGS: "sparkfleet_roles: [fans, clocs]\n", "roles/clocks.py": ""})
+    lab.write({"roles/fans.py": "import json\nimport jsno\n"})
+    findings = lab.check(status=1)["findings"]
+    assert places(findings) == [(SETTINGS, 1), ("roles/fans.py", 2)]
+    assert "Did you mean clocks?" in messages(findings)
+
+
 def test_one_mistake_hides_no_other(lab):
     lab.write({SETTINGS: "sparkfleet_keep: many\nsparkfleet_kep: 1\nsparkfleet_engine_args: -tp 8\n"})
     lab.write({"deploys/early.py": EARLY_ROLES.format("artifacts.model")})

@@ -21,6 +21,7 @@ import pytest
 
 import sparkfleet
 from sparkfleet_runtime.artifact.summary import Summary
+from sparkfleet_runtime.node.bench.weights import Weights
 from sparkfleet_runtime.node.builds import environment
 from sparkfleet_runtime.node.checks.order import Subject
 from sparkfleet_runtime.node.cuda import setup
@@ -37,6 +38,7 @@ PLAIN = (str, int, float, bool, bytes, NoneType)
 UNTYPED = {
     # These hold a model's config.json, whose shape is its publisher's.
     (Summary, "config"),
+    (Weights, "config"),
     (subject.Subject, "config"),
     (Subject, "model"),
     (Subject, "drafter"),

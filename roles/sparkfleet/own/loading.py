@@ -36,7 +36,7 @@ def _find(lab: Path, name: str) -> Path:
     file = folder / f"{name}.py"
     if file.is_file():
         return file
-    missing = f"sparkfleet_roles names {name}, and the lab has no {FOLDER}/{name}.py."
+    missing = f"sparkfleet_roles: the lab has no {FOLDER}/{name}.py."
     if (folder / name / "tasks").is_dir():
         raise InputError(
             f"{missing} The folder of that name is an Ansible role: run it with ansible-playbook."

@@ -11,6 +11,7 @@ from sparkfleet.commands.lab.blame import blame
 from sparkfleet.commands.lab.findings import Finding, Findings, add_once, messages_of
 from sparkfleet.commands.lab.forecast import Forecast
 from sparkfleet.commands.lab.reading import Reading
+from sparkfleet.own import loading
 from sparkfleet.site import certificates, groups, logins
 from sparkfleet.site.access import TLS_SETTINGS, keys_of, wants_tls
 from sparkfleet.site.ansible import AnsibleInventory
@@ -142,6 +143,7 @@ class Judge:
         for spec in specs:
             for settings in spec.members.values():
                 self._use(settings)
+                self._own_roles(settings)
             self._key(spec, unknown)
             self._certificate(spec, unknown)
             try:
@@ -200,6 +202,14 @@ class Judge:
                 load_stack(fusions)
             except InputError as error:
                 self._add(self._findings.errors, f"{PREFIX}fusions_stack: {error}")
+
+    def _own_roles(self, settings: Settings) -> None:
+        """They are only loaded, since a planner needs the hosts."""
+        for name in settings.roles:
+            try:
+                loading.load(self._findings.lab, name)
+            except InputError as error:
+                self._refuse(error)
 
     def _key(self, spec: ClusterSpec, unknown: set[str]) -> None:
         if _KEYS & unknown or self._reading.gaps.files:

@@ -14,6 +14,7 @@ from sparkfleet.site.settings.fields import (
     Word,
     like,
     lower,
+    split_names,
 )
 from sparkfleet_runtime.node.state import NO_PROFILE
 
@@ -45,10 +46,6 @@ _RoleName = Annotated[
 ]
 
 
-def _listed(value: object) -> object:
-    return value.replace(",", " ").split() if isinstance(value, str) else value
-
-
 class CoreSettings(Section):
     """Cluster"""
 
@@ -71,7 +68,7 @@ class CoreSettings(Section):
     forget_profile: _Profile | None = None
     """For `forget.py`, with `--data`: the profile [whose files the nodes let go](profiles.md#disk-space)."""
 
-    roles: Annotated[tuple[_RoleName, ...], BeforeValidator(_listed), PER_HOST] = ()
+    roles: Annotated[tuple[_RoleName, ...], BeforeValidator(split_names), PER_HOST] = ()
     """[Roles of your own](roles.md) for this host, each by the name of its file in the lab's `roles/`."""
 
     skip_checks: Annotated[CheckNames, PER_HOST] = ()

@@ -90,7 +90,7 @@ def _word(value: object) -> object:
     return _from_file(value) if isinstance(value, str) else value
 
 
-def _names(value: object) -> object:
+def split_names(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
@@ -121,7 +121,7 @@ Text = Annotated[str, BeforeValidator(_strip), AfterValidator(_no_control_charac
 Secret = Annotated[SecretStr, AfterValidator(_secret)]
 Word = Annotated[str, BeforeValidator(_word), AfterValidator(_no_control_characters)]
 _CheckName = Annotated[Text, BeforeValidator(lower), AfterValidator(known_check)]
-CheckNames = Annotated[tuple[_CheckName, ...], BeforeValidator(_names)]
+CheckNames = Annotated[tuple[_CheckName, ...], BeforeValidator(split_names)]
 Variables = dict[Annotated[str, like(r"[A-Za-z_][A-Za-z0-9_]*", "the name of a variable")], Word]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)]
 Number = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]
