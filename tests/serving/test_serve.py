@@ -107,7 +107,7 @@ def test_watchdog_settings_and_a_new_agent_restart_no_rank(fleet):
     pids = fleet.pids()
     fleet.lab.on("spark-1", "sh", "-c", 'echo >> "$0/agent.pyz"', ROOT)
     fleet.use(hang_timeout=61)
-    assert "sparkfleet_hang_timeout: 10 -> 61" in fleet.deploy("serve").stdout
+    assert "sparkfleet_hang_timeout: 60 -> 61" in fleet.deploy("serve").stdout
     fleet.lab.on("spark-2", "systemctl disable --now sparkfleet-watch")
     fleet.deploy("serve")
     assert fleet.lab.on("spark-2", "systemctl is-enabled sparkfleet-watch").stdout == "enabled\n"
@@ -200,4 +200,4 @@ def test_the_json_of_a_dry_run_holds_the_diff(fleet):
     [deploy] = json.loads(printed)["sparkfleet"]["deploys"]
     [change] = [change for step in deploy["steps"] for change in step["changes"]]
     assert change["hosts"] == list(HOSTS)
-    assert "sparkfleet_hang_timeout: 10 -> 77" in change["diff"]
+    assert "sparkfleet_hang_timeout: 60 -> 77" in change["diff"]

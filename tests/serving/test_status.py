@@ -98,7 +98,7 @@ def test_a_plan_shows_in_full_only_the_patches_that_are_new_or_dropped(fleet, tm
         [deploy] = json.loads(done.stdout)["sparkfleet"]["deploys"]
         return next(step for step in deploy["steps"] if step["name"] == "Release")
 
-    _, new, dropped = release_step()["changes"]
+    *_, new, dropped = release_step()["changes"]
     assert "+EXTRA = 1" in new["diff"]
     assert dropped["summary"].startswith("drop change.diff") and "+BLOCK = 128" in dropped["diff"]
 
@@ -106,7 +106,8 @@ def test_a_plan_shows_in_full_only_the_patches_that_are_new_or_dropped(fleet, tm
     fleet.deploy("patch", *limit)
     staged = release_step()
     assert staged["changes"] == []
-    assert ["+EXTRA = 1" in staged["notes"][0], "+BLOCK = 128" in staged["notes"][1]] == [True, True]
+    *_, new, dropped = staged["notes"]
+    assert ["+EXTRA = 1" in new, "+BLOCK = 128" in dropped] == [True, True]
     assert "+BLOCK = 128" in fleet.deploy("serve", "--dry", *limit).stdout
 
 
