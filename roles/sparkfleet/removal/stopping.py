@@ -56,7 +56,8 @@ def _peers_left_behind(run: Run, seen: Observed) -> Iterator[Problem | Note]:
         # Hosts that do not answer were meant to be cleared too.
         if len(others) <= len(seen.cluster.unreachable):
             continue
-        if survey["running"]:
+        # A rank that is cut off from all the others may run on, and is of no use to them.
+        if survey["running"] and node.call(services.reaches_any, others, launch["watch_port"]):
             yield Problem(
                 node,
                 None,

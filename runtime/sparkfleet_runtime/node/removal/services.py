@@ -1,6 +1,7 @@
 """Our units, and the firewall that they load."""
 
 import shutil
+import socket
 from pathlib import Path
 from typing import TypedDict
 
@@ -17,6 +18,7 @@ from sparkfleet_runtime.node.system import root
 FOLDER = Path("/etc/systemd/system")
 # The watchdog comes first, or it would start the rank again.
 _UNITS = (units.WATCH, units.SERVE, fusions_unit.UNIT, monitoring.UNIT, maintenance.NAME)
+_CONNECT_SECONDS = 5
 _RUNTIME_SETTINGS = Path("/run/systemd/system.control")
 
 
@@ -34,6 +36,19 @@ def survey() -> ServicesSurvey:
         is_updating=maintenance.is_running() or maintenance.ORDER.exists(),
         drop_ins=[str(path) for name in _UNITS for path in sorted(FOLDER.glob(f"{name}.d/*"))],
     )
+
+
+def reaches_any(layout: Layout, addresses: list[str], port: int) -> bool:
+    """A refusal counts too, since a rank may work on while its watchdog is down."""
+    for address in addresses:
+        try:
+            socket.create_connection((address, port), _CONNECT_SECONDS).close()
+        except ConnectionRefusedError:
+            return True
+        except OSError:
+            continue
+        return True
+    return False
 
 
 def silence(layout: Layout) -> None:
