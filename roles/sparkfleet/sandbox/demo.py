@@ -102,7 +102,7 @@ def _say_what_next(sandbox: Sandbox, launch: Launch) -> None:
     for command in (
         f"pyinfra {supplies.INVENTORY} deploys/status.py",
         f"pyinfra {supplies.INVENTORY} {supplies.DEPLOY} --dry",
-        f"ssh spark-{len(launch['addresses'])} sudo journalctl -u sparkfleet-serve -n 20",
+        f"pyinfra {supplies.INVENTORY} deploys/logs.py",
     ):
         click.echo(f"  {program} sandbox run -- {command}")
     click.secho("Stop, and delete the hosts:", bold=True)
