@@ -92,7 +92,8 @@ def test_a_known_bad_kernel_is_taken_with_the_flag_that_cures_it(plan):
 
 
 def test_no_host_is_rebooted_into_a_bad_kernel_that_somebody_installed(plan):
-    machine = Machine({}, fwupd={"offered": "2.0"}, **next_boot(KHO_KERNEL))
+    installed = INSTALLED | level(KHO_KERNEL, DRIVER)
+    machine = Machine({}, installed=installed, fwupd={"offered": "2.0"}, **next_boot(KHO_KERNEL))
     assert plan(machine, reboot=True).checks == {"kho"}
     assert not plan(machine, reboot=True, maintain_firmware=False).items(Change)
 
@@ -199,3 +200,28 @@ def test_steps_keep_their_order_and_none_follows_a_failure():
     actions = [agenda.add(fail), agenda.add(lambda: done.append("last"))]
     gevent.joinall([gevent.spawn(attempt, action) for action in reversed(actions)], raise_error=True)
     assert done == ["first", "failed"]
+
+
+def test_no_host_is_rebooted_into_a_kernel_that_somebody_installed_without_its_module(plan):
+    installed = INSTALLED | {f"linux-image-{NEW_KERNEL}": ("1", "")}
+    machine = Machine(TOOL, installed=installed, fwupd={"offered": "2.0"}, **next_boot(NEW_KERNEL))
+    assert f"linux-modules-nvidia-580-open-{NEW_KERNEL}" in plan(machine, reboot=True).problems
+    rest = plan(machine, reboot=True, maintain_firmware=False)
+    assert (rest.problems, rest.reboots) == ("", [])
+
+
+def test_a_kernel_that_an_interrupted_run_installed_is_booted(plan):
+    installed = INSTALLED | level(NEW_KERNEL, DRIVER)
+    found = plan(Machine({}, installed=installed, **next_boot(NEW_KERNEL)), reboot=True)
+    assert (found.problems, found.reboots) == ("", ["spark-1"])
+
+
+def test_a_driver_that_nothing_holds_is_not_removed(plan):
+    offered = {"tool": ("2", "Conflicts: nvidia-kernel-common-580\nEssential: yes")}
+    assert "nvidia-driver-580-open" in plan(Machine(offered, ours=[]), reboot=True).problems
+
+
+def test_the_plan_tells_of_holds_that_the_host_did_not_have(plan):
+    assert "held" in plan(Machine(TOOL, ours=[])).text
+    assert "held" not in plan(Machine(TOOL, ours=[]), skip_checks=["hold"]).text
+    assert "held" not in plan(Machine(TOOL)).text

@@ -14,7 +14,7 @@ from sparkfleet_runtime.node.cuda import setup, survey
 from sparkfleet_runtime.node.maintenance import firmware, unit
 from tests.cuda.test_plan import PROVISIONED, next_boot, smi
 from tests.spark.planning import Described, Plan
-from tests.spark.repositories import KERNEL, KHO_KERNEL
+from tests.spark.repositories import KERNEL, KHO_KERNEL, MODULES
 
 IMAGE = {"name": f"linux-image-{KERNEL}", "old": None, "new": "1"}
 DEVICE = {"name": "EC", "old": "1", "new": "2", "needs_reboot": True, "needs_shutdown": False}
@@ -24,7 +24,8 @@ class Cluster:
     """Three hosts get a kernel and firmware. The arguments say what goes wrong."""
 
     def __init__(self, installed=None, booted=None, firmware_error="", still_offered=()):
-        self.installed = next_boot(KERNEL) | (installed or {})
+        packages = PROVISIONED["packages"] | {MODULES: "6.17.0-1032.32"}
+        self.installed = next_boot(KERNEL) | {"packages": packages} | (installed or {})
         self.booted = {"kernel": KERNEL} | (booted or {})
         self.firmware_error, self.still_offered = firmware_error, list(still_offered)
         self.events, self.surveys = [], {}
@@ -90,6 +91,12 @@ def test_so_is_one_that_comes_back_unwell(booted, words):
 def test_grubs_menu_is_read_again_before_the_reboot(kernel):
     cluster = Cluster(installed=next_boot(kernel))
     assert f"was not rebooted, since GRUB would start the kernel {kernel}" in cluster.update()
+    assert cluster.events == ["spark-3 with firmware"]
+
+
+def test_a_kernel_that_has_come_without_its_module_is_not_booted():
+    cluster = Cluster(installed={"packages": PROVISIONED["packages"]})
+    assert "has no module for the GPU" in cluster.update()
     assert cluster.events == ["spark-3 with firmware"]
 
 

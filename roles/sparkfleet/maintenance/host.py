@@ -27,6 +27,16 @@ def kernel_of(version: str) -> str | None:
     return f"{found[1]}-{found[2]}-nvidia" if found else None
 
 
+def missing_module(wants: Wants, kernel: str) -> str | None:
+    """The package without which another kernel has no driver. A host without prebuilt ones builds its own."""
+    _, modules = wants.kernel_packages
+    installed = wants.host["packages"]
+    if kernel == wants.host["kernel"] or modules not in installed or kernel_of(installed[modules]) == kernel:
+        return None
+    package = f"linux-modules-nvidia-{wants.stack.cuda.driver}-open-{kernel}"
+    return None if package in installed else package
+
+
 @dataclass(frozen=True)
 class Host:
     now: Wants
@@ -70,6 +80,11 @@ class Host:
     @property
     def installs(self) -> bool:
         return bool(self.updates or self.devices or self.offer["unfinished"] or self.now.is_being_updated)
+
+    @property
+    def holds_driver(self) -> bool:
+        """Whether an update ends with holds on the driver's and the kernel's packages."""
+        return self.needs_gpu and "hold" not in self.node.settings.skip_checks
 
     @property
     def has_work(self) -> bool:
@@ -167,7 +182,8 @@ class Host:
         kernel = self.next_boot["kernel"]
         if kernel == self.now.host["kernel"]:
             return False
-        is_sound = "-nvidia" in kernel and not self.now.unmet_at_next_boot
+        has_fault = self.now.unmet_at_next_boot or missing_module(self.installed, kernel)
+        is_sound = "-nvidia" in kernel and not has_fault
         return kernel in self.new_kernels or (is_sound and self.node.settings.maintain_driver)
 
 

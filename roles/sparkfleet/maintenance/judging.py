@@ -6,7 +6,7 @@ from sparkfleet.cuda import checks
 from sparkfleet.cuda.boot_flags import QUIRKS
 from sparkfleet.cuda.role import is_controller, may_reboot
 from sparkfleet.cuda.wants import RDMA, Wants, driver_names, toolkit_name
-from sparkfleet.maintenance.host import Host, kernel_of
+from sparkfleet.maintenance.host import Host, kernel_of, missing_module
 from sparkfleet.maintenance.wording import together
 from sparkfleet.release.plan import Problem
 from sparkfleet.system.role import PACKAGES
@@ -81,6 +81,8 @@ def problems(hosts: Sequence[Host], resumes: bool) -> Iterator[Problem]:
         yield from _room(host)
         if host.needs_reboot_for and not may_reboot(host.node):
             yield _forbidden_reboot(host, resumes)
+        if host.needs_reboot_for or host.reboots:
+            yield from _boot_without_driver(host.installed, host.next_boot["kernel"])
     yield from _faults([host.afterwards for host in hosts])
 
 
@@ -94,6 +96,16 @@ def next_boot(wants: Wants) -> Iterator[Problem]:
     for quirk in wants.unmet_at_next_boot:
         remedy = "deploys/provision.py adds that flag."
         yield Problem(wants.node, quirk.check, f"{found}, which {quirk.harm} without {quirk.flag}. {remedy}")
+    yield from _boot_without_driver(wants, entry["kernel"])
+
+
+def _boot_without_driver(wants: Wants, kernel: str) -> Iterator[Problem]:
+    # A kernel that is not NVIDIA's is reported as such.
+    if wants.stack.device != "cuda" or not checks.suits_gb10(kernel):
+        return
+    if package := missing_module(wants, kernel):
+        found = f"a reboot would start the kernel {kernel}, which has no module for the GPU"
+        yield Problem(wants.node, "driver", f"{found}. Install {package}, or remove that kernel.")
 
 
 def after_reboot(planned: Host, wants: Wants) -> Iterator[Problem]:
@@ -131,7 +143,7 @@ def _faults(hosts: Sequence[Wants]) -> Iterator[Problem]:
 
 def _removals(host: Host) -> Iterator[Problem]:
     stack = host.now.stack
-    needed = {*_LIFELINES, *PACKAGES, *RDMA, toolkit_name(stack)}
+    needed = {*_LIFELINES, *PACKAGES, *RDMA, *driver_names(stack), toolkit_name(stack)}
     needed.update(package.partition("=")[0] for package in stack.packages)
     if lost := ", ".join(name for name in _removed(host) if name in needed):
         remedy = "Hold the package that conflicts with it, as `apt-get -s dist-upgrade` shows."

@@ -119,8 +119,7 @@ class Procedure:
         devices = [] if self._setbacks else host.devices
         if host.installs:
             node.say("Updating")
-            is_held = host.needs_gpu and "hold" not in node.settings.skip_checks
-            order = unit.Order(packages=host.forecast, firmware=devices, hold=is_held)
+            order = unit.Order(packages=host.forecast, firmware=devices, hold=host.holds_driver)
             result = node.call(unit.update, order, bundle())
             if result["error"]:
                 raise SparkfleetError(f"{node}: {result['error']}")

@@ -6,6 +6,7 @@ from sparkfleet import console
 from sparkfleet.maintenance.host import Host
 from sparkfleet.release.steps import names
 from sparkfleet.remote.node import Node
+from sparkfleet_runtime.node.cuda import setup
 from sparkfleet_runtime.node.maintenance.packages import Update
 from sparkfleet_runtime.wording import some
 
@@ -42,6 +43,9 @@ def listing(host: Host) -> str:
     lines += map(_line, [*removals, *shown])
     if left := len(others) - len(shown):
         lines.append(f"and {left} more, which -v lists")
+    found = host.now.host
+    if host.holds_driver and set(setup.to_hold(found["packages"])) - set(found["held"]):
+        lines.append("the driver's and the kernel's packages are then held at their versions")
     return "".join(f"      {line}\n" for line in lines)
 
 
