@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import gevent
 import pytest
 
 from sparkfleet.cuda.wants import Wants
@@ -46,22 +47,47 @@ class Cluster:
         return None
 
     def update(self):
+        """Returns why it has failed."""
+        with pytest.raises(SparkfleetError) as failure:
+            self.carry_out()
+        return str(failure.value)
+
+    def carry_out(self):
         plan = Plan(self.answer, size=3, reboot=True)
         offer = {"whole": {"updates": [IMAGE]}, "unfinished": []}
         stack = plan.cluster.stack
         hosts = [Host(Wants.observe(node, stack), offer, {"devices": [DEVICE]}) for node in plan.run.nodes]
         plan.run.conclude = self.events.append
         carried_out = Procedure(plan.run, plan.cluster, hosts, launch=None, was_paused=False)
-        with pytest.raises(SparkfleetError) as failure:
-            carried_out.update()
-            carried_out.finish()
-        return str(failure.value)
+        carried_out.update()
+        carried_out.finish()
+
+
+class BehindOne(Cluster):
+    """SSH jumps through spark-1, whose reboot ends the connections to the others. They install slowly."""
+
+    def __init__(self):
+        super().__init__()
+        self.cut = set()
+
+    def answer(self, node, function, *args):
+        if function is unit.update and node.rank:
+            gevent.sleep(0)
+        if node.name in self.cut:
+            raise Unreachable(f"{node}: the connection was lost")
+        return super().answer(node, function, *args)
+
+    def reconnect(self, node):
+        if node.rank == 0:
+            self.cut = {"spark-2", "spark-3"}
+        self.cut.discard(node.name)
 
 
 @pytest.fixture(autouse=True)
 def _no_waiting(monkeypatch):
     monkeypatch.setattr(procedure, "_SETTLE_SECONDS", -1)
     monkeypatch.setattr(Described, "reconnect", lambda *_: None)
+    monkeypatch.setattr(Described, "open", lambda _: None)
 
 
 def test_a_host_that_does_not_come_back_is_the_only_one_touched(monkeypatch):
@@ -85,6 +111,15 @@ def test_so_is_one_that_comes_back_unwell(booted, words):
     cluster = Cluster(booted=booted)
     assert words in cluster.update()
     assert cluster.events == ["spark-3 with firmware", "spark-3 reboots"]
+
+
+def test_hosts_behind_a_jump_host_that_reboots_are_seen_through(monkeypatch):
+    cluster = BehindOne()
+    monkeypatch.setattr(Described, "reconnect", lambda node, _: cluster.reconnect(node))
+    monkeypatch.setattr(Described, "open", lambda node: cluster.cut.discard(node.name))
+    cluster.carry_out()
+    assert sum(event.endswith("reboots") for event in cluster.events) == 3
+    assert "lab is updated" in cluster.events[-1]
 
 
 @pytest.mark.parametrize("kernel", [KHO_KERNEL, "7.0.0-30-generic"])

@@ -75,9 +75,9 @@ class Procedure:
     def update(self) -> None:
         others = [host for host in self._working if host is not self.first]
         with self._serving_again_after_failure(untouched=others):
-            self._update(self.first)
+            self._update([self.first])
         with self._serving_again_after_failure(untouched=[]):
-            each(others, self._update)
+            self._update(others)
 
     def finish(self) -> None:
         try:
@@ -114,32 +114,56 @@ class Procedure:
         again = "Mend that, and run deploys/maintain.py again, which finishes the update"
         return f"{self._cluster.name} is stopped. {again} and starts it." if self._launch else f"{again}."
 
-    def _update(self, host: Host) -> None:
-        node = host.node
-        devices = [] if self._setbacks else host.devices
-        if host.installs:
-            node.say("Updating")
-            order = unit.Order(packages=host.forecast, firmware=devices, hold=host.holds_driver)
-            result = node.call(unit.update, order, bundle())
-            if result["error"]:
-                raise SparkfleetError(f"{node}: {result['error']}")
-            if result["firmware_error"]:
-                self._setbacks.append(f"{node}: {result['firmware_error']}")
-                devices = []
-        if host.reboots:
-            self._reboot(host)
-        if devices and (host.reboots or not host.needs_reboot_for):
-            self._require_firmware(host)
+    def _update(self, hosts: Sequence[Host]) -> None:
+        """No host reboots before all have installed, since SSH may jump through one to the others."""
+        with_firmware = not self._setbacks
+        flashed = each(hosts, lambda host: self._install(host, host.devices if with_firmware else []))
+        if rebooting := [host for host in hosts if host.reboots]:
+            self._reboot(rebooting)
+        for host, is_flashed in zip(hosts, flashed, strict=True):
+            if is_flashed and (host.reboots or not host.needs_reboot_for):
+                self._require_firmware(host)
 
-    def _reboot(self, host: Host) -> None:
+    def _install(self, host: Host, devices: list[firmware.Device]) -> bool:
+        """Returns whether fwupd has taken new firmware."""
+        if not host.installs:
+            return False
         node = host.node
+        node.say("Updating")
+        order = unit.Order(packages=host.forecast, firmware=devices, hold=host.holds_driver)
+        result = node.call(unit.update, order, bundle())
+        if result["error"]:
+            raise SparkfleetError(f"{node}: {result['error']}")
+        if result["firmware_error"]:
+            self._setbacks.append(f"{node}: {result['firmware_error']}")
+            return False
+        return bool(devices)
+
+    def _reboot(self, hosts: Sequence[Host]) -> None:
+        def observe(host: Host) -> Wants:
+            return Wants.observe(host.node, self._cluster.stack)
+
+        def reboot(host: Host) -> None:
+            host.node.say("Rebooting")
+            host.node.call(setup.reboot)
+            # Firmware is written during the boot.
+            host.node.reconnect(REBOOT_SECONDS * (2 if host.devices else 1))
+
+        def check(host: Host) -> None:
+            self._settle(lambda: judging.after_reboot(host, observe(host)))
+
         # A host that does not come back needs a keyboard and a screen, so GRUB's menu is read once more.
-        raise_unless_skipped(self._run, judging.next_boot(Wants.observe(node, self._cluster.stack)))
-        node.say("Rebooting")
-        node.call(setup.reboot)
-        # Firmware is written during the boot.
-        node.reconnect(REBOOT_SECONDS * (2 if host.devices else 1))
-        self._settle(lambda: judging.after_reboot(host, Wants.observe(node, self._cluster.stack)))
+        each(hosts, lambda host: raise_unless_skipped(self._run, judging.next_boot(observe(host))))
+        each(hosts, reboot)
+        self._settle(self._connect_again)
+        each(hosts, check)
+
+    def _connect_again(self) -> Iterator[Problem]:
+        """The reboot of a jump host has ended the connections that led through it."""
+        try:
+            each(self._cluster.nodes, lambda node: node.open())
+        except SparkfleetError as error:
+            yield Problem(None, None, str(error))
 
     def _require_firmware(self, host: Host) -> None:
         offered = host.node.call(firmware.survey, False)["devices"]

@@ -59,6 +59,8 @@ def _plan(run: Run, cluster: Cluster, hosts: list[Host], agenda: Agenda) -> Iter
         yield from _nothing_to_do(cluster, hosts)
         return
     yield from _notes(hosts, judging.blind_spots)
+    # A host of an earlier cluster may be the jump host to these, and have rebooted by then.
+    agenda.add(lambda: each(cluster.nodes, lambda node: node.open()))
     resumes = was_paused or seen.state["wanted"] == "running"
     launch = seen.state["current"] if resumes else None
     yield from judging.problems(hosts, resumes)
