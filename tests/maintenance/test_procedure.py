@@ -8,8 +8,9 @@ import pytest
 from sparkfleet.cuda.wants import Wants
 from sparkfleet.maintenance import procedure
 from sparkfleet.maintenance.host import Host
-from sparkfleet.maintenance.procedure import Procedure, is_paused
+from sparkfleet.maintenance.procedure import Procedure
 from sparkfleet.remote.channel import Unreachable
+from sparkfleet.serving.stopping import is_paused
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.cuda import setup, survey
 from sparkfleet_runtime.node.maintenance import firmware, unit

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from sparkfleet.serving.stopping import FOR_MAINTENANCE, is_paused
+from sparkfleet.serving.switch import Switch
 from sparkfleet.status import history
 from sparkfleet_runtime.node.serving.history import MOST_EVENTS
 from tests.simulation.test_stories import begin_upgrade, deploy, serving_after, states, world
@@ -89,6 +91,17 @@ def test_a_stop_that_reached_one_node_is_told_once(world):
     assert entries(world)[-1].cause == "stop"
     world.run("serve")
     assert [entry.cause for entry in entries(world)][2:] == ["stop", "start"]
+
+
+def test_a_stop_keeps_maintenance_from_starting_what_it_had_stopped(world, monkeypatch):
+    stop = Switch.stop
+    with monkeypatch.context() as patch:
+        patch.setattr(Switch, "stop", lambda switch: stop(switch, FOR_MAINTENANCE))
+        world.run("stop")
+    assert is_paused(states(world)[0])
+    world.run("stop")
+    assert not is_paused(states(world)[0])
+    assert not world.run("stop").plan
 
 
 def test_it_is_bounded():

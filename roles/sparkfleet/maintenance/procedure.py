@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from sparkfleet.cluster.cluster import Cluster
-from sparkfleet.cluster.observed import Observed
 from sparkfleet.cuda.role import REBOOT_SECONDS, raise_unless_skipped
 from sparkfleet.cuda.wants import Wants
 from sparkfleet.maintenance import judging, readiness, wording
@@ -14,26 +13,16 @@ from sparkfleet.release.steps import names
 from sparkfleet.remote.bundle import bundle
 from sparkfleet.remote.parallel import each
 from sparkfleet.serving import restarting
+from sparkfleet.serving.stopping import FOR_MAINTENANCE
 from sparkfleet.serving.switch import Switch
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node.cuda import setup
 from sparkfleet_runtime.node.maintenance import firmware, packages, unit
 from sparkfleet_runtime.node.state import Deployment
 
-_WHY_STOPPED = "for maintenance"
 # After a boot, SSH may answer before the GPU and the fabric's links do.
 _SETTLE_SECONDS = 90
 _SETTLE_PAUSE = 2
-
-
-def is_paused(seen: Observed) -> bool:
-    """Whether it was maintenance that stopped the cluster, and no other deploy has had a say since."""
-    if seen.state["wanted"] != "stopped":
-        return False
-    for event in reversed(seen.state.get("history", [])):
-        if event["cause"] != "maintenance":
-            return event["cause"] == "stop" and event["changes"] == [_WHY_STOPPED]
-    return False
 
 
 class Procedure:
@@ -70,7 +59,7 @@ class Procedure:
             ) from None
 
     def stop(self) -> None:
-        Switch(self._run, self._cluster).stop(_WHY_STOPPED)
+        Switch(self._run, self._cluster).stop(FOR_MAINTENANCE)
 
     def update(self) -> None:
         others = [host for host in self._working if host is not self.first]

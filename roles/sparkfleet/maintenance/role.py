@@ -7,11 +7,12 @@ from sparkfleet.cluster.observed import Observed
 from sparkfleet.maintenance import judging, readiness, wording
 from sparkfleet.maintenance.agenda import Agenda
 from sparkfleet.maintenance.host import Host
-from sparkfleet.maintenance.procedure import Procedure, is_paused
+from sparkfleet.maintenance.procedure import Procedure
 from sparkfleet.release.plan import Change, Conclusion, Cost, Item, Note, Problem, Run, role
 from sparkfleet.release.steps import names
 from sparkfleet.remote.parallel import each
 from sparkfleet.serving import repairs, restarting, upkeep
+from sparkfleet.serving.stopping import is_paused
 from sparkfleet.system import sbsa
 from sparkfleet_runtime.node.state import Deployment
 from sparkfleet_runtime.wording import grouped

@@ -9,6 +9,8 @@ from sparkfleet.release.plan import Change, Cost, Item, Note, Run
 from sparkfleet.serving.switch import Switch
 from sparkfleet_runtime.node.serving import control, decide
 
+FOR_MAINTENANCE = "for maintenance"  # the reason that its stop has in the history
+
 
 class OutOfReach(Value):
     """No node answers that the cluster needs in order to serve."""
@@ -20,11 +22,22 @@ def plan(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
         yield Note(f"{reason} Its rank cannot serve without the others." if is_in_reach else reason)
     if not is_in_reach:
         yield OutOfReach(cluster)
-    if any(map(_may_serve, seen.surveys.values())):
+    # Without a stop of the owner's on record, the next maintenance would start what an earlier one stopped.
+    if any(map(_may_serve, seen.surveys.values())) or is_paused(seen):
         summary = "stop serving, until deploys/serve.py is run"
         yield Change(cluster.nodes, summary, lambda: Switch(run, cluster).stop(), cost=Cost(stop=True))
     elif is_in_reach:
         yield Note(f"{cluster.name} is stopped")
+
+
+def is_paused(seen: Observed) -> bool:
+    """Whether it was maintenance that stopped the cluster, and no other deploy has had a say since."""
+    if seen.state["wanted"] != "stopped":
+        return False
+    for event in reversed(seen.state.get("history", [])):
+        if event["cause"] != "maintenance":
+            return event["cause"] == "stop" and event["changes"] == [FOR_MAINTENANCE]
+    return False
 
 
 def _reaches_a_member(seen: Observed) -> bool:
