@@ -135,6 +135,8 @@ class Procedure:
         def reboot(host: Host) -> None:
             host.node.say("Rebooting")
             host.node.call(setup.reboot)
+
+        def await_boot(host: Host) -> None:
             # Firmware is written during the boot.
             host.node.reconnect(REBOOT_SECONDS * (2 if host.devices else 1))
 
@@ -144,6 +146,7 @@ class Procedure:
         # A host that does not come back needs a keyboard and a screen, so GRUB's menu is read once more.
         each(hosts, lambda host: raise_unless_skipped(self._run, judging.next_boot(observe(host))))
         each(hosts, reboot)
+        each(hosts, await_boot)
         self._settle(self._connect_again)
         each(hosts, check)
 
