@@ -50,14 +50,6 @@ def renew() -> None:
         os.utime(handle)
 
 
-def tidy() -> None:
-    """For a holder that is about to end. A host that has nothing else of ours keeps no lock either."""
-    with suppress(OSError):
-        if _held and os.listdir(RUN) == [PATH.name]:
-            PATH.unlink()
-            RUN.rmdir()
-
-
 def _take(handle: int, holder: str) -> bool:
     try:
         fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
