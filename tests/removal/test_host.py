@@ -98,13 +98,18 @@ def test_a_sysctl_gets_its_old_value_unless_somebody_has_changed_it_since(etc, n
     assert value.read_text().strip() == after
 
 
-def test_boot_flags_that_no_other_file_sets_are_handed_over(etc):
-    write(boot_fixes.GRUB, 'GRUB_CMDLINE_LINUX="$GRUB_CMDLINE_LINUX kho=off pci=pcie_bus_safe"\n')
-    write(etc / "grub", 'GRUB_CMDLINE_LINUX="pci=pcie_bus_safe"\n# GRUB_CMDLINE_LINUX="kho=off"\n')
-    [fix] = boot_fixes.survey()
-    boot_fixes.settle(None, fix)
-    assert os.listdir(etc / "grub.d") == ["zz-gb10.cfg"]
-    assert (etc / "grub.d/zz-gb10.cfg").read_text() == 'GRUB_CMDLINE_LINUX="$GRUB_CMDLINE_LINUX kho=off"\n'
+def test_boot_flags_are_handed_over_although_another_file_names_them(etc):
+    """A later file undoes the owner's flag, which is why a deploy has added it."""
+    ours = 'GRUB_CMDLINE_LINUX="$GRUB_CMDLINE_LINUX kho=off pci=pcie_bus_safe"\nGRUB_TIMEOUT=10\n'
+    write(etc / "grub", 'GRUB_CMDLINE_LINUX_DEFAULT="kho=off"\n')
+    write(etc / "grub.d/50-console.cfg", 'GRUB_CMDLINE_LINUX_DEFAULT="console=tty0"\n')
+    # The second round stands for a run that was killed before it had deleted our file.
+    for _ in range(2):
+        write(boot_fixes.GRUB, ours)
+        [fix] = boot_fixes.survey()
+        boot_fixes.settle(None, fix)
+        assert sorted(os.listdir(etc / "grub.d")) == ["50-console.cfg", "zz-gb10.cfg"]
+        assert (etc / "grub.d/zz-gb10.cfg").read_text() == ours
     assert boot_fixes.survey() == []
 
 

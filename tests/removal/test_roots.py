@@ -8,8 +8,8 @@ from sparkfleet_runtime.node.artifacts import store
 from sparkfleet_runtime.node.artifacts.manifest import Record, identify, write_record
 from sparkfleet_runtime.node.files import sha256
 from sparkfleet_runtime.node.layout import MARK, Layout
-from sparkfleet_runtime.node.removal import erasing, roots
-from sparkfleet_runtime.node.system import root
+from sparkfleet_runtime.node.removal import configuration, course, erasing, roots
+from sparkfleet_runtime.node.system import before, root
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to give folders away")
 SERVICE = 54323
@@ -25,6 +25,7 @@ OURS = (
     "secrets/api-key",
     "secrets/.api-key.0a1b2c3d",
     "secrets/tls.key",
+    "secrets/.tls.k2_x9abc",
     "monitoring/metrics.json",
     "artifacts/.pins/model.json",
     "agent.pyz",
@@ -119,11 +120,29 @@ def test_the_user_s_files_stay_in_all_of_our_folders_and_are_named(layout):
     assert not roots.survey(layout)["has_software"]
 
 
+@pytest.mark.parametrize("levels", [0, 1])
+def test_the_root_may_be_the_folder_of_the_record_or_lie_in_it(layout, tmp_path, monkeypatch, levels):
+    """/var/lib/sparkfleet is a likely choice for sparkfleet_root."""
+    monkeypatch.setattr(before, "FOLDER", layout.root.parent if levels else layout.root)
+    monkeypatch.setattr(course, "RUN", tmp_path / "run")
+    monkeypatch.setattr(configuration, "remove_folders", lambda: None)
+    notes = touch(layout.root / "notes.txt")
+    [model] = store.folders(layout)
+    course.begin(layout, [str(layout.root)])
+    named = roots.survey(layout)["strangers"]
+    clear(layout, with_models=False)
+    course.end(layout)
+    assert notes.exists()
+    assert store.inspect(layout, model.name) == {"complete": True, "drifted": []}
+    assert named == [str(notes)]
+    assert not list(before.FOLDER.glob("before.*"))
+
+
 def test_a_folder_that_is_not_ours_is_not_touched(layout):
     (layout.root / root.CLAIM).unlink()
-    before = files_in(layout)
+    found = files_in(layout)
     clear(layout, with_models=True)
-    assert files_in(layout) == before
+    assert files_in(layout) == found
 
 
 def test_nothing_on_a_mount_inside_our_folders_is_deleted(layout, tmp_path, monkeypatch):
@@ -134,9 +153,9 @@ def test_nothing_on_a_mount_inside_our_folders_is_deleted(layout, tmp_path, monk
     escaped = [str(path).replace(" ", "\\040") for path in mounted]
     table.write_text("".join(f"36 35 98:0 / {path} rw - ext4 /dev/sda rw\n" for path in escaped))
     monkeypatch.setattr(erasing, "MOUNTINFO", table)
-    before = [sorted(path.iterdir()) for path in mounted]
+    found = [sorted(path.iterdir()) for path in mounted]
     clear(layout, with_models=True)
-    assert [sorted(path.iterdir()) for path in mounted] == before
+    assert [sorted(path.iterdir()) for path in mounted] == found
     assert not roots.survey(layout)["has_software"]
 
 

@@ -17,14 +17,14 @@ from sparkfleet_runtime.node.system import before, sbsa
 GRUB = Path("/etc/default/grub.d/zz-sparkfleet.cfg")
 PINS = Path("/etc/apt/preferences.d/sparkfleet-cuda")
 MODPROBE = [Path(top, "modprobe.d") for top in ("/etc", "/usr/local/lib", "/usr/lib", "/lib")]
-_FLAGS = 'GRUB_CMDLINE_LINUX="$GRUB_CMDLINE_LINUX {}"\n'
+MENU_DUE = "update-grub"
 
 
 class Fix(TypedDict):
     kind: Literal["watchdog", "flags", "pin"]
     path: str
     heir: str | None  # the owner's file that takes its place, if the host needs it
-    flags: list[str]  # that no other file sets
+    flags: list[str]
 
 
 def survey() -> list[Fix]:
@@ -34,7 +34,8 @@ def survey() -> list[Fix]:
         is_needed = sbsa.UNIT.exists() and _is_blacklisted()
         found.append(Fix(kind="watchdog", path=str(sbsa.UNIT), heir=_if(is_needed, heir), flags=[]))
     if erasing.with_drafts([GRUB]) or _menu_due().exists():
-        flags = _flags_of_ours_alone()
+        # That another file names a flag says nothing, since a later one may undo it.
+        flags = _flags()
         heir = GRUB.with_name("zz-gb10.cfg")
         found.append(Fix(kind="flags", path=str(GRUB), heir=_if(bool(flags), heir), flags=flags))
     if erasing.with_drafts([PINS]):
@@ -49,7 +50,7 @@ def settle(layout: Layout, fix: Fix) -> None:
     path = Path(fix["path"])
     heir = Path(fix["heir"]) if fix["heir"] else None
     if heir and fix["kind"] == "flags":
-        files.write(heir, (files.read(heir) or "") + _FLAGS.format(" ".join(fix["flags"])))
+        _append(heir, path.read_text())
     elif heir and not heir.exists():
         files.write(heir, path.read_bytes())
 
@@ -76,7 +77,7 @@ def _if(is_needed: bool, heir: Path) -> str | None:
 
 def _menu_due() -> Path:
     """Tells the run after a killed one that GRUB's menu still has the flags of a file that is gone."""
-    return before.FOLDER / "update-grub"
+    return before.FOLDER / MENU_DUE
 
 
 def _is_blacklisted() -> bool:
@@ -85,14 +86,15 @@ def _is_blacklisted() -> bool:
     return any(re.search(r"^\s*blacklist\s+sbsa[-_]gwdt\b", text, re.MULTILINE) for text in texts)
 
 
-def _flags_of_ours_alone() -> list[str]:
-    others = [GRUB.parent.with_name("grub"), *(path for path in GRUB.parent.glob("*.cfg") if path != GRUB)]
-    elsewhere = {flag for path in others for flag in _flags(path)}
-    return [flag for flag in dict.fromkeys(_flags(GRUB)) if flag not in elsewhere]
+def _append(heir: Path, text: str) -> None:
+    """An earlier removal, or a killed one, may have written the heir."""
+    earlier = files.read(heir) or ""
+    if text not in earlier:
+        files.write(heir, "\n".join([*earlier.splitlines(), text]))
 
 
-def _flags(path: Path) -> list[str]:
-
-    text = re.sub(r"#.*", "", files.read(path) or "")
+def _flags() -> list[str]:
+    text = re.sub(r"#.*", "", files.read(GRUB) or "")
     values = re.findall(r"GRUB_CMDLINE_LINUX(?:_DEFAULT)?=[\"']([^\"']*)", text)
-    return [word for value in values for word in value.split() if not word.startswith("$")]
+    words = (word for value in values for word in value.split() if not word.startswith("$"))
+    return list(dict.fromkeys(words))

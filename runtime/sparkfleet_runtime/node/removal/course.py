@@ -8,7 +8,15 @@ from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import files, lock
 from sparkfleet_runtime.node.layout import RUN, Layout
 from sparkfleet_runtime.node.process import run
-from sparkfleet_runtime.node.removal import accounts, configuration, erasing, lock_file, ports, roots
+from sparkfleet_runtime.node.removal import (
+    accounts,
+    configuration,
+    erasing,
+    lock_file,
+    own_records,
+    ports,
+    roots,
+)
 from sparkfleet_runtime.node.system import before, root
 
 UNIT = "sparkfleet-remove.service"
@@ -39,7 +47,7 @@ def end(layout: Layout) -> None:
     for path in RUN.glob("*"):
         if path != lock.PATH:
             erasing.erase(path, mounted)
-    erasing.erase(before.FOLDER, mounted)
+    own_records.delete()
 
 
 def end_alone(layout: Layout, agent: bytes) -> None:

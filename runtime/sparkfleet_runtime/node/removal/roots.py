@@ -12,7 +12,7 @@ from sparkfleet_runtime.node.artifacts.manifest import RECORD, records_in
 from sparkfleet_runtime.node.artifacts.pool import Pool
 from sparkfleet_runtime.node.builds import folders
 from sparkfleet_runtime.node.layout import MARK, USER, Layout
-from sparkfleet_runtime.node.removal import erasing
+from sparkfleet_runtime.node.removal import erasing, own_records
 from sparkfleet_runtime.node.system import root
 
 _ENVIRONMENTS = ("releases", "fusions")
@@ -34,6 +34,7 @@ _MADE = {
     "logs": ("build-releases-*.log", "build-fusions-*.log", "check-*.log"),
     "monitoring": ("metrics.json", "names.json", "notice.json"),
     "secrets": (
+        ".tls.*",
         "api-key",
         "api-keys.json",
         "fusions-build.json",
@@ -65,7 +66,9 @@ def survey(layout: Layout) -> RootSurvey:
         has_software=bool(made or has_empty_folder or _has_cache(layout) or _is_claim_idle(layout)),
         models=[str(folder) for folder in models],
         model_bytes=_size(models),
-        strangers=[str(path) for path in _strangers(layout, {*made, *models}, mounted)],
+        strangers=[
+            str(path) for path in _strangers(layout, {*made, *models, *own_records.present()}, mounted)
+        ],
     )
 
 

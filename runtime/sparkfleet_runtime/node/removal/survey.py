@@ -7,7 +7,15 @@ from typing import TypedDict
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import lock
 from sparkfleet_runtime.node.layout import RUN, Layout
-from sparkfleet_runtime.node.removal import accounts, boot_fixes, configuration, ports, roots, services
+from sparkfleet_runtime.node.removal import (
+    accounts,
+    boot_fixes,
+    configuration,
+    own_records,
+    ports,
+    roots,
+    services,
+)
 from sparkfleet_runtime.node.serving import units
 from sparkfleet_runtime.node.system import before, root
 
@@ -34,7 +42,7 @@ def survey(layout: Layout, named_root: str) -> RemovalSurvey:
     except SparkfleetError as error:
         netplan_error = str(error)
 
-    records = [str(before.FOLDER)] if before.FOLDER.exists() else []
+    records = [str(before.FOLDER)] if own_records.present() else []
     # This run itself has taken the lock.
     if RUN.exists() and set(os.listdir(RUN)) - {lock.PATH.name}:
         records.append(str(RUN))

@@ -16,6 +16,7 @@ from sparkfleet_runtime.node.layout import USER
 
 FORMAT = 1
 FOLDER = Path("/var/lib/sparkfleet")
+NAME, LOCK = "before.json", "before.lock"
 SYSCTLS = Path("/proc/sys")
 
 
@@ -56,7 +57,7 @@ def read() -> Record:
 
 @contextmanager
 def changing() -> Iterator[Record]:
-    with disk.locked(FOLDER / "before.lock"):
+    with disk.locked(FOLDER / LOCK):
         record = read()
         yield record
         records.write(_path(), {**record, "format": FORMAT})
@@ -96,4 +97,4 @@ def sysctl_paths(text: str) -> list[str]:
 
 
 def _path() -> Path:
-    return FOLDER / "before.json"
+    return FOLDER / NAME
