@@ -1,6 +1,6 @@
 """Ends serving before anything is deleted, unless that would break a cluster that is to go on."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from sparkfleet.cluster.observed import Observed
@@ -21,7 +21,7 @@ def plan(run: Run, due: Mapping[Node, RemovalSurvey]) -> Iterator[Item]:
     """It writes no state, so that it works on a full disk and over damaged records."""
     observed = each(run.clusters, Observed)
     for seen in observed:
-        yield from _peers_left_behind(run, seen)
+        yield from _peers_left_behind(seen, observed)
     is_serving = any(survey["running"] for seen in observed for survey in seen.surveys.values())
     summary = "let running requests finish, and stop serving" if is_serving else "stop sparkfleet's services"
     yield Change(list(due), summary, partial(_stop, run, due), cost=Cost(stop=is_serving))
@@ -30,7 +30,7 @@ def plan(run: Run, due: Mapping[Node, RemovalSurvey]) -> Iterator[Item]:
 def _stop(run: Run, due: Mapping[Node, RemovalSurvey]) -> None:
     # The plan may have waited long for its answer, and ranks start by themselves.
     observed = each(run.clusters, Observed)
-    items = [item for seen in observed for item in _peers_left_behind(run, seen)]
+    items = [item for seen in observed for item in _peers_left_behind(seen, observed)]
     if lines := problem_lines(item for item in items if isinstance(item, Problem)):
         raise SparkfleetError("\n".join(["Nothing was changed.", *lines]))
 
@@ -45,14 +45,14 @@ def _stop(run: Run, due: Mapping[Node, RemovalSurvey]) -> None:
     each(due, lambda node: node.call(course.begin, [root["path"] for root in due[node]["roots"]]))
 
 
-def _peers_left_behind(run: Run, seen: Observed) -> Iterator[Problem | Note]:
+def _peers_left_behind(seen: Observed, observed: Sequence[Observed]) -> Iterator[Problem | Note]:
     """It goes by each node's own launch, since an inventory may list a host apart from its cluster."""
     for node, survey in seen.surveys.items():
         stored = survey["state"]
         launch = state.find(stored, survey["watch"]["token"]) or stored["current"]
         if not launch:
             continue
-        others = _outside_the_run(run, launch["addresses"])
+        others = _outside_the_run(seen, observed, launch)
         # Hosts that do not answer were meant to be cleared too.
         if len(others) <= len(seen.cluster.unreachable):
             continue
@@ -72,6 +72,13 @@ def _peers_left_behind(run: Run, seen: Observed) -> Iterator[Problem | Note]:
             )
 
 
-def _outside_the_run(run: Run, addresses: list[str]) -> list[str]:
-    owned = each(run.nodes, lambda node: node.call(control.own_addresses, addresses))
+def _outside_the_run(seen: Observed, observed: Sequence[Observed], launch: state.Deployment) -> list[str]:
+    """Another cluster may have the same addresses, so its hosts count only if they hold this launch."""
+    peers = []
+    for other in observed:
+        for node, survey in other.surveys.items():
+            if other is seen or state.find(survey["state"], launch["token"]):
+                peers.append(node)
+    addresses = launch["addresses"]
+    owned = each(peers, lambda node: node.call(control.own_addresses, addresses))
     return [address for address in addresses if not any(address in own for own in owned)]
