@@ -125,6 +125,9 @@ class Deploy:
     def _execute_step(self, step: steps.Step) -> None:
         # A run that is killed has changed the hosts too. A bare host has no root until a step makes it.
         self._versions.record()
+        # With -v, pyinfra has announced it.
+        if step.changes and not console.is_verbose():
+            console.say(f"--> {click.style(step.title, bold=True)}")
         step.execute()
         if step is self.steps[-1]:
             self._versions.finish()

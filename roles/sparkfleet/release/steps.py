@@ -42,9 +42,6 @@ class Step:
     def execute(self) -> None:
         if not self.changes:
             return
-        if not console.is_verbose():
-            # With -v, pyinfra has announced it.
-            console.say(f"--> {click.style(self.title, bold=True)}")
         with console.showing_progress(self.title):
             for is_single, batch in groupby(self.changes, lambda change: len(change.nodes) == 1):
                 if is_single:
