@@ -82,7 +82,8 @@ def conclude(text: str) -> None:
 @atexit.register
 def print_conclusions() -> None:
     while _closing:
-        say(f"\n{_closing.pop(0)}")
+        # Not with `say`, which takes an error that ends in a carriage return for a gauge.
+        quote(secrets.masked(f"\n{_closing.pop(0)}"))
 
 
 @contextmanager

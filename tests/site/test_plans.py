@@ -107,3 +107,9 @@ def test_a_plan_that_costs_nothing_says_so_and_only_its_steps_with_changes_are_a
     assert "Cost: no download, copy, build, restart or reboot. Whatever serves goes on serving." in lab.output
     assert "--> Costly" in lab.output
     assert "Idle" not in lab.output and "Success" not in lab.output
+
+
+def test_an_error_that_ends_in_a_carriage_return_is_printed(lab):
+    failing = 'def fail():\n    raise SparkfleetError("the tool said: 50%\\r")\n'
+    lab.write(mine=f'{failing}apply(role("Mine")(lambda run: [Change(run.nodes, "do it", fail)]))')
+    assert "Mine failed:\nthe tool said: 50%" in lab.run("mine.py -y", status=1).stdout
