@@ -39,11 +39,16 @@ INSTALLED = level(KERNEL, DRIVER) | BASE
 
 
 class Machine:
-    """`held` are the owner's holds, `ours` those on record, and `seen` changes the survey of the GPU."""
+    """`held` are the owner's holds, `ours` those on record, and `seen` changes the survey of the GPU.
 
-    def __init__(self, offered=None, *, installed=INSTALLED, held=(), ours=OURS, fwupd=None, **seen):
+    `unpacked` are packages that dpkg has not configured.
+    """
+
+    def __init__(
+        self, offered=None, *, installed=INSTALLED, unpacked=None, held=(), ours=OURS, fwupd=None, **seen
+    ):
         self.offered, self.installed, self.held, self.ours = offered, installed, held, ours
-        self.fwupd = fwupd
+        self.unpacked, self.fwupd = unpacked or {}, fwupd
         self.seen = PROVISIONED | next_boot(KERNEL, "ro") | seen
 
     def enter(self, root, monkeypatch):
@@ -70,9 +75,10 @@ class Machine:
 
     def _write(self, root):
         status = ""
-        for name, (version, depends) in self.installed.items():
+        for name, (version, depends) in (self.installed | self.unpacked).items():
             wanted = "hold" if name in (*self.held, *self.ours) else "install"
-            status += _stanza(name, version, depends, f"Status: {wanted} ok installed")
+            reached = "unpacked" if name in self.unpacked else "installed"
+            status += _stanza(name, version, depends, f"Status: {wanted} ok {reached}")
         texts = {
             "apt.conf": _CONFIG.format(root=root),
             "dpkg/status": status,

@@ -216,6 +216,28 @@ def test_a_kernel_that_an_interrupted_run_installed_is_booted(plan):
     assert (found.problems, found.reboots) == ("", ["spark-1"])
 
 
+COMMON = "nvidia-kernel-common-580"
+ONLY_DRIVER = level(KERNEL, NEW_DRIVER) | {
+    f"linux-modules-nvidia-580-open-{KERNEL}": ("6.17.0-1021.2", f"{COMMON} (= {NEW_DRIVER}-0ubuntu1)")
+}
+NO_GPU = {"gpu": smi("failed", error="Driver/library version mismatch")}
+CUT_SHORT = {
+    "all is unpacked": Machine(GOOD, installed=BASE, unpacked=GOOD, **NO_GPU),
+    "a part is unpacked": Machine(GOOD, unpacked={COMMON: GOOD[COMMON]}, **NO_GPU),
+    "a part is installed, and no module is loaded": Machine(
+        ONLY_DRIVER, installed=INSTALLED | {COMMON: GOOD[COMMON]}, module=None, **NO_GPU
+    ),
+}
+
+
+@pytest.mark.parametrize("how", CUT_SHORT)
+def test_an_update_that_was_cut_short_amid_the_driver_is_finished(plan, how):
+    machine = CUT_SHORT[how]
+    found = plan(Machine(machine.offered), machine, reboot=True)
+    assert "keeps its kernel" not in found.notes
+    assert (found.problems, found.reboots) == ("", ["spark-1", "spark-2"])
+
+
 def test_a_driver_that_nothing_holds_is_not_removed(plan):
     offered = {"tool": ("2", "Conflicts: nvidia-kernel-common-580\nEssential: yes")}
     assert "nvidia-driver-580-open" in plan(Machine(offered, ours=[]), reboot=True).problems

@@ -55,7 +55,7 @@ class Cluster:
 
     def carry_out(self):
         plan = Plan(self.answer, size=3, reboot=True)
-        offer = {"whole": {"updates": [IMAGE]}, "unfinished": []}
+        offer = {"whole": {"updates": [IMAGE]}, "unfinished": {}}
         stack = plan.cluster.stack
         hosts = [Host(Wants.observe(node, stack), offer, {"devices": [DEVICE]}) for node in plan.run.nodes]
         plan.run.conclude = self.events.append

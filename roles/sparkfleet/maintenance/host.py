@@ -8,6 +8,7 @@ from sparkfleet.cuda.role import may_reboot
 from sparkfleet.cuda.wants import Wants
 from sparkfleet.remote.node import Node
 from sparkfleet.site.stack import Stack
+from sparkfleet_runtime.node.cuda import setup
 from sparkfleet_runtime.node.cuda.grub import Entry
 from sparkfleet_runtime.node.maintenance import firmware, packages, unit
 from sparkfleet_runtime.node.maintenance.firmware import Device
@@ -73,6 +74,16 @@ class Host:
         return self.forecast["updates"]
 
     @property
+    def _outstanding(self) -> list[Update]:
+        """With what an interrupted update has unpacked, which apt no longer offers."""
+        offered = {update["name"] for update in self.updates}
+        unpacked = []
+        for name, version in self.offer["unfinished"].items():
+            if name not in offered:
+                unpacked.append(Update(name=name, old=None, new=version))
+        return [*self.updates, *unpacked]
+
+    @property
     def devices(self) -> list[Device]:
         """Nothing could switch a host on again that an update has switched off."""
         return [device for device in self.firmware_offer["devices"] if not device["needs_shutdown"]]
@@ -95,7 +106,7 @@ class Host:
         """The host once its packages are updated, and before any reboot."""
         host = self.now.host.copy()
         host["packages"] = dict(host["packages"])
-        for update in self.updates:
+        for update in self._outstanding:
             if update["new"]:
                 host["packages"][update["name"]] = update["new"]
             else:
@@ -105,7 +116,7 @@ class Host:
     @property
     def new_kernels(self) -> list[str]:
         found = set()
-        for update in self.updates:
+        for update in self._outstanding:
             image = _IMAGE.fullmatch(update["name"])
             if image and update["new"] and not update["old"]:
                 found.add(image[1])
@@ -126,7 +137,8 @@ class Host:
     @property
     def driver(self) -> str | None:
         """The version that will be installed. A host may have the packages of two branches."""
-        updates = [update for update in self.updates if update["name"].startswith("nvidia-kernel-common-")]
+        prefix = "nvidia-kernel-common-"
+        updates = [update for update in self._outstanding if update["name"].startswith(prefix)]
         arriving = [update["new"].rpartition(":")[2].partition("-")[0] for update in updates if update["new"]]
         return max(arriving, key=_numbers, default=self.installed.installed_driver)
 
@@ -137,7 +149,7 @@ class Host:
         reasons = []
         if self.needs_gpu and self._changes_kernel:
             reasons.append(f"the kernel {self.next_boot['kernel']}")
-        is_replaced = self.driver != self.now.installed_driver
+        is_replaced = self.driver != self.now.installed_driver or self._mends_driver
         if self.driver and (is_replaced or host["module"] not in (None, self.driver)):
             reasons.append(f"the driver {self.driver}")
         if any(device["needs_reboot"] for device in self.devices):
@@ -175,6 +187,12 @@ class Host:
             name = host["gpu"]["name"]
             host["gpu"] = Gpu(state="ok", error="", name=name, capability=capability, driver=self.driver)
         return replace(self.now, host=host)
+
+    @property
+    def _mends_driver(self) -> bool:
+        """An interrupted update may have left the driver's packages at two versions."""
+        names = [update["name"] for update in self._outstanding]
+        return self.now.host["gpu"]["state"] != "ok" and bool(setup.to_hold(names))
 
     @property
     def _changes_kernel(self) -> bool:

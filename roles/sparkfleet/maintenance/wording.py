@@ -25,7 +25,7 @@ def together(things: Sequence[str]) -> str:
 def summary(host: Host) -> str:
     parts = []
     if unfinished := host.offer["unfinished"]:
-        parts.append(f"finish the interrupted install of {some(unfinished, 3)}")
+        parts.append(f"finish the interrupted install of {some(list(unfinished), 3)}")
     subjects = [count_packages(len(host.updates))] if host.updates else []
     if host.devices:
         subjects.append("the firmware")
@@ -54,7 +54,8 @@ def headlines(host: Host) -> Iterator[str]:
     if host.next_boot["kernel"] in host.new_kernels:
         yield f"kernel {now.host['kernel']} -> {host.next_boot['kernel']}"
     if host.driver != now.installed_driver:
-        yield f"driver {now.installed_driver or 'none'} -> {host.driver}"
+        old = now.installed_driver or now.host["module"] or "none"
+        yield f"driver {old} -> {host.driver}"
     for device in host.devices:
         yield f"firmware of {device['name']} {device['old']} -> {device['new']}"
 

@@ -53,9 +53,9 @@ class Forecast(TypedDict):
 
 class Offer(TypedDict):
     whole: Forecast
-    without_driver: Forecast  # which leaves driver and kernel as they are
+    without_driver: Forecast  # which leaves driver and kernel as they are, if apt can
     owners_holds: list[str]  # on driver or kernel, with which the two forecasts are the same
-    unfinished: list[str]  # that dpkg has begun and not completed
+    unfinished: dict[str, str]  # the version of each package that dpkg has begun and not completed
     unread_sources: str  # what apt says of the sources that it could not read
     has_asked_for_reboot: bool
     free_bytes: int
@@ -80,7 +80,13 @@ def survey(layout: Layout, unwanted: str, of_the_driver: str, with_driver: bool)
         if whole and not (driver and whole["updates"]):
             without_driver = whole
         else:
-            without_driver = _forecast(options, [], driver, f"{unwanted}|{of_the_driver}")
+            try:
+                without_driver = _forecast(options, [], driver, f"{unwanted}|{of_the_driver}")
+            except SparkfleetError:
+                if not whole:
+                    raise
+                # A driver that an interrupted update has half replaced cannot stay as it is.
+                without_driver = whole
     return Offer(
         whole=whole or without_driver,
         owners_holds=owners_holds,
@@ -120,8 +126,13 @@ def present() -> dict[str, str]:
     return {name: state for name, state in rows if state not in ("not-installed", "config-files")}
 
 
-def unfinished() -> list[str]:
-    return [name for name, state in present().items() if state != "installed"]
+def unfinished() -> dict[str, str]:
+    names = [name for name, state in present().items() if state != "installed"]
+    if not names:
+        return {}
+    listing = run(["dpkg-query", "--show", "--showformat=${Package} ${Version}\n", "--", *names]).stdout
+    rows = (line.partition(" ") for line in listing.splitlines())
+    return {name: version for name, _, version in rows}
 
 
 def parse(simulation: str) -> list[Update]:
