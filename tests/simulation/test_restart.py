@@ -2,8 +2,11 @@
 
 import itertools
 from dataclasses import replace
+from functools import partial
 
+from sparkfleet_runtime.node import state
 from tests.simulation import faults
+from tests.simulation.host import LAYOUT, Process
 from tests.simulation.test_stories import assert_settled, begin_upgrade, deploy, serving_after, states, world
 from tests.simulation.world import World
 
@@ -87,3 +90,15 @@ def test_a_cluster_that_never_served_is_told_to_serve():
         restart = world.run("restart")
         assert restart.exit_status == 1
         assert "lab has never served. Run deploys/serve.py first." in restart.output
+
+
+def test_a_launch_with_tls_is_left_serving_if_rank_0_has_lost_its_certificate(world):
+    for host, stored in zip(world.lab.hosts, states(world), strict=True):
+        stored.state["current"]["tls"] = True
+        world.loop.spawn(partial(state.write, LAYOUT, stored.state, Process(host).machine.disk))
+    world.wait(5)
+    meeting = world.serving
+    restart = world.run("restart")
+    assert restart.exit_status == 1
+    assert "spark-1 has lost the TLS certificate" in restart.output
+    assert world.serving is meeting

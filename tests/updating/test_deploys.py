@@ -188,3 +188,20 @@ def test_the_root_that_serves_counts_though_the_inventory_names_another(tmp_path
     assert not version.record_version(named, NEWER)
     assert version.recorded_versions(named) == [NEWER]
     assert not named.root.exists()
+
+
+RESTART = "from sparkfleet import serving\nfrom sparkfleet.release.apply import apply\napply(serving.restart)"
+
+
+def test_an_older_install_may_not_restart_a_launch_that_it_may_not_know_whole(lab):
+    lab.write({"restart.py": RESTART})
+    changed_by(lab, "n1", NEWER)
+    assert f"Nothing was changed. n1: last changed by sparkfleet {NEWER}" in run(
+        lab, "restart.py -y", status=1
+    )
+
+
+def test_a_restart_does_not_pass_over_a_mistake_that_was_typed_for_it(lab):
+    lab.write({"restart.py": RESTART})
+    said = run(lab, "restart.py -y --data sparkfleet_drain_timeout=10m", status=1)
+    assert "sparkfleet_drain_timeout: expected a number, found '10m'" in said

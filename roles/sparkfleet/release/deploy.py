@@ -156,8 +156,8 @@ class Deploy:
             raise SparkfleetError("Nothing more was changed. Pass -y to deploy without being asked.")
 
     def _reach(self) -> list[Cluster]:
-        is_deploy = self._purpose() is Purpose.DEPLOY
-        lab_version.check(refusing=is_deploy)
+        needs_version = self._purpose() is Purpose.DEPLOY or any(role.needs_version for role in self._roles)
+        lab_version.check(refusing=needs_version)
         clusters = self._fleet.clusters(self._purpose())
         if not clusters:
             raise SparkfleetError(f"No host of the group {GROUP} is selected. Check --limit.")
@@ -165,7 +165,7 @@ class Deploy:
             hosts.lock(clusters)
             self._is_locked = True
         # Under the lock, so that no newer install comes between this and the changes.
-        self._versions.check(clusters, refusing=is_deploy)
+        self._versions.check(clusters, refusing=needs_version)
         return clusters
 
     def _purpose(self) -> Purpose:

@@ -117,6 +117,7 @@ class Role:
     needs_settings: bool  # whether a closed vault, or a mistake in a setting or the stack, stops it
     needs_profile: bool  # whether a remembered profile that cannot be read stops it
     owns_output: bool = False  # whether standard output is its data, so that nothing else may go there
+    needs_version: bool = False  # whether an install that is too old is refused, though it needs no settings
 
 
 def role(
@@ -126,6 +127,7 @@ def role(
     needs_settings: bool = True,
     needs_profile: bool = True,
     owns_output: bool = False,
+    needs_version: bool = False,
 ) -> Callable[[Planner], Role]:
     """Makes a role of a planner, which looks at the nodes, compares, and yields what is missing.
 
@@ -138,4 +140,6 @@ def role(
                 if found["missing_packages"]:
                     yield Change([node], "install rsync", node.action(apt.install, ["rsync"]))
     """
-    return lambda planner: Role(title, planner, needs_all, needs_settings, needs_profile, owns_output)
+    return lambda planner: Role(
+        title, planner, needs_all, needs_settings, needs_profile, owns_output, needs_version
+    )

@@ -7,21 +7,33 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from pyinfra.context import ctx_state
+
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.observed import Observed
 from sparkfleet.release.plan import Change, Cost, Item, Problem, Run
 from sparkfleet.serving import repairs, upkeep, wording
 from sparkfleet.serving.attempt import Attempt
 from sparkfleet.serving.switch import Switch, needs_all
-from sparkfleet_runtime.errors import SparkfleetError
+from sparkfleet.site.host_settings import read_values
+from sparkfleet_runtime.errors import InputError, SparkfleetError
 from sparkfleet_runtime.node.state import Cause, Deployment, launch_part
 from sparkfleet_runtime.wording import some
 
 
+def require_sound_options() -> None:
+    """A wrong value gives way to the default, which may cut off requests that were meant to finish."""
+    typed = ctx_state.get().inventory.get_override_data() if ctx_state.isset() else {}
+    _, mistakes = read_values(typed)
+    if mistakes:
+        raise InputError("\n".join(mistakes))
+
+
 def plan(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
     if message := refusal(seen) or _why_stopped(seen):
-        others = " To restart the other clusters, name them in --limit." if len(run.clusters) > 1 else ""
-        yield Problem(None, None, message + others)
+        if len(run.clusters) > 1:
+            message += " To restart the other clusters, name their hosts or groups in --limit."
+        yield Problem(None, None, message)
         return
     current = seen.state["current"]
     assert current, "a cluster that has never served is refused"
@@ -58,6 +70,9 @@ def refusal(seen: Observed) -> str | None:
         survey = seen.surveys[node]
         if node in seen.strangers or not (survey["state"]["serial"] or survey["damage"]):
             return f"{node} is new to {cluster.name}, or has lost its state. Run deploys/serve.py."
+    head = owners[current["addresses"][0]]
+    if head and current.get("tls") and not seen.surveys[head]["certificate"]:
+        return f"{head} has lost the TLS certificate, and could not start again. Run deploys/access.py first."
     return None
 
 

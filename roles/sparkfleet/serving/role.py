@@ -62,8 +62,10 @@ def rollback(run: Run) -> Iterator[Item]:
     yield from _per_cluster(run, going_back.plan)
 
 
-@role("Restart", needs_settings=False, needs_profile=False)
+# An older install would start the launch without the fields that it does not know.
+@role("Restart", needs_settings=False, needs_profile=False, needs_version=True)
 def restart(run: Run) -> Iterator[Item]:
+    restarting.require_sound_options()
     yield from _per_cluster(run, restarting.plan)
 
 
