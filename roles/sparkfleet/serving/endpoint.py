@@ -10,7 +10,7 @@ from sparkfleet.remote.node import Node
 from sparkfleet.remote.openssh import tunnel_command
 from sparkfleet.serving import certificate, exam
 from sparkfleet.site.certificates import Certificate, is_address
-from sparkfleet_runtime.node.serving import api
+from sparkfleet_runtime.node.serving import api, keys
 from sparkfleet_runtime.node.serving.client import base_url
 from sparkfleet_runtime.node.state import Launch
 
@@ -41,7 +41,7 @@ def endpoint(cluster: Cluster, launch: Launch, head: Node | None = None) -> str:
     if cluster.settings.api_keys:
         # Not the variable that a deploy reads, which is no place for a named key.
         curl += ' -H @- <<< "Authorization: Bearer $API_KEY"'
-    elif cluster.settings.api_key or api.is_public(launch):
+    elif api.is_public(launch) or _has_key(cluster, head):
         curl += ' -H @- <<< "Authorization: Bearer $SPARKFLEET_API_KEY"'
     lines = [f"{cluster.name} serves {launch['served_name']} at {url}", f"  {curl}"]
     if presented and not presented.is_self_signed:
@@ -67,6 +67,13 @@ def host_for(head: Node, address: str, presented: Certificate | None) -> str:
     if not presented:
         return address
     return presented.host_for(address, head.facts["hostname"], head.facts["ssh_address"] or "", head.name)
+
+
+def _has_key(cluster: Cluster, head: Node) -> bool:
+    """A run without the vault has to ask the node."""
+    if "api_key" in cluster.unknown:
+        return bool(head.call(keys.held)["digests"])
+    return bool(cluster.settings.api_key)
 
 
 def _bracketed(host: str) -> str:
