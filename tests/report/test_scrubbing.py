@@ -198,3 +198,9 @@ def test_the_history_does_not_say_who_deployed_or_where_the_model_came_from():
         "current": {"label": {"model": ".../glm", "model_source": ".../glm"}},
         "history": [{"at": 1}],
     }
+
+
+def test_only_the_last_benchmarks_are_shown():
+    kept = {"format": 1, "results": [{"at": number} for number in range(50)]}
+    shown = records.shown({"records": {"bench.json": {"text": json.dumps(kept)}}}, Scrubber())
+    assert shown["bench.json"]["results"] == [{"at": 48}, {"at": 49}]

@@ -21,6 +21,7 @@ _PERSONAL = ("by", "launch")
 _PLACES = ("model", "model_source", "drafter")
 _MOST_ITEMS = 64
 _DEEPEST = 8
+_MOST_BENCHMARKS = 2  # Each has a whole launch, and a person is to read the file.
 
 
 def shown(stored: Stored, scrubber: Scrubber) -> dict[str, object]:
@@ -118,6 +119,8 @@ def _pruned(value: object, scrubber: Scrubber, depth: int) -> object:
             fields[key] = item and masking.MASK
         elif key in _PLACES and isinstance(item, str):
             fields[key] = last_part(item, scrubber)
+        elif key == "results" and isinstance(item, list):
+            fields[key] = _pruned(item[-_MOST_BENCHMARKS:], scrubber, depth + 1)
         elif key == "answers" and _holds_logprobs(item):
             fields[key] = [_likeliest_tokens(answer) for answer in item]
         else:
