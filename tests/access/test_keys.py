@@ -12,7 +12,8 @@ from sparkfleet.site import secrets
 from sparkfleet.site.host_settings import read_settings
 from sparkfleet_runtime.node import disk
 from sparkfleet_runtime.node.layout import Layout
-from sparkfleet_runtime.node.report import private
+from sparkfleet_runtime.node.logs import text
+from sparkfleet_runtime.node.report import logs, private
 from sparkfleet_runtime.node.serving import api
 from sparkfleet_runtime.node.serving import keys as on_node
 from sparkfleet_runtime.plugin import guard
@@ -169,6 +170,23 @@ def test_every_key_is_masked_on_the_controller_and_known_to_a_report(node):
     node.deploy(**named(laptop=A, ci=B))
     assert secrets.masked(f"{A} {B}") == "**** ****"
     assert {A, B} <= set(private._secrets(node.layout))
+
+
+@pytest.mark.parametrize("before", [{"api_key": A}, named(laptop=A)])
+def test_a_withdrawn_key_is_gone_from_the_node_and_stays_masked_in_its_logs(node, before, monkeypatch):
+    node.deploy(**before)
+    node.deploy(api_key=B)
+    node.deploy(api_key=C)
+    assert not [path for path in node.layout.secrets.iterdir() if A in path.read_text()]
+
+    logged, shown = (
+        f"GET /v1/{A} was sent '{B}'. key-dddddddd",
+        ["GET /v1/**** was sent '****'. key-dddddddd"],
+    )
+    assert text.lines_of(logged, text.secrets_of(node.layout)) == shown
+    monkeypatch.setattr(logs, "_our_units", lambda: ["rank"])
+    monkeypatch.setattr(logs, "_journal", lambda *_: logged)
+    assert logs.ends(node.layout)["rank"] == shown
 
 
 @pytest.mark.parametrize(

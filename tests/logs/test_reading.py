@@ -75,7 +75,7 @@ def test_a_time_that_yaml_has_read_is_taken():
     ],
 )
 def test_a_line_is_safe_to_show(message, lines):
-    assert text.lines_of(message, ["hunter2-0451"]) == lines
+    assert text.lines_of(message, text.Secrets(["hunter2-0451"])) == lines
 
 
 def test_every_secret_of_the_node_is_masked_although_its_state_is_damaged(tmp_path):

@@ -165,7 +165,7 @@ def _time(fields: _Fields, offsets: Clocks) -> float:
     return int(fields["__REALTIME_TIMESTAMP"]) / 1e6 + offsets["realtime"]
 
 
-def _entry(fields: _Fields, offsets: Clocks, secrets: Sequence[str]) -> Entry:
+def _entry(fields: _Fields, offsets: Clocks, secrets: text.Secrets) -> Entry:
     return Entry(
         time=_time(fields, offsets),
         boot=fields["_BOOT_ID"],

@@ -1,8 +1,9 @@
 """Makes what a program has printed safe to show."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from sparkfleet_runtime.node import disk, masking, state
 from sparkfleet_runtime.node.layout import Layout
@@ -12,12 +13,17 @@ LONGEST_LINE = 4000
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[mKA]")
 # The control characters but the tab, and those that break a line or turn the direction of writing.
 _CONTROLS = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
-# A withdrawn key, and a secret of a launch that was undone, are gone from the node but not from its journal.
+# A secret of a launch that was undone is gone from the node, but not from its journal.
 _NAMED = re.compile(r"""(\b[A-Z][A-Z0-9_]{0,80}=|["'][\w-]{1,80}["']: ?\[?["'])([^\s"']{6,})""")
 _BEARER = re.compile(r"(?<=\bBearer )[\w.~+/=-]{6,}")
 
 
-def secrets_of(layout: Layout) -> list[str]:
+class Secrets(NamedTuple):
+    held: Sequence[str]
+    withdrawn: Mapping[str, int] = {}
+
+
+def secrets_of(layout: Layout) -> Secrets:
     """An engine may print its environment or a request's headers. A damaged state is no obstacle."""
     layout = units.layout_in_use(layout)
     found = list(keys.accepted(layout, disk).values())
@@ -27,12 +33,13 @@ def secrets_of(layout: Layout) -> list[str]:
     for deployment in state.deployments(past.recorded(layout)):
         found += masking.in_variables(deployment["env"])
         found += masking.in_arguments(deployment["args"])
-    return found
+    return Secrets(found, keys.withdrawn(layout))
 
 
-def lines_of(message: str, secrets: Sequence[str]) -> list[str]:
+def lines_of(message: str, secrets: Secrets) -> list[str]:
     """Colours go before the masking and the cut comes after it, since either could split a secret."""
-    text = masking.masked(_COLOURS.sub("", message), secrets)
+    text = keys.without_withdrawn(_COLOURS.sub("", message), secrets.withdrawn)
+    text = masking.masked(text, secrets.held)
     text = _BEARER.sub(masking.MASK, text)
     text = _NAMED.sub(_masked_by_name, text)
     lines = []

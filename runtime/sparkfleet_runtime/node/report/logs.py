@@ -9,7 +9,7 @@ from sparkfleet_runtime.node import masking
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.process import run
 from sparkfleet_runtime.node.report import private
-from sparkfleet_runtime.node.serving import units
+from sparkfleet_runtime.node.serving import keys, units
 
 _PREFIX = "sparkfleet-"
 _MOST_UNITS = _MOST_FILES = 12
@@ -36,7 +36,12 @@ def ends(layout: Layout) -> dict[str, list[str]]:
     texts["systemd, previous boot"] = _journal("--boot=-1", "--lines=10", "_PID=1")
 
     passwords = private.network_passwords()
-    return {name: _lines(masking.without(text, passwords)) for name, text in texts.items()}
+    withdrawn = keys.withdrawn(units.layout_in_use(layout))
+    ends = {}
+    for name, text in texts.items():
+        bare = keys.without_withdrawn(_ESCAPES.sub("", text), withdrawn)
+        ends[name] = _lines(masking.without(bare, passwords))
+    return ends
 
 
 def _our_units() -> list[str]:
@@ -84,7 +89,7 @@ def _whole_lines(text: str, is_cut: bool) -> str:
 
 def _lines(text: str) -> list[str]:
     lines = []
-    for line in _ESCAPES.sub("", text).split("\n"):
+    for line in text.split("\n"):
         if len(line) > _LONGEST_LINE:
             line = line[:_LONGEST_LINE].rpartition(" ")[0] + " ..."
         if line.strip():

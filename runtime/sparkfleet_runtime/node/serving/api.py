@@ -31,7 +31,7 @@ def key_file(layout: Layout) -> Path:
 
 
 def key_list_file(layout: Layout) -> Path:
-    """It is there once a key has had a name."""
+    """It is there once a key has had a name, or has been withdrawn."""
     return layout.secrets / "api-keys.json"
 
 

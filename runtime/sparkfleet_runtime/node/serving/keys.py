@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import re
+from collections.abc import Mapping
 from typing import TypedDict
 
 from sparkfleet_runtime.node import disk as real_disk
-from sparkfleet_runtime.node import files
+from sparkfleet_runtime.node import files, masking
 from sparkfleet_runtime.node.files import Disk
 from sparkfleet_runtime.node.layout import USER, Layout
 from sparkfleet_runtime.node.machine import Machine
@@ -26,6 +28,7 @@ class _List(TypedDict):
     format: int
     keys: dict[str, str]  # by name
     once_named: dict[str, str]
+    withdrawn: dict[str, int]  # the length of each by its digest, which is enough to find it in a log
 
 
 def digest(key: str) -> str:
@@ -65,10 +68,12 @@ def install(machine: Machine, keys: dict[str, str], main: str | None) -> None:
     old = _read_list(layout, disk)
     named = {name: key for name, key in keys.items() if name != UNNAMED}
     once_named = old["once_named"] | {digest(key): name for name, key in named.items()}
+    leaving = [key for key in accepted(layout, disk).values() if key not in keys.values()]
+    gone = old["withdrawn"] | {digest(key): len(key) for key in leaving}
 
     def write_list(listed: dict[str, str]) -> None:
-        if once_named:
-            content = _List(format=1, keys=listed, once_named=once_named)
+        if once_named or gone:
+            content = _List(format=1, keys=listed, once_named=once_named, withdrawn=gone)
             files.write(api.key_list_file(layout), json.dumps(content), 0o640, USER, disk)
         else:
             disk.remove(api.key_list_file(layout))
@@ -83,6 +88,19 @@ def install(machine: Machine, keys: dict[str, str], main: str | None) -> None:
         write_list(named)
 
 
+def withdrawn(layout: Layout) -> dict[str, int]:
+    return _read_list(layout, real_disk)["withdrawn"]
+
+
+def without_withdrawn(text: str, lengths: Mapping[str, int]) -> str:
+    """The journal outlives a key, which another cluster may still take. `lengths` is from `withdrawn`."""
+    found = []
+    for length in set(lengths.values()):
+        standing_alone = rf"(?<![^\W_])(?=(.{{{length}}})(?![^\W_]))"
+        found += [piece for piece in re.findall(standing_alone, text) if digest(piece) in lengths]
+    return masking.without(text, found)
+
+
 def takes_several(layout: Layout, release: str) -> bool:
     """Whether the guard of that release reads the list. One that is not built yet will."""
     guards = layout.release(release).glob(_GUARD)
@@ -93,6 +111,11 @@ def _read_list(layout: Layout, disk: Disk) -> _List:
     """A damaged one counts as empty, as it does for the guard, so that the next deploy writes it anew."""
     try:
         found = json.loads(disk.read(api.key_list_file(layout)))
-        return _List(format=1, keys=dict(found["keys"]), once_named=dict(found["once_named"]))
+        return _List(
+            format=1,
+            keys=dict(found["keys"]),
+            once_named=dict(found["once_named"]),
+            withdrawn=dict(found.get("withdrawn", {})),
+        )
     except (OSError, ValueError, LookupError, TypeError):
-        return _List(format=1, keys={}, once_named={})
+        return _List(format=1, keys={}, once_named={}, withdrawn={})
