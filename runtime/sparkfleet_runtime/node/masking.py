@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from urllib.parse import quote, unquote
 
 MASK = "****"
@@ -99,7 +100,7 @@ def in_arguments(words: Sequence[str]) -> list[str]:
 
 def without(text: str, secrets: Iterable[str]) -> str:
     """The text without these secrets, also where JSON, Python, a shell or a URL has escaped them."""
-    spellings = set()
+    spellings: set[str] = set()
     for secret in secrets:
         if len(secret) >= SHORTEST and secret not in _EVERYWHERE:
             spellings.update(_spellings(secret))
@@ -136,7 +137,8 @@ def _looks_random(part: str) -> bool:
     return bool(re.fullmatch(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4,12}){4}", part))
 
 
-def _spellings(secret: str) -> set[str]:
+@lru_cache(maxsize=4096)  # logs.py asks for each line of a private key, with each line that it reads.
+def _spellings(secret: str) -> frozenset[str]:
     found = {
         secret,
         json.dumps(secret)[1:-1],
@@ -146,4 +148,4 @@ def _spellings(secret: str) -> set[str]:
         quote(secret, safe="", errors="replace"),
         unquote(secret),
     }
-    return {spelling for spelling in found if len(spelling) >= SHORTEST}
+    return frozenset(spelling for spelling in found if len(spelling) >= SHORTEST)
