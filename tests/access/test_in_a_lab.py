@@ -1,14 +1,17 @@
 """What `sparkfleet check` and `config` make of keys and certificates, with the vault and without it."""
 
+import base64
 import json
 
 import pytest
 
+from sparkfleet.site.certificates import read_pair
 from sparkfleet.site.engine_rules import settle
 from sparkfleet.site.profiles import rules
 from sparkfleet.site.project import template_dir
 from sparkfleet.site.settings import Settings
 from sparkfleet.site.stack import load_stack
+from sparkfleet_runtime.errors import InputError
 from tests.access.issuing import NAME, issue
 from tests.lab.conftest import fork_server, lab  # noqa: F401
 from tests.lab.labs import SETTINGS, VARIABLES, messages
@@ -59,6 +62,25 @@ def test_a_key_in_the_vault_is_checked_if_that_is_open_and_never_shown(lab):  # 
     assert opened["settings"]["sparkfleet_tls_certificate"]["value"] == str(lab.root / "a.crt")
     assert opened["endpoint"]["url"] == f"https://{NAME}:8000/v1"
     assert "PRIVATE" not in json.dumps([opened, lab.hosts(file="inventories/lab.py", **VAULT)])
+
+
+def test_check_refuses_a_key_that_yaml_does_not_read_as_text_as_a_deploy_does(lab):  # noqa: F811
+    lab.write(
+        {SETTINGS: "sparkfleet_api_keys:\n  ci:\nsparkfleet_metrics_key: 0123\nsparkfleet_api_key: no\n"}
+    )
+    said = messages(lab.check(status=1)["findings"])
+    assert "the key ci is empty" in said
+    assert said.count("Put it in quotes") == 2
+
+
+@pytest.mark.parametrize(
+    "given",
+    ["".join(GOOD.key.splitlines()[1:-1]), base64.b64encode(GOOD.key.encode()).decode()],
+    ids=["body", "whole"],
+)
+def test_a_private_key_in_bare_base64_is_not_printed_as_the_name_of_a_file(given):
+    with pytest.raises(InputError, match="holds no private key in PEM"):
+        read_pair(Settings(tls_certificate=GOOD.pem, tls_key=given))
 
 
 @pytest.mark.parametrize("flag", ["--disable-ssl-refresh", "--ssl_cert_reqs=2"])

@@ -58,11 +58,12 @@ class Judge:
         if hidden := self._unread & STRUCTURAL:
             self._each_value(hidden)
             return
-        self._settings(self._reading.hosts)
+        hosts = self._reading.as_written()
+        self._settings(hosts)
         for profile in profiles:
             self._profile = profile
             selection = {PROFILE: profile.name, OVERRIDES: []}
-            self._settings({host: data | selection for host, data in self._reading.hosts.items()})
+            self._settings({host: data | selection for host, data in hosts.items()})
 
     def _add(self, findings: list[Finding], text: str, spec: ClusterSpec | None = None) -> None:
         """What holds without a profile is not said again with each."""
@@ -128,7 +129,7 @@ class Judge:
     def _each_value(self, hidden: Iterable[str]) -> None:
         self._add(self._findings.unchecked, f"how the settings go together, which {some(hidden)} decides.")
         mistakes = Mistakes()
-        for host, data in self._reading.hosts.items():
+        for host, data in self._reading.as_written().items():
             for message in read_values(data)[1]:
                 mistakes.add(message, host)
         try:

@@ -67,6 +67,15 @@ class Reading:
         except DeployError:
             return False
 
+    def as_written(self) -> dict[str, dict[str, Any]]:
+        """The hosts' data as a deploy judges it first. pyinfra gets any secret as text, even a blank one."""
+        hosts = dict(self.hosts)
+        for name, data in self.hosts.items():
+            if known := self.ansible_host(name):
+                unchanged = [variable for variable in known.variables if self._is_unchanged(known, variable)]
+                hosts[name] = data | {variable: known.variables[variable] for variable in unchanged}
+        return hosts
+
     def _is_unchanged(self, host: AnsibleHost, variable: str) -> bool:
         """The inventory file may put something else in the place of what Ansible has read."""
         return _revealed(self.hosts[host.name].get(variable)) == _revealed(host.variables.get(variable))

@@ -18,6 +18,8 @@ from sparkfleet.site.check_names import known_check
 
 PER_HOST = "per host"
 _LONGEST_PATH = 1000
+# A PEM's body, or a whole PEM as Kubernetes keeps it. Taken for a file's name, a key would be printed.
+_BASE64 = re.compile(r"(M|LS0t)[A-Za-z0-9+/= ]{60,}")
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,8 @@ def _node_path(path: Path) -> Path:
 
 def is_pem(text: str) -> bool:
     """Whether a setting that takes either holds a file's content, and not its name."""
-    return "-----" in text or "\n" in text.strip() or len(text) > _LONGEST_PATH
+    text = text.strip()
+    return "-----" in text or "\n" in text or len(text) > _LONGEST_PATH or bool(_BASE64.fullmatch(text))
 
 
 def _pem_or_file(value: object) -> Path | SecretStr | None:
