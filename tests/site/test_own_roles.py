@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.access.issuing import authority, issue
 from tests.site.project import SECRET, VAULT
 
 pytestmark = pytest.mark.slow
@@ -147,3 +148,25 @@ def test_neither_a_new_secret_nor_the_one_before_it_is_shown(lab):
     assert "Pass it as input= or env=" in deploy(lab, in_words, status=1, **VAULT)
     as_input = f"yield Note('read ' + shell.query(node, ['cat'], input={token}).stdout)"
     assert "read ****" in deploy(lab, as_input, **VAULT)
+
+
+def test_a_file_is_no_secret_for_a_line_that_frames_one(lab):
+    command = lab.inline(f"#!/bin/bash\nset -e\necho {SECRET}\n")
+    ours = issue()
+    settings = f"sparkfleet_tls_certificate: {lab.inline(ours.pem)}\nsparkfleet_notify_command: {command}\n"
+    lab.write({"lab/group_vars/all.yml": settings, "ca.pem": authority().pem})
+    body = "shell.query(node, ['sh', '-c', 'set -e; true'])\n"
+    deploy(lab, body + "yield from files.present(node, path, Path('ca.pem').read_text())", **VAULT)
+    assert (lab.root / "n1.conf").stat().st_mode & 0o777 == 0o644
+
+
+def test_a_secret_in_a_closed_vault_stops_a_deploy_and_is_no_problem_for_a_report(lab):
+    last = "@role('Last')\ndef last(run):\n    print('found', run.items)\n    return ()\n"
+    imports = "from sparkfleet import own\nfrom sparkfleet.release.plan import role\n"
+    report = f"{imports}{last}{APPLY}(own.roles, last, read_only=True)\n"
+    lab.write({"lab/group_vars/all.yml": f"token: {lab.inline(SECRET)}\n"})
+    deploy(lab, "yield Note(host_named(node.name).data.token.get_secret_value())", "--dry", status=1)
+    lab.write({"own.py": report})
+    output = deploy(lab, None)
+    assert "found []" in output
+    assert "Your roles: not checked" in output

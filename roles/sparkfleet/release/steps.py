@@ -14,6 +14,7 @@ from sparkfleet.release.plan import Change, Item, Note, Problem, Role, Run
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet.site import secrets
+from sparkfleet.site.ansible import CLOSED_VAULT
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.wording import grouped
 
@@ -63,7 +64,11 @@ def plan(run: Run, roles: Sequence[Role], lenient: bool) -> list[Step]:
         except SparkfleetError as error:
             if not lenient or role is roles[-1]:
                 raise
-            run.items.append(Problem(None, None, f"{role.title}: {error}"))
+            if CLOSED_VAULT in str(error):
+                # A run that only reports needs no vault, although an owner's role may.
+                run.warn(f"{role.title}: not checked for drift. {error}")
+            else:
+                run.items.append(Problem(None, None, f"{role.title}: {error}"))
         steps.append(Step(role.title, run.items[start:]))
     return steps
 

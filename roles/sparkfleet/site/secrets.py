@@ -10,12 +10,15 @@ _known: set[str] = set()
 _words: set[str] = set()  # Those that are masked where they stand alone, however short or common.
 # A shorter one is in every address and count.
 _SHORTEST_WORD = 3
+# These lines are in any certificate and in many a script, and must not make secrets of all those.
+_FRAME = re.compile(r"-----(BEGIN|END) CERTIFICATE-----|#!/.*|set -[a-z]+( pipefail)?|exit \d+|fi|done|else")
 
 
 def hide(*secrets: str) -> None:
     """A program may repeat only a part of a secret: one line of it, or a URL's password."""
     for secret in secrets:
-        _known.update(line.strip() for line in secret.removeprefix("\ufeff").splitlines())
+        lines = [line.strip() for line in secret.removeprefix("\ufeff").splitlines()]
+        _known.update(line for line in lines if len(lines) == 1 or not _FRAME.fullmatch(line))
         _known.update(masking.in_urls(secret))
     _known.discard("")
 
