@@ -14,7 +14,7 @@ GIB = 2**30
 def node(**changes):
     """What one node says in one minute."""
     well = {"phase": "serving", "restarts": 0, "release": "r1", "memory": 9 * GIB}
-    return well | {"stopped": 0, "watchdog": 1, "link": 1, "rdma": 1} | changes
+    return well | {"stopped": 0, "watchdog": 1, "link": 1, "rdma": 1, "serial": 7} | changes
 
 
 OFF = None
@@ -35,6 +35,10 @@ STORIES = {
     ),
     "a stop": ({5: (STOPPED, STOPPED)}, []),
     "a stop that reached one node": ({5: (node(phase="waiting"), STOPPED)}, []),
+    "a stopped host has left, and the rest fail": (
+        {0: (node(), STOPPED | {"serial": 5}), 5: (node(phase="waiting"), STOPPED | {"serial": 5})},
+        ["Down"],
+    ),
     "a stop, and the hosts are switched off": (
         {5: (STOPPED, STOPPED), 7: (STOPPED | {"link": 0}, OFF), 12: (OFF, OFF)},
         [],
@@ -66,6 +70,7 @@ def samples(said, is_head):
     found = {
         'up{job="sparkfleet",': 1,
         "sparkfleet_stopped{": said["stopped"],
+        "sparkfleet_record_serial{": said["serial"],
         "sparkfleet_memory_available_bytes{": said["memory"],
         f'sparkfleet_launch_info{{release="{said["release"]}",': 1,
         'sparkfleet_link_up{address="192.0.2.1",': said["link"],

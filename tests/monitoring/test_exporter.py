@@ -122,3 +122,10 @@ def test_a_lost_record_does_not_pass_for_a_stop():
             world.hosts[0].storage.put(f"{LAYOUT.root}/{name}", b"damaged")
         found = list(metrics.serving_samples(Process(world.hosts[0]).machine))
     assert [(sample.name, sample.value) for sample in found] == [("sparkfleet_rank_running", 1)]
+
+
+def test_a_host_that_has_no_record_yet_does_not_pass_for_a_stop(layout):
+    """A deploy that adds it starts its exporter first, and may then fail."""
+    assert [sample.name for sample in metrics.serving_samples(real_machine(layout))] == [
+        "sparkfleet_rank_running"
+    ]

@@ -2,11 +2,14 @@ groups:
   - name: sparkfleet
     interval: 15s
     rules:
-      # One stopped node stops its cluster. The last word stands while no node answers, so that the hosts of
-      # a stopped cluster can be switched off.
+      # One stopped node stops its cluster, unless the others have gone on without it. The last word stands
+      # while no node answers, so that the hosts of a stopped cluster can be switched off.
       - record: cluster:sparkfleet_stopped:max
         expr: >-
-          max by (cluster) (sparkfleet_stopped)
+          max by (cluster) (
+            sparkfleet_stopped unless sparkfleet_record_serial
+            < on (cluster) group_left max by (cluster) (sparkfleet_record_serial)
+          )
           or max by (cluster) (last_over_time(cluster:sparkfleet_stopped:max[1d]))
 
       - alert: SparkfleetDown

@@ -18,6 +18,7 @@ MEANINGS = {
     "sparkfleet_phase": "1 for the phase that the cluster is in. Only rank 0 has it.",
     "sparkfleet_restarts_total": "Restarts of all ranks after a failure, since rank 0's node booted.",
     "sparkfleet_stopped": "Whether this node has on record that the cluster is not to serve.",
+    "sparkfleet_record_serial": "The number of this node's record. It falls behind on a host that has left.",
     "sparkfleet_launch_info": "What this node runs, or ran last.",
     "sparkfleet_rank_running": "Whether this node's rank runs.",
     "sparkfleet_watchdog_up": "Whether this node's watchdog answers. A stopped node does not have it.",
@@ -52,8 +53,9 @@ def serving_samples(machine: Machine) -> Iterator[Sample]:
     own = report.load(machine.disk)
     yield Sample("sparkfleet_rank_running", bool(own["pid"] and machine.rank.is_running(own["pid"])))
     stored = state.inspect(machine.layout, machine.disk).state
-    # A record that is damaged must not pass for a stop, which would silence the alerts.
-    if stored:
+    # A record that is damaged or was never written must not pass for a stop, which would silence the alerts.
+    if stored and stored["serial"]:
+        yield Sample("sparkfleet_record_serial", stored["serial"])
         yield Sample("sparkfleet_stopped", notices.is_stopped(stored, own))
     if not (stored and (deployment := launch_of(stored, own))):
         return
