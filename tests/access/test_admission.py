@@ -50,8 +50,8 @@ class Head:
             surveys=surveys, head=self, active=self.active, phase="serving", placement=lambda _: {"a": self}
         )
 
-    def plan(self, issued, planner=certificate.changes):
-        settings = Settings(tls_certificate=issued.pem, tls_key=issued.key) if issued else Settings()
+    def plan(self, issued, planner=certificate.changes, **more):
+        settings = Settings(tls_certificate=issued.pem, tls_key=issued.key, **more) if issued else Settings()
         cluster = SimpleNamespace(name="lab", settings=settings, unknown=frozenset())
         return {type(item).__name__: item for item in planner(cluster, self.seen)}
 
@@ -150,3 +150,21 @@ def test_access_needs_rank_0_alone_and_leaves_an_open_port_its_key(monkeypatch):
         status, said = run()
         assert (status, f"{worker.name} is left out" in said) == (0, True)
         assert first.watchdog.machine.disk.read(api.key_file(LAYOUT)) == b"a-newer-key"
+
+
+def test_a_plan_for_a_part_of_a_cluster_does_not_pass_over_a_withdrawn_key():
+    """That is the plan with --limit, and status.py's while a worker is down."""
+    with World(size=2) as world:
+        world.referee.is_watching = False
+        assert world.run("serve").exit_status == 0
+        world.lab.hosts[1].has_ssh = False
+        assert world.run("status").status.drift == []
+        world.lab = world.lab.setting(api_key="a-newer-key")
+        assert "set the API key" in " ".join(world.run("status").status.drift)
+
+
+@pytest.mark.parametrize(("key", "told"), [(None, ["Change"]), ("a-metrics-key", ["Change", "Note"])])
+def test_a_renewal_says_that_prometheus_must_follow(head, key, told):
+    head.holds(GOOD)
+    assert list(head.plan(GOOD, metrics_key=key)) == []
+    assert list(head.plan(NEWER, metrics_key=key)) == told

@@ -27,6 +27,16 @@ def after_switch(cluster: Cluster, seen: Observed) -> Iterator[Item]:
         yield from keys.changes(cluster, seen)
 
 
+def in_a_part(cluster: Cluster, seen: Observed) -> Iterator[Item]:
+    """Some of the nodes can make no switch. But if rank 0 is among them, a withdrawn key need not wait."""
+    if not (seen.head and seen.active):
+        return
+    if keys_of(cluster.settings):
+        yield from keys.changes(cluster, seen)
+    if seen.active.get("tls"):
+        yield from certificate.changes(cluster, seen)
+
+
 def before_rollback(cluster: Cluster, seen: Observed, launch: Launch) -> Iterator[Item]:
     """Keys are the inventory's, also then, so that no rollback brings a withdrawn one back."""
     if keys_of(cluster.settings):

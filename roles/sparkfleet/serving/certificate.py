@@ -43,6 +43,10 @@ def changes(cluster: Cluster, seen: Observed) -> Iterator[Change | Note | Proble
         elif listening and not pair.chain.startswith(node.call(tls.presented, listening) or ""):
             yield Change([node], "have the engine take up the TLS certificate that is installed", install)
 
+    held = [survey["certificate"] for survey in seen.surveys.values()]
+    if cluster.settings.metrics_key and any(old and old["chain"] != pair.chain for old in held):
+        yield Note("Prometheus trusts the old certificate. Run `sparkfleet prometheus`, and have it reload")
+
 
 def for_rollback(cluster: Cluster, seen: Observed, launch: Launch) -> Iterator[Change | Note | Problem]:
     """The way back stays open with the nodes' own certificate, if the lab no longer has a good one."""

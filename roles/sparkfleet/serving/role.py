@@ -119,6 +119,7 @@ def _serve(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
     yield from map(Note, fast_launch.held_chunk(run, cluster))
     yield from _speedup_cells(cluster, seen, choice)
     if not cluster.complete:
+        yield from admission.in_a_part(cluster, seen)
         yield from _part_of_a_cluster(cluster, seen, choice)
         return
     if refusal := _returning(cluster, seen, wanted):
