@@ -6,6 +6,7 @@ import pytest
 import yaml
 from pydantic import SecretStr
 
+from sparkfleet.monitoring import prometheus
 from sparkfleet.site.host_settings import read_settings
 from tests.monitoring.certificates import self_signed
 from tests.monitoring.programs import promtool
@@ -54,6 +55,23 @@ def test_it_needs_a_key_and_replaces_only_its_own_files(lab):
     assert [path.read_text() for path in (lab.root / "etc").iterdir()] == ["groups: []\n"]
 
 
+def test_a_key_file_that_was_given_to_prometheus_stays_its_own(tmp_path, monkeypatch):
+    def write(key):
+        return prometheus.write(tmp_path, [prometheus.Scraped("lab", {"spark-1": "192.0.2.1:29511"}, key)])
+
+    write("first-key")
+    [file] = tmp_path.glob("*/lab.key")
+    file.chmod(0o640)
+    write("second-key")
+    assert (file.read_text(), file.stat().st_mode & 0o777) == ("second-key", 0o640)
+
+    # As after a chown, which would not keep root out.
+    monkeypatch.setattr(prometheus.os, "access", lambda *_: False)
+    written, [note] = write("third-key")
+    assert (file.read_text(), file in written) == ("second-key", False)
+    assert f"{file} is not yours" in note
+
+
 def settings_of(**values):
     return read_settings({f"sparkfleet_{name}": value for name, value in values.items()})
 
@@ -64,6 +82,7 @@ def settings_of(**values):
         ({"api_key": SECRET}, "sparkfleet_metrics_key is also in sparkfleet_api_key,"),
         ({"api_keys": {"laptop": f"{SECRET}\n"}}, "sparkfleet_metrics_key is also in sparkfleet_api_keys,"),
         ({"metrics_port": 8000}, "sparkfleet_metrics_port and sparkfleet_api_port are both 8000"),
+        ({"sync_port": 29511}, "sparkfleet_metrics_port and sparkfleet_sync_port are both 29511"),
         ({"metrics_host": "spark-1"}, "expected one of the host's IP addresses"),
         ({"notify_command": ["curl", SECRET]}, "sparkfleet_notify_command: expected text, found a list"),
         ({"notify_command": f"{SECRET}\0"}, "control character"),

@@ -37,8 +37,8 @@ def prometheus(inventory: str | None, output: Path | None) -> None:
         from sparkfleet.monitoring.prometheus import write
 
         clusters, notes = scraping.clusters_of(file or inventory)
-        written = write(here / output if output else lab / "prometheus", clusters)
+        written, left = write(here / output if output else lab / "prometheus", clusters)
     shown = [str(path.relative_to(here) if path.is_relative_to(here) else path) for path in written]
-    for line in (*notes, *(f"Wrote {path}" for path in shown)):
+    for line in (*notes, *left, *(f"Wrote {path}" for path in shown)):
         click.echo(line)
     click.echo(f"Once serve.py has run: prometheus --config.file={shlex.quote(shown[0])}")

@@ -1,5 +1,6 @@
 """The files with which Prometheus watches a lab's clusters."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,8 +34,8 @@ class Scraped:
     tls: Pair | None = None
 
 
-def write(folder: Path, clusters: Sequence[Scraped]) -> list[Path]:
-    """Returns the files. The paths in them are relative, so the folder can be copied anywhere."""
+def write(folder: Path, clusters: Sequence[Scraped]) -> tuple[list[Path], list[str]]:
+    """Returns the files, and a line for each that was left. Paths in them are relative, so they can move."""
     jobs = [_job(cluster, job) for cluster in clusters for job in _JOBS]
     document = {"rule_files": [RULES], "scrape_configs": jobs}
     texts = {CONFIG: _HEADER + yaml.safe_dump(document, sort_keys=False), RULES: _HEADER + ALERTS.read_text()}
@@ -44,13 +45,30 @@ def write(folder: Path, clusters: Sequence[Scraped]) -> list[Path]:
 
     (folder / KEYS).mkdir(parents=True, exist_ok=True)
     # The folder may well lie in the lab's repository.
-    files.write(folder / KEYS / ".gitignore", "*\n")
-    for cluster in clusters:
-        # One that is right keeps the owner that it was given for Prometheus.
-        if files.read(folder / _key_name(cluster)) != cluster.key:
-            files.write(folder / _key_name(cluster), cluster.key, 0o600)
+    ignore = folder / KEYS / ".gitignore"
+    if files.read(ignore) != "*\n":
+        files.write(ignore, "*\n")
     write_whole({folder / name: text.encode() for name, text in texts.items()})
-    return [folder / name for name in (*texts, *map(_key_name, clusters))]
+    written = [folder / name for name in texts]
+    notes = []
+    for cluster in clusters:
+        path = folder / _key_name(cluster)
+        if _write_key(path, cluster.key):
+            written.append(path)
+        else:
+            notes.append(f"{path} is not yours, so it was left. If the key has changed, delete it first.")
+    return written, notes
+
+
+def _write_key(path: Path, key: str) -> bool:
+    """A file keeps the owner, the group and the mode with which Prometheus can read it."""
+    if not path.exists():
+        files.write(path, key, 0o600)
+    elif os.access(path, os.W_OK):
+        path.write_text(key)
+    else:
+        return False
+    return True
 
 
 def _require_ours(path: Path) -> None:

@@ -9,7 +9,7 @@ from sparkfleet.site.settings.fields import PER_HOST, Port, Secret, Section, Tex
 from sparkfleet.site.wording import PREFIX
 
 _LONGEST_COMMAND = 16384
-_OTHER_PORTS = ("api_port", "master_port", "watch_port")
+_OTHER_PORTS = ("api_port", "master_port", "watch_port", "sync_port")
 
 
 def _listening_address(text: str) -> str:
