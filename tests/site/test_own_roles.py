@@ -77,6 +77,13 @@ def deploy(lab, body, *args, status=0, **env):
         ("yield Change([node], 'a', shell.run(node, ['touch', path]))", "partial(shell.run, node, ...)"),
         ("yield Change([node], 'a', 'touch a')", "needs a function as its action"),
         ("yield Change(node, 'a', print)", "as in [node]"),
+        ("yield Problem(node.name, None, 'a')", "needs one node first"),
+        ("yield Change([node], 'a', print, ['+a'])", "Join its lines"),
+        (
+            "from pydantic import SecretStr\nyield shell.query(node, ['cat'], input=SecretStr('a'))",
+            "as it is",
+        ),
+        ("yield shell.query(node, ['cat'], input=b'a')", "is given bytes"),
         ("yield files.present(node, path, 'a')", "Write `yield from`"),
         ("files.present(node, path, 'a')", "yields nothing"),
         ("yield from files.present(node, path, 'a', mode=644)", "as in mode=0o644"),

@@ -11,7 +11,7 @@ from inspect import isgenerator
 from pyinfra.api.exceptions import DeployError
 
 from sparkfleet.release import command_line
-from sparkfleet.release.plan import Change, Item, Role, Run
+from sparkfleet.release.plan import Change, Item, Note, Problem, Role, Run
 from sparkfleet.remote import shell
 from sparkfleet.remote.node import Node
 from sparkfleet_runtime.errors import InputError, SparkfleetError
@@ -77,6 +77,10 @@ def _check(role: Role, item: object) -> None:
         is_several = isgenerator(item) or isinstance(item, list)
         remedy = "Write `yield from` for it" if is_several else "Yield a Change, a Problem or a Note"
         raise shell.Misuse(f"the role {role.title} yields a {type(item).__name__}. {remedy}.")
+    if isinstance(item, Problem) and not isinstance(item.node, Node | None):
+        raise shell.Misuse(f"the problem {item.message!r} needs one node first, or None.")
+    if isinstance(item, Change | Note) and not isinstance(item.diff, str):
+        raise shell.Misuse(f"the role {role.title} gives a diff that is not one text. Join its lines.")
     if not isinstance(item, Change):
         return
     is_list = isinstance(item.nodes, Sequence) and all(isinstance(node, Node) for node in item.nodes)

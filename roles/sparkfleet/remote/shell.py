@@ -7,6 +7,8 @@ from contextvars import ContextVar
 from pathlib import PurePath, PurePosixPath
 from subprocess import CompletedProcess
 
+from pydantic import SecretStr
+
 from sparkfleet.remote.node import Node
 from sparkfleet.site import secrets
 from sparkfleet.site.vaulted import Secret
@@ -38,8 +40,8 @@ def query(
     version = shell.query(node, ["uname", "-r"]).stdout.strip()
     """
     argv = _argv(command)
-    variables = {name: str(value) for name, value in (env or {}).items()}
-    text = None if input is None else str(input)
+    variables = {name: _text(value) for name, value in (env or {}).items()}
+    text = None if input is None else _text(input)
     outcome = node.call(shell.run, argv, text, variables, user, timeout)
     if check and outcome["returncode"]:
         # Masked first, since a line that is cut short may end inside a secret.
@@ -120,10 +122,19 @@ def holds_secret(text: str) -> bool:
 def _argv(command: Words) -> list[str]:
     if isinstance(command, str) or not command:
         raise Misuse('a command is a list of words, as in ["uname", "-r"]. For a shell: ["sh", "-c", TEXT].')
-    argv = [str(word) for word in command]
+    argv = [_text(word) for word in command]
     if any(map(holds_secret, argv)):
         raise Misuse("every user of the node could read a secret in this command. Pass it as input= or env=.")
     return argv
+
+
+def _text(value: object) -> str:
+    """`str` would hand a command asterisks for a setting's secret, and b'...' for bytes."""
+    if isinstance(value, SecretStr):
+        raise Misuse("a command is given a secret as it is. Take its value with .get_secret_value().")
+    if isinstance(value, bytes):
+        raise Misuse("a command takes text, and is given bytes. Decode them, or write them to a file.")
+    return str(value)
 
 
 def _require_change(node: Node, function: str) -> None:
