@@ -59,6 +59,7 @@ def real_files():
         ("0.33.0", ["applies"] * 3),
         ("0.34.0", ["applies"] * 3),
         ("0.35.0", ["applies"] * 3),
+        ("0.36.0", ["applies"] * 3),
     ],
 )
 def test_verdicts_on_releases(version, expected):
@@ -133,6 +134,30 @@ def test_only_sm12x_loses_pdl(version):
     before, after = before_and_after(version, PDL)
     assert majors_with_pdl(before) == [9, 10, 11, 12, 13]
     assert majors_with_pdl(after) == [9, 10, 11, 13]
+
+
+def test_only_sm12x_loses_pdl_where_the_switch_asks_the_platform(tmp_path):
+    interface = releases.tree("vllm-0.36.0").text("vllm/platforms/interface.py")
+    is_family = function(ast.parse(interface), "is_device_capability_family")
+
+    def has_pdl(module, number):
+        platform = SimpleNamespace(
+            get_device_capability=lambda device_id: SimpleNamespace(to_int=lambda: number),
+            has_device_capability=lambda least: number >= least,
+            is_device_capability_family=lambda family: is_family(platform, family),
+        )
+        return function(module, "is_arch_support_pdl")(platform)
+
+    before, after = before_and_after("0.36.0", PDL)
+    chips = [89, 90, 103, 120, 121, 130]
+    assert [chip for chip in chips if has_pdl(before, chip)] == [90, 103, 120, 121, 130]
+    assert [chip for chip in chips if has_pdl(after, chip)] == [90, 103, 130]
+
+    patched = {FILES[PDL]: plan("0.36.0", PDL).changes[FILES[PDL]].after.content}
+    files = patched | {"vllm/platforms/interface.py": interface}
+    assert verdicts("check", make_tree(tmp_path / "whole", files), PDL) == ["applied"]
+    files = patched | {"vllm/platforms/interface.py": ""}
+    assert verdicts("check", make_tree(tmp_path / "without", files), PDL) == ["conflict"]
 
 
 @pytest.mark.parametrize("version", WITH_GLM)

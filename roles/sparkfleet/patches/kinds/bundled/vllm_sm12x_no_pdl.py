@@ -32,6 +32,10 @@ if major == 12:
     # Linear attention is reported to race under PDL on SM12x.
     return False
 """
+# From 0.36.0 on, the switch asks the platform for the capability.
+_EVERY_CHIP_OF_THE_PLATFORM = "return cls.has_device_capability(90)"
+_IS_FAMILY = "is_device_capability_family"
+_GUARD_OF_THE_PLATFORM = _GUARD.replace("major == 12", f"cls.{_IS_FAMILY}(120)")
 
 
 def plan(tree: Tree, machine: str) -> Proposal:
@@ -43,13 +47,23 @@ def plan(tree: Tree, machine: str) -> Proposal:
     if ast.unparse(answer) in _WITHOUT_SM12X:
         return Proposal(Verdict.NOT_NEEDED, f"{_GATE}() leaves SM12x out itself")
 
-    capability = [ast.unparse(node) for node in assignments(ast.walk(gate), "(major, _)")]
-    if capability != [_CAPABILITY] or ast.unparse(answer) != _EVERY_CHIP:
-        raise Conflict(f"{_GATE}() in {_FILE} should read the GPU's capability and end in `{_EVERY_CHIP}`")
-    if source.holds(_GUARD + _EVERY_CHIP):
+    guard = _guard_for(tree, gate)
+    if source.holds(guard + ast.unparse(answer)):
         return Proposal(Verdict.APPLIED, "PDL is off on SM12x")
-    source.insert_before(answer, _GUARD)
+    source.insert_before(answer, guard)
     return Proposal(Verdict.APPLIES, "PDL is on for SM12x", {_FILE: source.edited()})
+
+
+def _guard_for(tree: Tree, gate: ast.FunctionDef) -> str:
+    answer = ast.unparse(gate.body[-1])
+    if answer == _EVERY_CHIP_OF_THE_PLATFORM:
+        if not Source(tree, _INTERFACE).mentions(f"def {_IS_FAMILY}("):
+            raise Conflict(f"{_INTERFACE} should have {_IS_FAMILY}()")
+        return _GUARD_OF_THE_PLATFORM
+    capability = [ast.unparse(node) for node in assignments(ast.walk(gate), "(major, _)")]
+    if capability != [_CAPABILITY] or answer != _EVERY_CHIP:
+        raise Conflict(f"{_GATE}() in {_FILE} should read the GPU's capability and end in `{_EVERY_CHIP}`")
+    return _GUARD
 
 
 def _speaks_of_pdl(tree: Tree) -> bool:
