@@ -16,7 +16,7 @@ def against_model(cluster: Cluster, model: Model) -> Iterator[Item]:
     if not served:
         return
     for command in own_commands(cluster):
-        if command.model not in (None, served, served.removeprefix(HUB)):
+        if command.model and not _is_the_same(command.model, served):
             yield Note(
                 f"The engine's arguments name the model {command.model}, and that is left out: "
                 f"{cluster.name} serves sparkfleet_model, which is {served}."
@@ -25,6 +25,12 @@ def against_model(cluster: Cluster, model: Model) -> Iterator[Item]:
         for name, reason in _not_for_exl3(own_arguments(cluster)).items():
             message = f"Take {name} out of sparkfleet_engine_args or {cluster.stack.engine_files}: {reason}."
             yield Problem(None, None, message)
+
+
+def _is_the_same(named: str, served: str) -> bool:
+    """A recipe names a repository, whose weights then lie in a Hugging Face cache."""
+    cache_folder = f"models--{named.replace('/', '--')}"
+    return named in (served, served.removeprefix(HUB)) or cache_folder in served.split("/")
 
 
 def _not_for_exl3(args: Sequence[str]) -> dict[str, str]:
