@@ -1,15 +1,22 @@
 """Somebody who follows the manual: a lab from `sparkfleet init`, whose inventory lists sandbox hosts."""
 
 import re
+import textwrap
 
 from sparkfleet.sandbox import access
 from tests.sandbox.lab import PROJECT
 
 
+def examples(page):
+    """The language and the text of each block, in their order. Those in a list lose their indent."""
+    text = (PROJECT / "docs" / page).read_text()
+    found = re.findall(r"^ *```(\w*)\n(.*?)^ *```", text, re.DOTALL | re.MULTILINE)
+    return [(language, textwrap.dedent(block)) for language, block in found]
+
+
 def blocks(page, language):
     """The page's examples in one language, in their order."""
-    text = (PROJECT / "docs" / page).read_text()
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    return [block for kind, block in examples(page) if kind == language]
 
 
 class Reader:

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import tempfile
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -11,18 +12,18 @@ from sparkfleet.packages.cache import cache_dir
 
 
 def promtool(*args, input=None, ok=True):
-    done = subprocess.run([_program(), *map(str, args)], input=input, capture_output=True, text=True)
+    done = subprocess.run([promtool_path(), *map(str, args)], input=input, capture_output=True, text=True)
     assert (done.returncode == 0) == ok, done.stdout + done.stderr
     return done.stdout + done.stderr
 
 
 @cache
-def _program():
+def promtool_path():
     """One from this machine, or else a download that later runs reuse. Without either, the test skips."""
     kept = cache_dir("test-programs") / "promtool"
     if not (shutil.which("promtool") or kept.exists()):
         _download(kept)
-    return shutil.which("promtool") or kept
+    return Path(shutil.which("promtool") or kept)
 
 
 def _download(kept):
