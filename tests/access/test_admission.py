@@ -11,7 +11,7 @@ import pytest
 
 from sparkfleet import serving
 from sparkfleet.cluster.certificate import certificate_troubles
-from sparkfleet.serving import certificate
+from sparkfleet.serving import admission, certificate
 from sparkfleet.site.settings import Settings
 from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.node import disk, state
@@ -82,6 +82,11 @@ def engine(head, monkeypatch):
 
 def test_an_expired_certificate_is_refused(head):
     assert "expired on" in head.plan(EXPIRED)["Problem"].message
+
+
+def test_a_stopped_cluster_gets_the_certificate_only_for_its_metrics(head):
+    assert head.plan(GOOD, admission.while_stopped) == {}
+    assert list(head.plan(GOOD, admission.while_stopped, metrics_key="m" * 32)) == ["Change"]
 
 
 def test_one_that_expires_in_service_is_told_of_and_stops_no_deploy(head, engine):

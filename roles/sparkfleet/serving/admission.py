@@ -27,6 +27,12 @@ def after_switch(cluster: Cluster, seen: Observed) -> Iterator[Item]:
         yield from keys.changes(cluster, seen)
 
 
+def while_stopped(cluster: Cluster, seen: Observed) -> Iterator[Item]:
+    """Metrics are offered then too, and their port cannot speak TLS without the certificate."""
+    if cluster.settings.metrics_key:
+        yield from certificate.changes(cluster, seen)
+
+
 def in_a_part(cluster: Cluster, seen: Observed) -> Iterator[Item]:
     """Some of the nodes can make no switch. But if rank 0 is among them, a withdrawn key need not wait."""
     if not (seen.head and seen.active):

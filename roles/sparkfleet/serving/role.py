@@ -213,6 +213,7 @@ def _upgrade(run: Run, cluster: Cluster, seen: Observed) -> Iterator[Item]:
         selecting = "" if wanted == seen.profile else f" with --data sparkfleet_profile={wanted}"
         start = f"deploys/serve.py{selecting} starts what is staged"
         yield Note(f"{cluster.name} was stopped and stays so. {start}.")
+        yield from admission.while_stopped(cluster, seen)
         yield from monitoring.changes(run, cluster)
     else:
         yield from _serve(run, cluster, seen)

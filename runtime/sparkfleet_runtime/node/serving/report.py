@@ -100,5 +100,7 @@ def describe(report: Report) -> str:
     elif report["phase"] != "waiting":
         parts.append(f"cluster {report['phase']}")
     if report["reason"] and report["phase"] != "serving":
-        parts.append(f"failure {report['failures']}: {report['reason']}")
+        # The loss of a node does not count towards sparkfleet_max_restarts.
+        count = f" {report['failures']}" if report["failures"] else ""
+        parts.append(f"failure{count}: {report['reason']}")
     return "; ".join(parts)
