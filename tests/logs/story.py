@@ -88,8 +88,8 @@ def stop(seconds, rank, state="idle"):
         {seconds} {rank} watch {state}"""
 
 
-def failing(seconds, reason):
+def failing(seconds, reason, counts=True):
     """Rank 0 notices, and both ranks are stopped."""
-    said = f"; failure 1: {reason}"
+    said = f"; failure 1: {reason}" if counts else f"; failure: {reason}"
     noticed = f"\n{seconds} 0 watch rank is pid 500{said}"
     return noticed + stop(seconds + 0.1, 0, f"idle{said}") + stop(seconds + 0.5, 1)

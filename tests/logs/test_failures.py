@@ -162,7 +162,7 @@ CAUSES = {
         "spark-1: the node was rebooted or shut down while its rank ran",
     ),
     "a pulled cable": (
-        UP + peers(990) + failing(1000, "the node of rank 1 stopped answering"),
+        UP + peers(990) + failing(1000, "the node of rank 1 stopped answering", counts=False),
         "spark-1: the node of rank 1 stopped answering",
     ),
     "0.1.0's watchdog": (
@@ -203,7 +203,7 @@ def test_what_is_no_failure(story):
 
 def test_a_failure_has_its_time_its_chain_and_the_lines_around_it():
     chatter = "".join(printed(900 + number, 0, 50, f"line {number}") for number in range(50))
-    said = f"; failure: {HUNG}"
+    said = f"; failure 1: {HUNG}"
     healing = f"{start(1002, said)}\n1030 0 watch rank is pid 1502; cluster serving"
     story = UP + chatter + worker(952, "KeyError: 1", "RuntimeError: 2") + failing(1000, HUNG) + healing
     found = find(story, around=2)
