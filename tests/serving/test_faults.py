@@ -154,7 +154,7 @@ def test_a_second_deploy_is_refused_until_the_first_one_is_found_dead(fleet):
     fleet.use(stack=fleet.stack("2.0"))
     with fleet.lab.start_deploy("deploys/upgrade.py") as first:
         try:
-            next(line for line in first.stdout if "will be shown in the results" in line)
+            next(line for line in first.stdout if line.startswith("Cost:"))
             refused = fleet.deploy("stop", check=False)
             assert refused.returncode == 1
             assert "another deploy holds the lock" in refused.stdout

@@ -44,7 +44,7 @@ def test_an_upgrade_lets_a_running_request_finish(fleet):
     fleet.use(stack=fleet.stack("2.0"))
     fleet.deploy("patch")
     with ThreadPoolExecutor() as pool, fleet.lab.start_deploy("deploys/upgrade.py") as upgrade:
-        next(line for line in upgrade.stdout if "will be shown in the results" in line)
+        next(line for line in upgrade.stdout if line.startswith("Cost:"))
         running = pool.submit(fleet.request, {"max_tokens": 400}, timeout=120)
         fleet.await_request()
         output, _ = upgrade.communicate("\n")

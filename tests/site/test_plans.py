@@ -15,7 +15,7 @@ from sparkfleet.release.plan import Note
 def plan(run):
     for cluster in run.clusters:
         yield Note(f"{cluster.name} is as it was", routine=True)
-        yield Note(f"{cluster.name} has a patch staged", "+a line\\n" * 50)
+        yield Note(f"{cluster.name} has a patch staged\\nlog\\nTo drop it, do so.", "+a line\\n" * 50)
         url = f"http://{cluster.name}/v1"
         yield Conclusion(f"Proved: all.\\n{cluster.name} serves a model at {url}\\n  curl {url}")
     for node in run.nodes:
@@ -59,7 +59,7 @@ def test_a_run_that_changes_nothing_prints_at_most_30_lines(lab, count, flags):
     lab.run(f"wordy.py {flags}")
     assert len(lab.output.splitlines()) <= 30, lab.output
     assert "No changes." in lab.output
-    assert "lab0 has a patch staged" in lab.output
+    assert "lab0 has a patch staged ... To drop it, do so." in lab.output
     assert "lab0 serves a model at http://lab0/v1" in lab.output
     assert "as it was" not in lab.output
 

@@ -104,10 +104,12 @@ def describe(steps: Iterable[Step]) -> Iterator[str]:
 
 
 def headlines(steps: Iterable[Step]) -> Iterator[str]:
-    """One line for each note, without its diff."""
+    """One line for each note, without its diff. A long note keeps its end, which has the remedy."""
     for step in steps:
         for note in step.shown_notes:
             line, _, rest = secrets.masked(note.text).partition("\n")
+            if rest:
+                line += f" ... {rest.splitlines()[-1].strip()}"
             remark = " (-v shows more)" if rest or note.diff else ""
             yield f"{click.style(step.title, bold=True)}: {line}{remark}"
 

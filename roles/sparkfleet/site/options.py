@@ -8,14 +8,15 @@ from importlib import import_module
 from typing import Any
 
 import click
-import pyinfra
 
 _assumed: dict[str, Any] = {}
 
 
 def pyinfra_options() -> Mapping[str, Any]:
     """By their names in pyinfra's code. A program that calls pyinfra's API has none."""
-    return _parsed() if pyinfra.is_cli else _assumed
+    # Our own commands ask too, and should not pay for importing it.
+    pyinfra = sys.modules.get("pyinfra")
+    return _parsed() if pyinfra and pyinfra.is_cli else _assumed
 
 
 @contextmanager
