@@ -8,7 +8,6 @@ import pytest
 
 from tests.logs.story import failing, printed, serving, traceback
 from tests.sandbox.lab import PROJECT
-from tests.site.fork_server import ForkServer
 from tests.site.project import BIN, Project
 
 START = datetime(2020, 6, 1, 12, 0, tzinfo=UTC).timestamp()
@@ -24,13 +23,6 @@ sparks:
 """
 STORY = "1.5 0 watch one\n2.5 1 60 two\n3.5 2 watch three\n4.5 0 50 four\n7200.5 1 60 five"
 CALL = ("lab.py", str(PROJECT / "deploys/logs.py"))
-
-
-@pytest.fixture(scope="module")
-def fork_server():
-    server = ForkServer()
-    yield server
-    server.stop()
 
 
 @pytest.fixture

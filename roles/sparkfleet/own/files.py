@@ -1,11 +1,11 @@
 """A file on a node, as a change with its diff."""
 
-import difflib
 import stat
 from collections.abc import Iterator
 from functools import partial
 from pathlib import PurePath
 
+from sparkfleet.release.diffs import text_diff
 from sparkfleet.release.plan import Change
 from sparkfleet.remote import shell
 from sparkfleet.remote.node import Node
@@ -43,14 +43,9 @@ def present(
     elif max(len(old), len(wanted)) > _LARGEST_DIFFED or b"\0" in old + wanted:
         yield Change([node], f"{summary} ({len(old)} -> {len(wanted)} bytes)", write)
     else:
-        yield Change([node], summary, write, _diff(path, old, wanted))
+        diff = text_diff(path, old.decode(errors="replace"), wanted.decode(errors="replace"))
+        yield Change([node], summary, write, diff)
 
 
 def _is_private(mode: int | None) -> bool:
     return mode is not None and not mode & stat.S_IROTH
-
-
-def _diff(path: str, old: bytes, new: bytes) -> str:
-    before = old.decode(errors="replace").splitlines()
-    after = new.decode(errors="replace").splitlines()
-    return "\n".join(difflib.unified_diff(before, after, path, path, n=1, lineterm=""))

@@ -1,8 +1,15 @@
 """Diffs as a plan prints them."""
 
+import difflib
+
 import click
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
+
+
+def text_diff(name: str, old: str, new: str) -> str:
+    lines = difflib.unified_diff(old.splitlines(), new.splitlines(), name, name, n=1, lineterm="")
+    return "\n".join(lines)
 
 
 def coloured(diff: str) -> list[str]:

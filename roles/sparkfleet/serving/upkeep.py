@@ -1,10 +1,10 @@
 """What serving needs beside the ranks, and changes without restarting them."""
 
-import difflib
 from collections.abc import Iterator
 
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.cluster.observed import Observed
+from sparkfleet.release.diffs import text_diff
 from sparkfleet.release.plan import Change, Cost, Note, Problem
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
@@ -60,16 +60,11 @@ def unit_changes(seen: Observed) -> Iterator[Change]:
         install, wanted = node.action(units.install), units.render(node.layout)
         if survey["units"] != wanted:
             edited = [name for name in wanted if survey["units"][name] not in ("", wanted[name])]
-            diff = "\n".join(_text_diff(name, survey["units"][name], wanted[name]) for name in edited)
+            diff = "\n".join(text_diff(name, survey["units"][name], wanted[name]) for name in edited)
             differing = [name for name in wanted if survey["units"][name] != wanted[name]]
             yield Change([node], f"write {', '.join(differing)}", install, diff)
         elif not survey["watching"]:
             yield Change([node], f"enable and start {units.WATCH}", install)
-
-
-def _text_diff(name: str, old: str, new: str) -> str:
-    lines = difflib.unified_diff(old.splitlines(), new.splitlines(), name, name, n=1, lineterm="")
-    return "\n".join(lines)
 
 
 def prune(cluster: Cluster, state: State) -> None:

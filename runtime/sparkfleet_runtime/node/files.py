@@ -29,9 +29,16 @@ def write(
     path: Path, data: bytes | str, mode: int = 0o644, group: str | None = None, disk: Disk = real_disk
 ) -> None:
     """Readers see the old content or the new, and never a wider mode than `mode`."""
+    with replacing(path, disk) as draft:
+        disk.create(draft, data.encode() if isinstance(data, str) else data, mode, group)
+
+
+@contextmanager
+def replacing(path: Path, disk: Disk = real_disk) -> Iterator[Path]:
+    """Yields the name of a draft. The block makes that file, which then takes the path's place."""
     draft = draft_for(path)
     try:
-        disk.create(draft, data.encode() if isinstance(data, str) else data, mode, group)
+        yield draft
         disk.flush(draft)
         disk.rename(draft, path)
     finally:

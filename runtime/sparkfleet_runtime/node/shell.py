@@ -3,7 +3,6 @@
 import os
 import pwd
 import stat
-from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
@@ -52,19 +51,11 @@ def write(layout: Layout, path: str, content: bytes, mode: int | None, is_secret
     old = _regular_file(path)
     if mode is None:
         mode = default_mode(stat.S_IMODE(old.st_mode) if old else None, is_secret)
-    target = Path(os.path.realpath(path))
-    draft = files.draft_for(target)
-    try:
+    with files.replacing(Path(os.path.realpath(path))) as draft:
         disk.create(draft, content, 0o600, None)
         if old:
             os.chown(draft, old.st_uid, old.st_gid)
         os.chmod(draft, mode)
-        disk.flush(draft)
-        disk.rename(draft, target)
-    finally:
-        with suppress(OSError):
-            disk.remove(draft)
-    disk.flush(target.parent)
 
 
 def default_mode(old: int | None, is_secret: bool) -> int:

@@ -1,0 +1,1 @@
+from tests.site.conftest import fork_server  # noqa: F401
