@@ -4,6 +4,7 @@ import pytest
 
 from sparkfleet.sandbox.host import generate_key
 from sparkfleet.site.project import template_dir
+from tests.sandbox.lab import wait_until
 from tests.site.project import SECRET
 
 pytestmark = pytest.mark.slow
@@ -21,6 +22,13 @@ def test_the_shipped_example_is_valid(project):
     hosts = project.hosts(ANSIBLE_INVENTORY=str(template_dir() / "inventories/lab"), **forwarded)
     assert column(hosts, "ssh_hostname") == [f"192.0.2.1{n}" for n in (1, 2, 3, 4)]
     assert column(hosts, "ssh_strict_host_key_checking") == ["ask"] * 4
+
+
+def test_a_run_leaves_no_folder_of_ansibles_behind(project):
+    scratch = project.root / "scratch"
+    project.hosts(ANSIBLE_INVENTORY=str(template_dir() / "inventories/lab"), ANSIBLE_LOCAL_TEMP=str(scratch))
+    # The reader ends a moment after the run.
+    wait_until(lambda: not any(scratch.iterdir()))
 
 
 INI = """\

@@ -6,6 +6,7 @@ It then answers questions, with a line of JSON for each line of its input.
 import gc
 import json
 import os
+import shutil
 import signal
 import sys
 
@@ -21,6 +22,8 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # Collecting during the imports would cost a fifth of the run.
     gc.disable()
+    from ansible import constants
+
     from sparkfleet.site.ansible.hosts import read
     from sparkfleet.site.ansible.questions import Questions
 
@@ -35,6 +38,8 @@ def main() -> None:
         asked = Questions(hosts)
         for line in questions:
             print(json.dumps(asked.answer(*json.loads(line)), default=str), file=answers, flush=True)
+    # Ansible makes this folder as it starts, and would remove it in the slow exit that is skipped here.
+    shutil.rmtree(constants.DEFAULT_LOCAL_TMP, ignore_errors=True)
     os._exit(0)
 
 
