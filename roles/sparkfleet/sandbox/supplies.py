@@ -73,7 +73,8 @@ def model(hosts: int = DEFAULT_HOSTS) -> Path:
     package = Path(sparkfleet.__file__).parent
     code = sorted(package.glob("synth/*.py"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in code)).hexdigest()
-    folder = cache_dir(_MODELS) / digest[:12]
+    # Plans and the status call a model by the name of its folder.
+    folder = cache_dir(_MODELS) / f"tiny-glm-{digest[:8]}"
     options = []
     stages = hosts // math.gcd(hosts, _TINY_HEADS)
     if stages > 1:
