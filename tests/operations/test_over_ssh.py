@@ -32,7 +32,7 @@ def project(lab, tmp_path):
     (tmp_path / "hosts.py").write_text(f"hosts = {hosts!r}\n")
 
     def run(*flags, status=0):
-        done = lab.run("pyinfra", "hosts.py", "deploy.py", *flags, cwd=tmp_path, input="\n", check=False)
+        done = lab.pyinfra("hosts.py", "deploy.py", *flags, cwd=tmp_path, input="\n", check=False)
         return checked(done.stdout, done.returncode, status)
 
     project.run = run

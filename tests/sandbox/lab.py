@@ -26,6 +26,7 @@ from pathlib import Path
 from sparkfleet.sandbox import access, capacity, machine
 from sparkfleet.sandbox.image import Image
 from sparkfleet.sandbox.instance import Sandbox
+from tests.site.fork_server import ForkServer
 
 PROJECT = Path(__file__).parents[2]
 _DOWN = "import sys; from sparkfleet.sandbox.instance import Sandbox; Sandbox(sys.argv[1]).down()"
@@ -38,9 +39,11 @@ class Lab(Sandbox):
         super().__init__(name or f"test-{os.getpid()}-{next(_numbers)}", memory)
         self.variables = {}  # In every inventory that `deploy` writes.
         self.unused_snapshot = None  # See snapshot.py.
+        self._pyinfra = ForkServer(lambda argv: self.command(argv, os.environ))
 
     def discard(self):
         """Stops the hosts now, and deletes their disks in the background: that can be a minute of waiting."""
+        self._pyinfra.stop()
         self._stop()
         _removals.append(subprocess.Popen([sys.executable, "-c", _DOWN, self.name], stdin=subprocess.DEVNULL))
 
@@ -93,15 +96,34 @@ class Lab(Sandbox):
 
         `hosts` are the names that the inventory lists, in their order. By default it lists all.
         """
+        env = self._new_inventory(hosts, variables, host_variables) | (env or {})
+        return self.popen("pyinfra", "inventories/lab.py", deploy, *args, env=env, **options)
+
+    def deploy(self, deploy, *args, hosts=None, variables=None, host_variables=None, env=None, **options):
+        """The same, to its end."""
+        env = self._new_inventory(hosts, variables, host_variables) | (env or {})
+        return self.pyinfra("inventories/lab.py", deploy, *args, env=env, **options)
+
+    def pyinfra(
+        self, *args, check=True, input="", timeout=1200, env=None, cwd=PROJECT, stderr=subprocess.STDOUT
+    ):
+        """As `run`, without the second that its imports take. The manual's tests start it as users do."""
+        env = {name: str(value) for name, value in (env or {}).items()}
+        if "PYTHONPATH" in env:
+            # That may name other code than the server has imported.
+            return self.run(
+                "pyinfra", *args, check=check, input=input, timeout=timeout, env=env, cwd=cwd, stderr=stderr
+            )
+        done = self._pyinfra.run(["pyinfra", *args], cwd, self.environment() | env, input, stderr, timeout)
+        return _checked(done, check)
+
+    def _new_inventory(self, hosts, variables, host_variables):
+        """Returns the variable that selects it."""
         path = self.folder / f"inventory-{next(_numbers)}.yml"
         listed = [self.host(name) for name in hosts] if hosts else self.hosts
         variables = self.variables | (variables or {})
         access.write_inventory(path, self.folder, listed, variables, host_variables or {})
-        env = {"ANSIBLE_INVENTORY": path} | (env or {})
-        return self.popen("pyinfra", "inventories/lab.py", deploy, *args, env=env, **options)
-
-    def deploy(self, deploy, *args, check=True, input="", timeout=1200, **options):
-        return _finish(self.start_deploy(deploy, *args, **options), input, check, timeout)
+        return {"ANSIBLE_INVENTORY": path}
 
     def cut(self, host, *interfaces):
         """Pulls the cables of the named interfaces, or all. The host sees no carrier."""
@@ -189,7 +211,7 @@ def remove_abandoned_labs():
             Lab(folder.name).down()
 
 
-def wait_until(condition, timeout=60, interval=0.2):
+def wait_until(condition, timeout=60, interval=0.1):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still false after {timeout} s"
@@ -204,7 +226,11 @@ def _finish(process, input, check, timeout):
         except BaseException:
             process.terminate()
             raise
-    assert not (check and process.returncode), (
-        f"{process.args} exited {process.returncode}:\n{out}{err or ''}"
+    return _checked(subprocess.CompletedProcess(process.args, process.returncode, out, err), check)
+
+
+def _checked(done, check):
+    assert not (check and done.returncode), (
+        f"{done.args} exited {done.returncode}:\n{done.stdout}{done.stderr or ''}"
     )
-    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+    return done

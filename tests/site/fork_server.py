@@ -6,35 +6,47 @@ Each run is still a process of its own, with its own folder, variables, streams 
 import gc
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 from importlib import import_module
 from pathlib import Path
 
+from tests.site import forked_ansible
+
+_PROJECT = Path(__file__).parents[2]
 # pyinfra's comes first, as in its command, since it patches the standard library for gevent.
 _IMPORTS = (
     "pyinfra_cli.main",
     "sparkfleet.release.apply",
     "sparkfleet.site.inventory",
     "sparkfleet.site.groups",
+    "sparkfleet.site.more_hosts",
+    "sparkfleet.site.variables",
+    "sparkfleet.stages",
 )
 
 
 class ForkServer:
-    def __init__(self):
+    """It runs one command at a time. `wrap` makes another command line of its own, as for a namespace."""
+
+    def __init__(self, wrap=list):
+        self._wrap = wrap
         self._process = None
 
-    def run(self, argv, cwd, env, input):
-        """As `subprocess.run`, with both streams captured as text."""
+    def run(self, argv, cwd, env, input, stderr=subprocess.PIPE, timeout=0):
+        """As `subprocess.run`, with the streams captured as text. At the timeout, SIGALRM ends the run."""
         if not self._process:
+            command = self._wrap([sys.executable, "-m", __name__])
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            self._process = subprocess.Popen([sys.executable, "-P", __file__], text=True, **pipes)
+            self._process = subprocess.Popen(command, cwd=_PROJECT, text=True, **pipes)
         with tempfile.TemporaryDirectory() as scratch:
             streams = [Path(scratch, name) for name in ("stdin", "stdout", "stderr")]
             for path, text in zip(streams, (input, "", ""), strict=True):
                 path.write_text(text)
-            request = json.dumps([argv, cwd, env, streams], default=str)
+            targets = [*streams[:2], streams[1 if stderr == subprocess.STDOUT else 2]]
+            request = json.dumps([argv, cwd, env, targets, timeout], default=str)
             try:
                 print(request, file=self._process.stdin, flush=True)
                 status = int(self._process.stdout.readline())
@@ -48,15 +60,18 @@ class ForkServer:
         if process := self._process:
             self._process = None
             with process:
-                process.kill()
+                process.terminate()
 
 
 def _fork_for_each_request():
     """Returns in each child."""
     # Taken before gevent patches them, so that no event loop is made here and inherited.
     fork, waitpid = os.fork, os.waitpid
+    del sys.path[0]  # `python -m` has put its folder there, and pyinfra's command would not.
+    readers = forked_ansible.start()
     for name in _IMPORTS:
         import_module(name)
+    forked_ansible.install(readers)
     gc.freeze()  # A child's collector would otherwise touch, and so copy, every page.
     while line := sys.stdin.readline():
         child = fork()
@@ -66,7 +81,8 @@ def _fork_for_each_request():
     sys.exit()
 
 
-def _become(argv, cwd, env, streams):
+def _become(argv, cwd, env, streams, timeout):
+    signal.alarm(timeout)
     for descriptor, path in enumerate(streams):
         with open(path, "a" if descriptor else "r") as file:
             os.dup2(file.fileno(), descriptor)

@@ -71,8 +71,9 @@ class Owner:
 
     def run(self, *args, status=0, input=""):
         env = {"ANSIBLE_INVENTORY": "", "ANSIBLE_VAULT_PASSWORD_FILE": "password"}
-        command = ("pyinfra", "inventories/lab.py", *args)
-        done = self.lab.run(*command, cwd=self.folder, env=env, check=False, input=input)
+        done = self.lab.pyinfra(
+            "inventories/lab.py", *args, cwd=self.folder, env=env, check=False, input=input
+        )
         assert done.returncode == status, done.stdout
         assert TOKEN not in done.stdout and KEY not in done.stdout and "Traceback" not in done.stdout
         return done.stdout

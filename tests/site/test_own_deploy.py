@@ -25,7 +25,7 @@ def test_roles_run_in_somebody_elses_deploy_and_plain_data_is_validated(new_lab,
 
     def deploy(**more):
         (tmp_path / "hosts.py").write_text(f"{INVENTORY}sparks[1].update({data | more!r})\n")
-        return lab.run("pyinfra", "hosts.py", "deploy.py", "-y", cwd=tmp_path, check=False)
+        return lab.pyinfra("hosts.py", "deploy.py", "-y", cwd=tmp_path, check=False)
 
     refused = deploy(sparkfleet_api_prot=8001)
     assert (refused.returncode, "Did you mean sparkfleet_api_port?" in refused.stdout) == (1, True)
