@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tests.benchmarks.fleet import log_commands, measure
 from tests.sandbox.lab import started, wait_until
-from tests.serving.fleet import HOSTS, Fleet, stack_with
+from tests.serving.fleet import CLI, HOSTS, Fleet, stack_with
 
 PAUSE = 0.5  # between requests; more of them would take the CPU from the starting ranks
 
@@ -60,7 +60,7 @@ def main():
         fleet = Fleet(lab)
         fleet.deploy("serve")
         print(f"No change (hosts, time, controller CPU and memory, SSH commands): {measure(fleet)}")
-        downtime, answered, failed = upgrade(fleet, stack_with(Path(folder), "MARK = 1\n"))
+        downtime, answered, failed = upgrade(fleet, stack_with(Path(folder), {CLI: "MARK = 1\n"}))
         print(f"While staging: {answered} requests answered, {failed} failed", flush=True)
         start = plain_start(fleet)
         print(f"Downtime {downtime:.1f} s, plain start {start:.1f} s: {downtime / start:.2f} times")

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tests.serving.fleet import HOSTS, Fleet, engine_text, small_model
+from tests.serving.fleet import PAIR, Fleet, engine_text, small_model
 from tests.sources.tiny import write_stack, write_wheel
 
 ROOT = "/srv/a $b %n"
@@ -36,7 +36,7 @@ class Checked(Fleet):
 
     def checking(self):
         active = "systemctl is-active --quiet sparkfleet-check"
-        return [host for host in HOSTS if self.lab.on(host, active, check=False).returncode == 0]
+        return [host for host in PAIR if self.lab.on(host, active, check=False).returncode == 0]
 
     def reaches(self, source, port):
         """Whether a connection to spark-1 from the controller, or from a host, is accepted."""
@@ -46,7 +46,7 @@ class Checked(Fleet):
 
 
 def checked_fleet(new_lab, folder):
-    fleet = Checked(new_lab(), ROOT)
+    fleet = Checked(new_lab(2), ROOT)
     engine = engine_text(fork_flags=["--fork-depth"])
     files = {"vllm/__init__.py": engine, "standins.py": STANDINS, "s.pth": "import standins"}
     wheel = write_wheel(folder, "vllm", "1.0", files, scripts={"vllm": "vllm:main"})

@@ -9,7 +9,7 @@ import pytest
 
 from tests.checks.fleet import ROOT, checked_fleet
 from tests.sandbox.lab import wait_until
-from tests.serving.fleet import HOSTS
+from tests.serving.fleet import PAIR
 
 ALL = ["backend", "all-reduce", "engine"]
 
@@ -20,7 +20,7 @@ def built(new_module_lab, tmp_path_factory):
     fleet = checked_fleet(new_module_lab, tmp_path_factory.mktemp("stack"))
     planned = fleet.deploy("provision", "--dry", model=None, skip_checks=["all-reduce"]).stdout
     fleet.deploy("provision", model=None, skip_checks=ALL)
-    ran = [fleet.ran(host) for host in HOSTS]
+    ran = [fleet.ran(host) for host in PAIR]
     return SimpleNamespace(fleet=fleet, planned=planned, ran=ran, baseline=fleet.save())
 
 
@@ -30,7 +30,7 @@ def served(built):
     fleet = built.fleet.reset(built.baseline)
     fleet.fault("spark-2", "fused")
     fleet.deploy("serve")
-    runs = [fleet.runs(host) for host in HOSTS]
+    runs = [fleet.runs(host) for host in PAIR]
     return SimpleNamespace(runs=runs, baseline=fleet.save())
 
 
@@ -62,7 +62,7 @@ def leave_free(fleet):
 
 def test_a_dry_run_plans_them_and_a_skipped_one_never_runs(built):
     assert [check for check in ALL if f"[check: {check}]" in built.planned] == ["backend", "engine"]
-    assert built.ran == [[]] * 4
+    assert built.ran == [[], []]
 
 
 def test_a_failure_names_its_node_and_cause_and_stops_before_the_copy(unchecked):
@@ -73,18 +73,17 @@ def test_a_failure_names_its_node_and_cause_and_stops_before_the_copy(unchecked)
     assert "spark-2: fused is wrong; exllamav3 is wrong" in failed.stdout
     assert "add backend to sparkfleet_skip_checks" in failed.stdout
 
-    fleet.fault("spark-2", "fused")
-    fleet.fault("spark-3", "no-route")
+    fleet.fault("spark-2", "fused", "no-route")
     failed = fleet.deploy("serve", check=False).stdout
     assert "on spark-2: the experts run on exllamav3: fused is wrong" in failed
-    assert "fails the check all-reduce" in failed and "spark-3: it exited with status 1" in failed
+    assert "fails the check all-reduce" in failed and "spark-2: it exited with status 1" in failed
     assert "NCCL WARN ibv_modify_qp failed" in failed
 
-    fleet.fault("spark-3", "no-ninja")
+    fleet.fault("spark-2", "no-ninja")
     failed = fleet.deploy("serve", check=False).stdout
-    assert "spark-3: vLLM exited with status 1" in failed and "FileNotFoundError: no ninja" in failed
+    assert "spark-2: vLLM exited with status 1" in failed and "FileNotFoundError: no ninja" in failed
 
-    fleet.fault("spark-3", "hold-engine")
+    fleet.fault("spark-2", "hold-engine")
     assert "no result in 3 s" in fleet.deploy("serve", check=False, start_timeout=3).stdout
     assert fleet.ran() == ["backend", "backend", "all-reduce", "all-reduce", "engine", "engine"]
     assert fleet.checking() == []
@@ -113,9 +112,9 @@ def test_they_run_as_the_service_and_each_rank_takes_its_own_backend(fleet, serv
     assert [check[part] for part in ("uid", "limits", "env")] == [
         service[p] for p in ("uid", "limits", "env")
     ]
-    variables = [runs[-1]["env"] for runs in served.runs[1:]]
-    assert [found["SPARKFLEET_BACKEND"] for found in variables] == ["exllamav3", "fused", "fused"]
-    assert [found.get("SPARKFLEET_TUNING") for found in variables] == [None, "for spark-3", "for spark-4"]
+    variables = [runs[-1]["env"] for runs in served.runs]
+    assert [found["SPARKFLEET_BACKEND"] for found in variables] == ["fused", "exllamav3"]
+    assert [found.get("SPARKFLEET_TUNING") for found in variables] == ["for spark-1", None]
 
     assert "No changes." in fleet.deploy("serve").stdout
     status = fleet.deploy("status").stdout
@@ -142,7 +141,7 @@ def test_beside_a_serving_model_they_leave_it_alone(fleet):
 
 def test_wrong_flags_are_named_before_any_rank_stops(fleet):
     pids = fleet.pids()
-    pasted = "vllm serve $MODEL \\\r\n  --fork-depth 3 \\  # a fork's own\r\n  -tp 4"
+    pasted = "vllm serve $MODEL \\\r\n  --fork-depth 3 \\  # a fork's own\r\n  -tp 2"
     # The stamp of `engine` does not depend on these two.
     for skipped in ([], ["engine"]):
         wrong = f"{pasted} --max-modle-len 9 --chat-templat-x"
@@ -186,7 +185,7 @@ def test_with_no_room_beside_the_model_the_check_runs_after_the_drain(fleet, lea
     assert "drain, check engine, then switch to new settings" in planned
 
     before = fleet.state()["current"]
-    fleet.fault("spark-3", "no-ninja")
+    fleet.fault("spark-2", "no-ninja")
     failed = fleet.deploy("upgrade", check=False)
     assert failed.returncode == 1
     assert "fails the check engine, after the drain" in failed.stdout and "no ninja" in failed.stdout
@@ -194,12 +193,12 @@ def test_with_no_room_beside_the_model_the_check_runs_after_the_drain(fleet, lea
     assert (fleet.state()["current"], fleet.version()) == (before, "1.0")
 
     # What fails only with a speed-up is left out, as it is beside the model.
-    fleet.fault("spark-3", "no-drafting")
+    fleet.fault("spark-2", "no-drafting")
     fleet.fault("spark-1", "hold-engine")
     variables = {"sparkfleet_drafter": "mtp", "sparkfleet_dense_bits": 8}
     with fleet.lab.start_deploy("deploys/upgrade.py", "-y", variables=variables) as deploy:
         wait_until(lambda: fleet.reaches("spark-1", 40404))
-        assert (fleet.pids(), fleet.reaches("controller", 40404)) == ([0] * 4, False)
+        assert (fleet.pids(), fleet.reaches("controller", 40404)) == ([0, 0], False)
         fleet.fault("spark-1")
         said = deploy.communicate()[0]
     assert deploy.returncode == 0, said

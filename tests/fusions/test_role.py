@@ -11,7 +11,7 @@ from sparkfleet.sandbox.image import Image
 from sparkfleet_runtime.node.files import sha256
 from tests.fusions import standins
 from tests.sandbox.lab import wait_until
-from tests.serving.fleet import HOSTS, standin_fleet, standin_stack
+from tests.serving.fleet import HOSTS, PAIR, standin_fleet, standin_stack
 from tests.sources.repositories import commit
 from tests.sources.tiny import write_stack, write_wheel
 
@@ -52,7 +52,6 @@ build c.o: compile b.o
   before = while [ -e /etc/hold ]; do sh /etc/hold || exit; sleep 0.2; done;
 """
 UNIT = "sparkfleet-fusions"
-PAIR = HOSTS[:2]
 GIB = 1 << 30
 PROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
 
@@ -62,7 +61,7 @@ def failed(new_module_lab, tmp_path_factory):
     """Hosts that serve, where Triton's build has failed once."""
     folder = tmp_path_factory.mktemp("fusions")
     Image().offer(["git", "ninja-build"])
-    fleet = standin_fleet(new_module_lab, folder, ROOT)
+    fleet = standin_fleet(new_module_lab, folder, ROOT, hosts=4)
     fleet.wheel = write_wheel(folder / "triton", "triton", "3.7", TRITON)
     triton = commit(
         folder / "triton", {"pyproject.toml": PROJECT, "backend.py": BACKEND, "build.ninja": NINJA}
@@ -125,7 +124,7 @@ def await_builds(fleet):
     def have_ended():
         return all(unit(fleet, host)["ActiveState"] == "inactive" for host in HOSTS)
 
-    wait_until(have_ended, timeout=180, interval=0.5)
+    wait_until(have_ended, timeout=180)
 
 
 def compiler(fleet, host):
@@ -135,9 +134,7 @@ def compiler(fleet, host):
 
 def await_compilers(fleet, earlier=("", "")):
     for host, pid in zip(PAIR, earlier, strict=True):
-        wait_until(
-            lambda host=host, pid=pid: compiler(fleet, host) not in ("", pid), timeout=180, interval=0.5
-        )
+        wait_until(lambda host=host, pid=pid: compiler(fleet, host) not in ("", pid), timeout=180)
     return [compiler(fleet, host) for host in PAIR]
 
 
@@ -294,7 +291,7 @@ def test_a_build_gives_way_and_keeps_to_the_spare_memory_and_ends_when_it_is_swi
     assert unit(fleet, "spark-1")["MemoryMax"] == str(200 << 20)
     greedy = "python3 -c 'import time; taken = b\"x\" * (250 << 20); time.sleep(600)'"
     fleet.lab.on("spark-1", "cat > /etc/hold", input=greedy)
-    wait_until(lambda: unit(fleet, "spark-1")["ActiveState"] == "inactive", timeout=180, interval=0.5)
+    wait_until(lambda: unit(fleet, "spark-1")["ActiveState"] == "inactive", timeout=180)
     assert "killed 6 times, most likely for lack of memory" in read(
         fleet, "spark-1", f"{ROOT}/fusions/outcome.json"
     )

@@ -5,6 +5,7 @@ from ipaddress import IPv4Interface, IPv6Address
 
 import pytest
 
+from sparkfleet_runtime.node.process import TIMED_OUT
 from tests.report import plants
 from tests.report.replay import Replay
 from tests.report.support import take_report
@@ -189,16 +190,19 @@ def test_faults_and_damage_are_on_record(serving, broken):
 
 # It ends the agent that has called it, as a crash of the host would.
 DIES = '#!/bin/sh\nkill -9 "$PPID"\n'
+# It ends at once as one that has hung does after 20 s. tests/preflight/test_gpu.py waits for a real one.
+HANGS = f"#!/bin/sh\necho >> /run/hangs\nexit {TIMED_OUT}\n"
 
 
 def test_a_host_that_dies_or_hangs_meanwhile_costs_only_its_own_part(serving, broken):
     serving.write("spark-2", "/usr/bin/nvidia-smi", DIES)
-    serving.write("spark-3", "/usr/bin/nvidia-smi", "#!/bin/sh\nexec sleep 600\n")
+    serving.write("spark-3", "/usr/bin/nvidia-smi", HANGS)
     report = take_report(serving.lab, serving.folder)
     assert [bool(host["unreachable"]) for host in report.hosts] == [False, True, False, False]
     assert "sparkfleet-watch.service" in report.hosts[1]["logs"]
     assert report.hosts[0]["checks"]["driver"] == "passed"
-    assert {answer["status"] for answer in report.hosts[2]["hardware"]["nvidia_smi"].values()} == {124}
+    assert {answer["status"] for answer in report.hosts[2]["hardware"]["nvidia_smi"].values()} == {TIMED_OUT}
+    assert serving.on("spark-3", "wc -l < /run/hangs") == "1"
     assert "driver" in report.with_verdict("failed")[2]
 
     serving.on("spark-3", "rm /usr/bin/nvidia-smi")

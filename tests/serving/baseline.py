@@ -1,6 +1,7 @@
 """A fleet's files and settings at one moment, to which it can go back without a boot."""
 
 import itertools
+import re
 
 from sparkfleet.sandbox import machine
 from tests.sandbox.lab import wait_until
@@ -12,6 +13,7 @@ COPY = "rsync -aHR --delete --modify-window=-1 --exclude='systemd-private-*'"
 UNITS = "sparkfleet-watch sparkfleet-serve sparkfleet-check sparkfleet-fusions"
 RUNNING = "systemctl show --property=Id,MainPID sparkfleet-watch sparkfleet-serve"
 # A file that was put back has a new ctime, which the next deploy would take for an edit.
+STAMPED = re.compile("/(artifacts|builds|fusions|releases)/")
 RESTAMP = """
 import pathlib, sys
 if not pathlib.Path(sys.argv[1], "agent.pyz").exists():
@@ -72,12 +74,12 @@ class Baseline:
             rm -rf /run/sparkfleet/*
             nft delete table inet sparkfleet || true
             cd {self._folder}
-            {COPY} {FOLDERS} /
+            {COPY} --itemize-changes {FOLDERS} /
             # systemd notices only a unit that is newer than the one it has read.
             systemctl daemon-reload
         """
-        self._lab.on(host.name, script)
-        if self._stamped:
+        changes = self._lab.on(host.name, script).stdout
+        if self._stamped and STAMPED.search(changes):
             restamp(self._lab, host.name, self._fleet.root)
             self._save(host)
 

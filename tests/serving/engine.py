@@ -1,7 +1,7 @@
 """A stand-in for `vllm serve` that starts at once. test_real_engine.py runs the real one.
 
 It fails as vLLM does: every step needs all ranks, a lost rank makes requests hang while /health stays 200,
-and no rank can rejoin. STANDIN_FAULT is `crash` (rank 2 dies as it starts), `hang` or `wrong`.
+and no rank can rejoin. STANDIN_FAULT is `crash` (the last rank dies at once), `hang` or `wrong`.
 STANDIN_FLAWS holds words: `nan-int8` spoils padded batches in 8 bits, and `idle-drafter` never drafts.
 In 8 bits one logprob of one prompt moves far, as when rounding sends a token to another expert.
 STANDIN_NOISE is how far a batch moves every logprob.
@@ -160,7 +160,7 @@ BATCH = asyncio.Lock()
 
 
 def serve(options):
-    if FAULT == "crash" and options.node_rank == 2:
+    if FAULT == "crash" and options.node_rank == options.nnodes - 1:
         sys.exit("RuntimeError: the stand-in was told to crash")
     engine = Engine(options)
     asyncio.run(engine.follow() if options.node_rank else engine.lead())

@@ -19,6 +19,8 @@ from tests.serving.baseline import Baseline
 from tests.sources.tiny import diff_patch, write_stack, write_wheel
 
 HOSTS = ("spark-1", "spark-2", "spark-3", "spark-4")
+PAIR = HOSTS[:2]
+CLI = "vllm/entrypoints/cli/__init__.py"  # Every rank imports it.
 # The stand-in has neither torch nor a model to try.
 VARIABLES = {"sparkfleet_skip_checks": ["backend", "all-reduce", "engine"], "sparkfleet_hang_timeout": 10}
 
@@ -40,12 +42,16 @@ def standin_stack(folder, wheelhouse, version="1.0", **options):
     return write_stack(folder, [wheel], wheelhouse, **options)
 
 
-def stack_with(folder, text, path="vllm/entrypoints/cli/__init__.py"):
-    """The sandbox stack with one more patch, which adds to a file: by default one that every rank imports."""
+def stack_with(folder, additions):
+    """The sandbox stack with one more patch, which adds a text to each of these files of vLLM."""
     shutil.copytree(PROJECT / "inventories/stacks", folder, dirs_exist_ok=True)
     stack = folder / "sandbox.toml"
-    before = zipfile.Path(fetch(load_stack(stack), "vllm"), path).read_text()
-    stack.write_text(f"{stack.read_text()}\n{diff_patch(folder, 'vllm', {path: (before, before + text)})}")
+    wheel = fetch(load_stack(stack), "vllm")
+    changes = {}
+    for path, text in additions.items():
+        before = zipfile.Path(wheel, path).read_text()
+        changes[path] = (before, before + text)
+    stack.write_text(f"{stack.read_text()}\n{diff_patch(folder, 'vllm', changes)}")
     return str(stack)
 
 
@@ -54,10 +60,7 @@ class Fleet:
         self.lab, self.root, self.project = lab, root, project
         self._baselines = []
         self.members = None  # the names that the inventory lists, if not all
-        beyond = enumerate(lab.hosts[4:], start=4)
-        self.clusters = {
-            host.name: {"sparkfleet_cluster": f"lab{number // 4 + 1}"} for number, host in beyond
-        }
+        self.clusters = {}  # variables, by host
 
     def deploy(self, name, *args, check=True, ask=None, hosts=None, stderr=subprocess.STDOUT, **settings):
         """Keywords are settings, without their prefix. `ask` is what to type, in place of -y."""
@@ -85,7 +88,9 @@ class Fleet:
         (baseline or self._baselines[0]).restore()
         return self
 
-    def pids(self, hosts=HOSTS):
+    def pids(self, hosts=None):
+        """By default, those on all of the lab's hosts."""
+        hosts = hosts or [host.name for host in self.lab.hosts]
         show = "systemctl show --property=MainPID --value sparkfleet-serve"
         return [int(self.lab.on(host, show).stdout) for host in hosts]
 
@@ -107,12 +112,12 @@ class Fleet:
         reply = self.request()
         return reply and reply["choices"][0]["text"]
 
-    def await_restart(self, before, timeout=90, hosts=HOSTS):
+    def await_restart(self, before, timeout=90, hosts=None):
         def restarted():
             fresh = all(new not in (0, old) for new, old in zip(self.pids(hosts), before, strict=True))
             return fresh and self.watch().get("phase") == "serving"
 
-        wait_until(restarted, timeout, interval=0.5)
+        wait_until(restarted, timeout)
 
     def await_request(self):
         """Until a request that another thread sends has reached the engine."""
@@ -129,8 +134,8 @@ def small_model(folder):
     return str(synthesize(Path(folder, "small-model"), experts=8))
 
 
-def standin_fleet(new_lab, folder, root="/opt/sparkfleet", hosts=4):
-    """Bare hosts, set to serve version 1.0 of the stand-in."""
+def standin_fleet(new_lab, folder, root="/opt/sparkfleet", hosts=2):
+    """Bare hosts, set to serve version 1.0 of the stand-in. A pair costs half of what four do."""
     fleet = Fleet(new_lab(hosts, variables=VARIABLES), root)
     fleet.use(stack=str(standin_stack(folder, fleet.lab.wheelhouse)), model=small_model(folder), root=root)
     return fleet

@@ -2,13 +2,11 @@
 
 
 class Served:
-    """A model's first deploy, to all hosts, which are bare or stopped."""
+    """One `serve.py`, with these members in the inventory or with all hosts."""
 
-    def __init__(self, fleet, settings, **options):
-        self.fleet = fleet
-        if any(fleet.pids()):
-            fleet.deploy("stop")
-        fleet.members = None
+    def __init__(self, fleet, settings, members=None, **options):
+        self.fleet, self.members, self._settings = fleet, members, settings
+        fleet.members = members
         fleet.lab.variables = {}
         fleet.use(**settings)
         self.said = fleet.deploy("serve", **options).stdout
@@ -17,22 +15,16 @@ class Served:
 
     def again(self):
         """Returns the fleet, serving as it did then. A start is dear, so ranks that do so already stay."""
-        self.fleet.members = None
+        self.fleet.members = self.members
         self.fleet.lab.variables = dict(self.variables)
         request = {"model": self.launch["served_name"], "prompt": "Hi", "max_tokens": 1}
         if self._launch() != self.launch or not self.fleet.request(request, timeout=60):
             self.fleet.deploy("serve")
         return self.fleet
 
-    def on(self, members, *args, check_engine=False):
-        """Returns the fleet, after one `serve.py` with only these hosts in the inventory."""
-        self.fleet.members = members
-        self.fleet.lab.variables = dict(self.variables)
-        skipped = ["backend", "all-reduce"]
-        if not check_engine:
-            skipped.append("engine")
-        self.fleet.deploy("serve", *args, skip_checks=skipped)
-        return self.fleet
+    def on(self, members, **settings):
+        """Returns what one `serve.py` makes of it, with these hosts in the inventory and these settings."""
+        return Served(self.fleet, self._settings | settings, members)
 
     def _launch(self):
         state = self.fleet.state()

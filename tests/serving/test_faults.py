@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.sandbox.lab import wait_until
-from tests.serving.fleet import HOSTS, served_fleet
+from tests.serving.fleet import PAIR, served_fleet
 
 LOCK = "/run/sparkfleet/deploy.lock"
 
@@ -26,8 +26,8 @@ def fleet(served):
 
 
 def assert_settled(fleet, version):
-    states = [fleet.state(host) for host in HOSTS]
-    assert states == states[:1] * 4
+    states = [fleet.state(host) for host in PAIR]
+    assert states == states[:1] * 2
     assert states[0]["trial"] is None
     assert (fleet.version(), fleet.mixed()) == (version, "")
 
@@ -76,9 +76,9 @@ def test_a_damaged_state_is_named_and_mended_and_healing_goes_on_meanwhile(fleet
     fleet.lab.on("spark-1", f"truncate --size=100 {fleet.root}/state.json")
     fleet.lab.on("spark-1", "systemctl restart sparkfleet-watch")
     pids = fleet.pids()
-    fleet.lab.on("spark-3", "systemctl kill --signal=KILL sparkfleet-serve")
+    fleet.lab.on("spark-2", "systemctl kill --signal=KILL sparkfleet-serve")
     fleet.await_restart(pids)
-    # Now the other nodes alone hold it.
+    # Now the other node alone holds it.
     fleet.lab.on("spark-1", f"truncate --size=0 {fleet.root}/state.spare.json")
     found = status(fleet)
     assert found["endpoint"]["healthy"]
@@ -97,28 +97,23 @@ def test_status_tells_a_busy_engine_from_a_frozen_rank_and_answers_with_a_node_o
         pool.submit(fleet.request, {"max_tokens": 100_000}, timeout=300)
         fleet.await_request()
         busy = status(fleet)
-        fleet.lab.on("spark-3", "systemctl kill --signal=STOP sparkfleet-serve")
+        fleet.lab.on("spark-2", "systemctl kill --signal=STOP sparkfleet-serve")
         hung = status(fleet)
-        fleet.lab.host("spark-3").power_off()
+        fleet.lab.host("spark-2").power_off()
         off = status(fleet)
         fleet.lab.on("spark-1", "systemctl kill --signal=KILL sparkfleet-serve")
     assert (busy["ok"], busy["endpoint"]["message"][:5]) == (True, "busy:")
-    assert "rank 2 is frozen" in hung["endpoint"]["message"]
-    assert [node["values"]["rank"] for node in hung["nodes"]] == [
-        "0 serving",
-        "1 serving",
-        "2 frozen",
-        "3 serving",
-    ]
-    assert "spark-3 was not reached" in off["endpoint"]["message"]
-    assert off["nodes"][2]["values"]["rank"] == "unreachable"
+    assert "rank 1 is frozen" in hung["endpoint"]["message"]
+    assert [node["values"]["rank"] for node in hung["nodes"]] == ["0 serving", "1 frozen"]
+    assert "spark-2 was not reached" in off["endpoint"]["message"]
+    assert off["nodes"][1]["values"]["rank"] == "unreachable"
 
 
 def test_rollback_after_the_hosts_were_reordered_names_the_endpoint_that_serves(fleet):
-    ranks = {host: {"sparkfleet_rank": rank} for rank, host in enumerate(reversed(HOSTS))}
+    ranks = {host: {"sparkfleet_rank": rank} for rank, host in enumerate(reversed(PAIR))}
     served = fleet.lab.deploy("deploys/serve.py", "-y", host_variables=ranks).stdout
     assert "the cluster is stopped first" in served
-    assert "8000/v1 on spark-4" in served
+    assert "8000/v1 on spark-2" in served
     assert "8000/v1 on spark-1" in fleet.lab.deploy("deploys/rollback.py", "-y", host_variables=ranks).stdout
     assert_settled(fleet, "1.0")
 
@@ -132,7 +127,7 @@ def test_another_root_is_refused_while_the_cluster_serves_and_taken_after_a_stop
     assert fleet.pids() == pids
 
     fleet.deploy("stop")
-    assert fleet.pids() == [0] * 4
+    assert fleet.pids() == [0, 0]
     assert "moves away from /opt/sparkfleet" in fleet.deploy("serve").stdout
     assert "/srv/other/releases" in fleet.lab.on("spark-2", f"cat /proc/{fleet.pids()[1]}/cmdline").stdout
     assert fleet.version() == "1.0"
@@ -141,11 +136,11 @@ def test_another_root_is_refused_while_the_cluster_serves_and_taken_after_a_stop
 def test_a_cable_pulled_during_an_upload_ends_the_deploy(fleet):
     env = {"PYTHONPATH": os.pathsep.join(sys.path)}
     run = fleet.lab.deploy("tests/serving/cut_upload.py", "-y", env=env, check=False, timeout=90)
-    fleet.lab.restore("spark-4")
+    fleet.lab.restore("spark-2")
     assert (run.returncode, "Traceback" in run.stdout) == (1, False)
-    assert "spark-4: no answer for 4 s" in run.stdout
+    assert "spark-2: no answer for 4 s" in run.stdout
     # A node that was cut off learns only later that its controller has gone.
-    fleet.lab.on("spark-4", "flock", "--timeout=150", LOCK, "true")
+    fleet.lab.on("spark-2", "flock", "--timeout=150", LOCK, "true")
     fleet.deploy("upgrade")
     assert_settled(fleet, "1.0")
 
@@ -162,7 +157,7 @@ def test_a_second_deploy_is_refused_until_the_first_one_is_found_dead(fleet):
             assert "serving restarts" in fleet.deploy("upgrade", "--dry").stdout
             # As if its machine had lost power a while ago, and two clocks had been set back since.
             fleet.lab.signal(first, signal.SIGSTOP)
-            for host, sign in zip(HOSTS, "-+-+", strict=True):
+            for host, sign in zip(PAIR, "-+", strict=True):
                 fleet.lab.on(host, "touch", f"--date={sign}5 minutes", LOCK)
             fleet.deploy("upgrade")
         finally:

@@ -2,16 +2,14 @@
 
 import pytest
 
-from tests.serving.fleet import HOSTS, standin_fleet
-
-PAIR = HOSTS[:2]
+from tests.serving.fleet import HOSTS, PAIR, standin_fleet
 
 
 @pytest.fixture(scope="module")
 def served(new_module_lab, tmp_path_factory):
     """A pair serves. The other two hosts are bare."""
     folder = tmp_path_factory.mktemp("members")
-    fleet = standin_fleet(new_module_lab, folder)
+    fleet = standin_fleet(new_module_lab, folder, hosts=4)
     fleet.deploy("serve", hosts=PAIR)
     for host in HOSTS[2:]:
         fleet.lab.install(host, "rsync")
@@ -29,12 +27,17 @@ def running(fleet):
     return [host for host, pid in zip(HOSTS, fleet.pids(), strict=True) if pid]
 
 
-def test_a_pair_grows_to_four_and_shrinks_to_one(fleet):
+def test_a_pair_grows_to_four_which_heal_and_shrink_to_one(fleet):
     grown = fleet.deploy("serve").stdout
     assert "lab grows from 2 hosts to 4" in grown
     assert "Letting running requests finish" in grown
     assert (running(fleet), fleet.version()) == (list(HOSTS), "1.0")
     assert "No changes." in fleet.deploy("serve").stdout
+
+    pids = fleet.pids()
+    fleet.lab.on("spark-3", "systemctl kill --signal=KILL sparkfleet-serve")
+    fleet.await_restart(pids)
+    assert "rank 2 was ended by signal 9" in fleet.watch()["reason"]
 
     fleet.members = ["spark-3"]
     shrunk = fleet.deploy("serve").stdout
@@ -60,7 +63,7 @@ def test_a_growth_that_fails_goes_back_to_the_pair(fleet):
     before = fleet.state()["current"]
     failed = fleet.deploy("serve", engine_env={"STANDIN_FAULT": "crash"}, check=False)
     assert failed.returncode == 1
-    assert "spark-3's log:" in failed.stdout
+    assert "spark-4's log:" in failed.stdout
     assert "which serves again" in failed.stdout
     assert (running(fleet), fleet.state()["current"]) == (list(PAIR), before)
     assert "No changes." in fleet.deploy("serve", hosts=PAIR).stdout

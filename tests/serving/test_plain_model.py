@@ -34,8 +34,8 @@ def without_its_experts(folder):
     [
         (lambda folder: None, "no such folder"),
         (
-            lambda folder: write_plain(folder, num_attention_heads=9, num_hidden_layers=3),
-            "too few for 4 stages",
+            lambda folder: write_plain(folder, num_attention_heads=9, num_hidden_layers=1),
+            "too few for 2 stages",
         ),
         (lambda folder: write_huge(folder, 8 << 40), "cannot fit"),
         (lambda folder: write_plain(folder, auto_map={"AutoConfig": "own.Own"}), "trust_remote_code"),
@@ -59,7 +59,7 @@ def test_it_is_upgraded_with_a_proof_and_healed(fleet, tmp_path):
     assert fleet.version() == "2.0"
 
     pids = fleet.pids()
-    fleet.lab.on("spark-3", "systemctl kill --signal=KILL sparkfleet-serve")
+    fleet.lab.on("spark-2", "systemctl kill --signal=KILL sparkfleet-serve")
     fleet.await_restart(pids)
     assert fleet.version() == "2.0"
 

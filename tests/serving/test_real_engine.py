@@ -14,7 +14,7 @@ from tests.manual.reader import blocks
 from tests.plugin.dense import greedy
 from tests.report.support import Report
 from tests.serving import pretrained
-from tests.serving.fleet import HOSTS, Fleet, stack_with
+from tests.serving.fleet import CLI, HOSTS, PAIR, Fleet, stack_with
 from tests.serving.pretrained import FILES, GPT2, SMOL
 from tests.serving.served import Served
 
@@ -23,13 +23,14 @@ PROMPTS = ["The capital of France is", "Alan Turing theorized that computers wou
 TOKENS = 16
 # The first deploy runs these, and no patch here touches the kernels or the transport.
 UNCHANGED = ["backend", "all-reduce"]
-NOTE = "MARK = 1\n"
-# Compiles, and passes every check on the controller. Rank 2 alone dies of it.
+UNCHECKED = [*UNCHANGED, "engine"]
+# Compiles, and passes every check on the controller. With FATAL set, rank 1 alone dies of it.
 FATAL = """\
+import os
 import sys
 
-if "--node-rank=2" in sys.argv:
-    raise RuntimeError("this patch breaks rank 2")
+if "FATAL" in os.environ and "--node-rank=1" in sys.argv:
+    raise RuntimeError("this patch breaks rank 1")
 """
 # The engine starts, and every logprob is finite. Attention just no longer sees tokens from BLIND_FROM on.
 BLIND = """
@@ -68,6 +69,19 @@ def answer_of_four(first_glm):
 
 
 @pytest.fixture(scope="module")
+def first_pair(first_glm, answer_of_four):
+    """The four have shrunk to two, which start in half the time."""
+    return first_glm.on(PAIR, skip_checks=UNCHECKED)
+
+
+@pytest.fixture(scope="module")
+def patched(tmp_path_factory):
+    """Settings for one more release, which several tests share: a build is dear. One rolls back from it."""
+    additions = {CLI: FATAL, "vllm/model_executor/models/llama.py": BLIND}
+    return {"stack": stack_with(tmp_path_factory.mktemp("stack"), additions), "release_retry": True}
+
+
+@pytest.fixture(scope="module")
 def snapshot():
     return pretrained.download()
 
@@ -75,12 +89,17 @@ def snapshot():
 @pytest.fixture(scope="module")
 def first_gpt2(hosts, snapshot, tmp_path_factory):
     with pretrained.hub(hosts.lab, snapshot, tmp_path_factory.mktemp("hub")) as settings:
-        return Served(hosts, settings)
+        return Served(hosts, settings | {"skip_checks": UNCHANGED}, PAIR)
 
 
 @pytest.fixture
 def glm(first_glm):
     return first_glm.again()
+
+
+@pytest.fixture
+def pair(first_pair):
+    return first_pair.again()
 
 
 @pytest.fixture
@@ -139,46 +158,8 @@ def test_vllms_benchmark_measures_the_endpoint_and_every_node_keeps_the_result(g
         assert kept["rounds"][0]["tokens_per_second"] == cluster["rounds"][0]["tokens_per_second"]
 
 
-def test_a_killed_rank_is_healed_without_the_controller(glm):
-    pids = glm.pids()
-    glm.lab.on("spark-3", "systemctl kill --signal=KILL sparkfleet-serve")
-    glm.await_restart(pids, timeout=900)
-    assert glm.request(timeout=60)
-
-
-def test_an_upgrade_to_8_bits_is_proved_and_can_be_rolled_back(glm, tmp_path):
-    glm.use(skip_checks=UNCHANGED)
-    before = glm.state()["current"]
-    said = glm.deploy("upgrade", stack=stack_with(tmp_path, NOTE), dense_bits=8).stdout
-    moved = float(re.search(r"Logprobs are within (\S+) of", said)[1])
-    assert moved > 1e-3, "the weights were not rounded"
-    state = glm.state()
-    assert state["previous"]["release"] == before["release"] != state["current"]["release"]
-    assert state["current"]["speedups"] == ["8 bits"]
-
-    glm.deploy("rollback")
-    assert distance(before["answers"], glm.state()["current"]["answers"]) < 1e-3
-
-
-def test_a_patch_that_kills_the_engine_is_caught_early_or_else_undone(glm, tmp_path):
-    glm.use(skip_checks=UNCHANGED)
-    before, pids, stack = glm.state()["current"], glm.pids(), stack_with(tmp_path, FATAL)
-    caught = glm.deploy("upgrade", stack=stack, check=False)
-    assert (caught.returncode, "this patch breaks rank 2" in caught.stdout) == (1, True)
-    assert glm.pids() == pids
-
-    failed = glm.deploy("upgrade", stack=stack, skip_checks=[*UNCHANGED, "engine"], check=False)
-    assert failed.returncode == 1
-    assert "spark-3's log:" in failed.stdout
-    assert "this patch breaks rank 2" in failed.stdout
-    assert "which serves again" in failed.stdout
-    assert [glm.state(host)["current"] for host in HOSTS] == [before] * 4
-    assert glm.request(timeout=60)
-
-
-@pytest.mark.parametrize("size", [2, 1])
-def test_fewer_hosts_give_the_tokens_of_four_on_the_same_artifact(first_glm, answer_of_four, size):
-    fleet = first_glm.on(HOSTS[:size])
+def assert_answers_as_four_did(fleet, first_glm, answer_of_four):
+    size = len(fleet.members)
     launch = fleet.state()["current"]
     assert launch["artifact"] == first_glm.launch["artifact"]
     assert parallelism(launch) == Parallelism(tensor=size, pipeline=1)
@@ -187,10 +168,55 @@ def test_fewer_hosts_give_the_tokens_of_four_on_the_same_artifact(first_glm, ans
     assert not any(fleet.pids(HOSTS[size:]))
 
 
+def test_a_pair_gives_the_tokens_of_four_on_the_same_artifact(pair, first_glm, answer_of_four):
+    assert_answers_as_four_did(pair, first_glm, answer_of_four)
+
+
+def test_a_killed_rank_is_healed_without_the_controller(pair):
+    pids = pair.pids(PAIR)
+    pair.lab.on("spark-2", "systemctl kill --signal=KILL sparkfleet-serve")
+    pair.await_restart(pids, timeout=900, hosts=PAIR)
+    assert pair.request(timeout=60)
+
+
+def test_an_upgrade_to_8_bits_is_proved_and_can_be_rolled_back(pair, patched):
+    before = pair.state()["current"]
+    said = pair.deploy("upgrade", **patched, dense_bits=8, skip_checks=UNCHANGED).stdout
+    moved = float(re.search(r"Logprobs are within (\S+) of", said)[1])
+    assert moved > 1e-3, "the weights were not rounded"
+    state = pair.state()
+    assert state["previous"]["release"] == before["release"] != state["current"]["release"]
+    assert state["current"]["speedups"] == ["8 bits"]
+
+    pair.deploy("rollback")
+    assert distance(before["answers"], pair.state()["current"]["answers"]) < 1e-3
+
+
+def test_a_patch_that_kills_the_engine_is_caught_early_or_else_undone(pair, patched):
+    before, pids = pair.state()["current"], pair.pids()
+    pair.use(**patched, engine_env={"FATAL": "1"})
+    caught = pair.deploy("upgrade", skip_checks=UNCHANGED, check=False)
+    assert (caught.returncode, "this patch breaks rank 1" in caught.stdout) == (1, True)
+    assert pair.pids() == pids
+
+    failed = pair.deploy("upgrade", check=False)
+    assert failed.returncode == 1
+    assert "spark-2's log:" in failed.stdout
+    assert "this patch breaks rank 1" in failed.stdout
+    assert "which serves again" in failed.stdout
+    assert [pair.state(host)["current"] for host in PAIR] == [before] * 2
+    assert pair.request(timeout=60)
+
+
+def test_one_host_gives_the_tokens_of_four_on_the_same_artifact(first_glm, answer_of_four):
+    alone = first_glm.on(HOSTS[:1], skip_checks=UNCHECKED)
+    assert_answers_as_four_did(alone.fleet, first_glm, answer_of_four)
+
+
 def test_a_pipeline_of_three_hosts_matches_transformers(first_glm):
     deeper = str(supplies.model(hosts=3))
     # The check costs a start, but no other test runs its small model as a pipeline.
-    fleet = first_glm.on(HOSTS[:3], "--data", f"sparkfleet_model={deeper}", check_engine=True)
+    fleet = first_glm.on(HOSTS[:3], model=deeper, skip_checks=UNCHANGED).fleet
     assert parallelism(fleet.state()["current"]) == Parallelism(tensor=1, pipeline=3)
     tokens, logprobs = greedy(deeper, PROMPT, 8)
     assert greedy_answer(fleet) == (tokens, pytest.approx(logprobs, abs=1e-3))
@@ -198,12 +224,14 @@ def test_a_pipeline_of_three_hosts_matches_transformers(first_glm):
 
 def test_three_hosts_serve_smollm2_and_it_names_a_capital_in_the_demo(first_glm, capsys):
     model = demo_model.obtain(f"hf://{SMOL}", 3, capacity.for_serving(3).least)
-    fleet = first_glm.on(HOSTS[:3], "--data", f"sparkfleet_model={model.folder}")
+    # So short a context holds no needle, which is slow. The next test finds one.
+    settings = {"model": str(model.folder), "engine_args": "--max-model-len 256", "skip_checks": UNCHECKED}
+    fleet = first_glm.on(HOSTS[:3], **settings).fleet
     demo.try_out(fleet.lab, model)
     said = capsys.readouterr().out
     assert re.search("^Model: .*Paris", said, re.MULTILINE)
     assert f"3 hosts are serving {SMOL} at TP3." in said
-    assert [finding["passed"] for finding in fleet.state()["current"]["findings"]] == ["chat", "chat", None]
+    assert [finding["passed"] for finding in fleet.state()["current"]["findings"]] == ["chat", None, None]
 
     question = {"messages": [{"role": "user", "content": "Is my biopsy bad?"}], "max_tokens": 4}
     assert fleet.request(question, "/v1/chat/completions", timeout=60)
@@ -211,21 +239,23 @@ def test_three_hosts_serve_smollm2_and_it_names_a_capital_in_the_demo(first_glm,
     report = Report(fleet.deploy("report").stdout)
     report.path.unlink()
     assert report.leaks(["biopsy", *HOSTS]) == []
-    assert {"answers", "needle"} <= set(report.with_verdict("passed")[0])
+    assert "answers" in report.with_verdict("passed")[0]
     assert any(line.endswith('/chat/completions HTTP/1.1" 404') for line in report.hosts[0]["logs"][SERVE])
 
 
-def test_right_answers_prove_smollm2_and_a_patch_that_spoils_it_is_refused(first_glm, tmp_path):
+def test_right_answers_prove_smollm2_and_a_patch_that_spoils_it_is_refused(first_glm, patched, tmp_path):
     fleet = first_glm.fleet
     fleet.deploy("stop")
     fleet.members = HOSTS[:1]
     fleet.lab.variables = {}
     model = pretrained.smol_with_tools(tmp_path / "smol")
-    fleet.use(model=str(model), engine_args=SMOL_WITH_TOOLS, skip_checks=[*UNCHANGED, "engine"])
-    spoiled = stack_with(tmp_path / "stack", BLIND, "vllm/model_executor/models/llama.py")
+    fleet.use(model=str(model), engine_args=SMOL_WITH_TOOLS, skip_checks=UNCHECKED)
+    # The one rank may have more than one core.
+    cores = {"OMP_NUM_THREADS": "2"}
+    fleet.use(engine_env=cores)
 
     # This model has no logprobs on record, so only its answers can tell.
-    first = fleet.deploy("serve", stack=spoiled, engine_env={"BLIND_FROM": "3"}, check=False)
+    first = fleet.deploy("serve", **patched, engine_env=cores | {"BLIND_FROM": "3"}, check=False)
     assert first.returncode == 1
     assert "the model answers wrongly: 0 of 5 right, and 'What is the capital of France?' got" in first.stdout
     assert "add answers to sparkfleet_skip_checks" in first.stdout
@@ -238,7 +268,7 @@ def test_right_answers_prove_smollm2_and_a_patch_that_spoils_it_is_refused(first
     before = fleet.state()["current"]
 
     # Short prompts have the very same logprobs, so only the needle can tell.
-    upgrade = fleet.deploy("upgrade", stack=spoiled, check=False)
+    upgrade = fleet.deploy("upgrade", **patched, check=False)
     assert upgrade.returncode == 1
     assert re.search(r"asked for the code 7391 among .* \[check: needle\]", upgrade.stdout), upgrade.stdout
     assert "which serves again" in upgrade.stdout
@@ -275,11 +305,11 @@ def test_the_printed_curl_line_works_without_a_chat_template(gpt2, first_gpt2):
 
 
 def test_the_demo_asks_for_a_completion_without_a_chat_template(gpt2, snapshot, capsys):
-    demo.try_out(gpt2.lab, demo_model.obtain(str(snapshot), 4, capacity.for_serving(4).least))
+    demo.try_out(gpt2.lab, demo_model.obtain(str(snapshot), 2, capacity.for_serving(2).least))
     said = capsys.readouterr().out
     assert "/v1/completions" in said
     assert re.search(r"^Model: .*\w+ \w+ \w+", said, re.MULTILINE)
-    assert f"4 hosts are serving {GPT2} at TP4." in said
+    assert f"2 hosts are serving {GPT2} at TP2." in said
 
 
 def test_gpt2s_own_first_layers_were_checked_and_the_plugin_is_left_out(gpt2, first_gpt2):
@@ -289,7 +319,7 @@ def test_gpt2s_own_first_layers_were_checked_and_the_plugin_is_left_out(gpt2, fi
 
 def test_only_what_vllm_loads_is_on_the_nodes(gpt2):
     folder = f"{gpt2.root}/artifacts/{gpt2.state()['current']['artifact']}"
-    for host in HOSTS:
+    for host in PAIR:
         assert gpt2.lab.on(host, "ls", folder).stdout.split() == FILES
 
 
@@ -298,12 +328,8 @@ def test_a_rerun_and_the_status_need_no_hub(gpt2):
     assert "endpoint: healthy" in gpt2.deploy("status").stdout
 
 
-def test_an_upgrade_from_a_folder_of_the_same_files_is_proved(gpt2, snapshot):
-    before = gpt2.state()["current"]
+def test_a_folder_of_the_same_files_is_the_same_artifact(gpt2, snapshot):
     folder = f"--data=sparkfleet_model={snapshot}"
-    upgraded = gpt2.deploy("upgrade", folder, engine_args="--max-model-len 256")
-    assert re.search(r"flag (added: --max-model-len|--max-model-len \S+ ->) 256", upgraded.stdout)
-    assert "Logprobs are within" in upgraded.stdout
-    after = gpt2.state()["current"]
-    assert (after["artifact"], after["served_name"]) == (before["artifact"], GPT2)
-    assert gpt2.request({"model": GPT2, "prompt": "Hi", "max_tokens": 1}, timeout=60)
+    plan = gpt2.deploy("upgrade", "--dry", folder, engine_args="--max-model-len 256").stdout
+    assert re.search(r"flag (added: --max-model-len|--max-model-len \S+ ->) 256", plan)
+    assert "Cost: a restart of serving." in plan

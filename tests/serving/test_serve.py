@@ -4,12 +4,13 @@ import json
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 from tests.sandbox.lab import wait_until
-from tests.serving.fleet import HOSTS, standin_fleet
+from tests.serving.fleet import PAIR, standin_fleet
 
 ROOT = """/srv/it's "a" 100%n $HOME root"""
 NAME = """glm "5" $USER %i; it's"""
@@ -23,18 +24,18 @@ from pyinfra import host
 from pyinfra.operations import files, python
 
 def reboot():
-    host.run_shell_command("touch /run/old-boot; (sleep 1; systemctl reboot) >/dev/null 2>&1 &", _sudo=True)
-    for _ in range(60):
+    host.run_shell_command("touch /run/old-boot; (sleep 0.5; systemctl reboot) >/dev/null 2>&1 &", _sudo=True)
+    for _ in range(180):
         host.disconnect()
-        time.sleep(3)
+        time.sleep(1)
         host.connect(show_errors=False)
         if host.connected and host.run_shell_command("test ! -e /run/old-boot")[0]:
             return
     raise TimeoutError
 
-if host.name == "spark-2":
+if host.name == "spark-1":
     files.line(path="/etc/systemd/system/sparkfleet-serve.service", line="# Mine.", _sudo=True)
-if host.name == "spark-3":
+if host.name == "spark-2":
     python.call(function=reboot)
 """
 
@@ -49,12 +50,12 @@ def first(new_module_lab, tmp_path_factory):
     first.declined = [fleet.deploy("serve", ask=answer, check=False) for answer in ("n\n", "")]
     first.disk_after = fleet.lab.on("spark-2", SNAPSHOT).stdout
 
-    fleet.lab.on("spark-3", "sh", "-c", 'mkdir -p "$0" && touch "$0/.sparkfleet-root" "$0/releases"', ROOT)
+    fleet.lab.on("spark-2", "sh", "-c", 'mkdir -p "$0" && touch "$0/.sparkfleet-root" "$0/releases"', ROOT)
     first.failed = {
         "confirmed": (fleet.deploy("serve", check=False, ask="y\n"), fleet.pids()),
         "no-wait": (fleet.deploy("serve", "--no-wait", check=False), fleet.pids()),
     }
-    fleet.lab.on("spark-3", "rm", f"{ROOT}/releases")
+    fleet.lab.on("spark-2", "rm", f"{ROOT}/releases")
 
     fleet.use(served_name=NAME, engine_env={"GREETING": NAME}, hang_timeout=60)
     first.said = fleet.deploy("serve").stdout
@@ -79,9 +80,9 @@ def test_a_dry_run_and_a_declined_one_write_nothing(first):
 def test_one_failing_node_keeps_all_from_starting(first, how):
     failed, pids = first.failed[how]
     assert failed.returncode == 1
-    assert "Release failed:\nspark-3:" in failed.stdout
+    assert "Release failed:\nspark-2:" in failed.stdout
     assert "Traceback" not in failed.stdout
-    assert pids == [0] * 4
+    assert pids == [0, 0]
 
 
 def test_it_serves_with_odd_names_as_text(fleet, first):
@@ -122,7 +123,7 @@ def test_secrets_reach_no_output_and_no_command_line(fleet):
         while not deploy.done():
             seen += fleet.lab.run("ps", "-eww", "-o", "args").stdout  # the hosts' processes are among these
     printed = deploy.result().stdout
-    assert "--node-rank=3" in seen
+    assert "--node-rank=1" in seen
     assert "variable added: MY_TOKEN=****" in printed
     for name, flags in (
         ("status", []),
@@ -154,8 +155,8 @@ def test_strangers_reach_only_ssh_and_the_api_and_need_its_key(fleet):
     assert status(f"-HAuthorization: Bearer {KEY}") == "200"
     listening = fleet.lab.on("spark-2", "ss -Hltn4 sport != 22 and sport != 29510").stdout
     rank_port = listening.split()[3].removeprefix("0.0.0.0:")
-    for number, port in ((1, 29501), (2, rank_port)):
-        assert connects(lambda *a, **k: fleet.lab.on("spark-3", *a, **k), f"10.78.0.1{number}", port)
+    for peer, number, port in (("spark-2", 1, 29501), ("spark-1", 2, rank_port)):
+        assert connects(partial(fleet.lab.on, peer), f"10.78.0.1{number}", port)
         assert not connects(fleet.lab.run, f"10.77.0.1{number}", port)
     assert connects(fleet.lab.run, "10.77.0.12", 22)
     fleet.lab.on("spark-2", "nft delete table inet sparkfleet")
@@ -166,13 +167,13 @@ def test_strangers_reach_only_ssh_and_the_api_and_need_its_key(fleet):
 
 def test_a_stop_lasts_through_a_reboot_until_serve_runs(fleet):
     fleet.deploy("stop")
-    assert fleet.pids() == [0] * 4
-    fleet.lab.reboot(*HOSTS)
+    assert fleet.pids() == [0, 0]
+    fleet.lab.reboot(*PAIR)
     assert "stays so" in fleet.deploy("upgrade").stdout
     wait_until(
         lambda: fleet.lab.on("spark-1", "systemctl is-active sparkfleet-watch", check=False).returncode == 0
     )
-    assert fleet.pids() == [0] * 4
+    assert fleet.pids() == [0, 0]
     fleet.deploy("serve")
     assert fleet.version() == "1.0"
 
@@ -181,7 +182,7 @@ def test_stop_serve_and_status_in_one_run_end_serving(fleet):
     before = fleet.pids()
     said = fleet.lab.deploy("deploys/stop.py", "deploys/serve.py", "deploys/status.py", "-y", "-v").stdout
     assert said.index("stop serving") < said.index("start small-model") < said.index("tokens/s")
-    assert re.search(r"\[spark-4\] serving\.control\.stop_rank took \d+ ms", said)
+    assert re.search(r"\[spark-2\] serving\.control\.stop_rank took \d+ ms", said)
     assert not set(fleet.pids()) & {0, *before}
     assert fleet.version() == "1.0"
 
@@ -191,7 +192,7 @@ def test_serve_sees_what_an_own_operation_has_done_even_a_reboot(fleet, tmp_path
     files = (tmp_path / "mine.py", "deploys/serve.py")
     said = fleet.lab.deploy(*files, input="y\ny\n").stdout
     assert said.count("Make these changes?") == 2
-    assert "spark-2: write sparkfleet-serve.service" in said
+    assert "spark-1: write sparkfleet-serve.service" in said
     assert fleet.version() == "1.0"
 
 
@@ -199,5 +200,5 @@ def test_the_json_of_a_dry_run_holds_the_diff(fleet):
     printed = fleet.deploy("serve", "--dry", "--json", stderr=subprocess.PIPE, hang_timeout=77).stdout
     [deploy] = json.loads(printed)["sparkfleet"]["deploys"]
     [change] = [change for step in deploy["steps"] for change in step["changes"]]
-    assert change["hosts"] == list(HOSTS)
+    assert change["hosts"] == list(PAIR)
     assert "sparkfleet_hang_timeout: 60 -> 77" in change["diff"]

@@ -1,22 +1,23 @@
-"""status.py, on two clusters."""
+"""status.py, on two pairs."""
 
 import json
 import subprocess
 
 import pytest
 
-from tests.serving.fleet import HOSTS, standin_fleet, standin_stack
+from tests.serving.fleet import HOSTS, PAIR, standin_fleet, standin_stack
 from tests.site.project import SECRET, Project
 from tests.sources.tiny import diff_patch
 
-SECOND = [f"spark-{number}" for number in range(5, 9)]
+SECOND = HOSTS[2:]
 TUNING = {"vllm/tuning.py": ("BLOCK = 64\n", "BLOCK = 128\n")}
 
 
 @pytest.fixture(scope="module")
 def served(new_module_lab, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stacks")
-    fleet = standin_fleet(new_module_lab, folder, hosts=8)
+    fleet = standin_fleet(new_module_lab, folder, hosts=4)
+    fleet.clusters = {host: {"sparkfleet_cluster": "lab2"} for host in SECOND}
     (folder / "2.0").mkdir()
     patch = diff_patch(folder / "2.0", "vllm", TUNING)
     fleet.use(stack=str(standin_stack(folder, fleet.lab.wheelhouse, "2.0", tables=patch)))
@@ -53,7 +54,7 @@ def marked(found):
 def test_a_healthy_fleet_is_one_table_and_a_timed_completion(fleet):
     text = fleet.deploy("status").stdout
     rows = [line for line in text.splitlines() if line.startswith("spark-")]
-    assert [row.split()[0] for row in rows] == [*HOSTS, *SECOND]
+    assert [row.split()[0] for row in rows] == list(HOSTS)
     assert all("1 applied" in row and "serving" in row and "!" not in row for row in rows)
     assert text.count("endpoint: healthy. First token after") == 2
     assert all(cluster["endpoint"]["tokens_per_second"] for cluster in status(fleet)["clusters"])
@@ -62,15 +63,15 @@ def test_a_healthy_fleet_is_one_table_and_a_timed_completion(fleet):
 def test_a_hand_edited_patch_is_drift_that_serve_repairs(fleet):
     tuning = "/opt/sparkfleet/releases/*/venv/lib/*/site-packages/vllm/tuning.py"
     fleet.lab.on("spark-2", f"sed -i s/128/999/ {tuning}")
-    pids, others = fleet.pids(), fleet.pids(SECOND)
+    pids, others = fleet.pids(PAIR), fleet.pids(SECOND)
     found = status(fleet)
     assert marked(found) == {"spark-2": ["patches"]}
     assert [cluster["ok"] for cluster in found["clusters"]] == [False, True]
     assert "vllm/tuning.py" in found["clusters"][0]["nodes"][1]["details"]["patches"]
-    assert (fleet.pids(), fleet.lab.on("spark-2", f"cat {tuning}").stdout) == (pids, "BLOCK = 999\n")
+    assert (fleet.pids(PAIR), fleet.lab.on("spark-2", f"cat {tuning}").stdout) == (pids, "BLOCK = 999\n")
     fleet.deploy("serve")
     assert fleet.lab.on("spark-2", f"cat {tuning}").stdout == "BLOCK = 128\n"
-    assert not set(fleet.pids()) & set(pids)
+    assert not set(fleet.pids(PAIR)) & set(pids)
     assert fleet.pids(SECOND) == others
     assert status(fleet)["ok"]
 
@@ -91,7 +92,7 @@ def test_a_plan_shows_in_full_only_the_patches_that_are_new_or_dropped(fleet, tm
     # The lab no longer has the dropped patch's file.
     (folder / "change.diff").unlink()
     fleet.use(stack=str(standin_stack(tmp_path, fleet.lab.wheelhouse, "3.0", tables=added)))
-    limit = [f"--limit={host}" for host in HOSTS]
+    limit = [f"--limit={host}" for host in PAIR]
 
     def release_step():
         done = fleet.deploy("patch", "--dry", "--json", *limit, stderr=subprocess.PIPE)
@@ -125,11 +126,11 @@ def test_an_upgrade_stops_at_the_first_cluster_that_fails(fleet):
 
 
 def test_it_reports_with_a_node_unreachable_and_serve_refuses(fleet):
-    fleet.lab.on("spark-3", "systemctl stop ssh")
+    fleet.lab.on("spark-2", "systemctl stop ssh")
     found = status(fleet)
     refused = fleet.deploy("serve", served_name="other", check=False)
-    assert marked(found) == {"spark-3": ["rank"]}
-    assert found["clusters"][0]["nodes"][2]["values"]["rank"] == "unreachable"
+    assert marked(found) == {"spark-2": ["rank"]}
+    assert found["clusters"][0]["nodes"][1]["values"]["rank"] == "unreachable"
     assert found["clusters"][0]["endpoint"]["healthy"]
     assert (refused.returncode, "Nothing was changed" in refused.stdout) == (1, True)
     assert fleet.state()["current"]["served_name"] == "glm-5.3-flash"
@@ -137,9 +138,9 @@ def test_it_reports_with_a_node_unreachable_and_serve_refuses(fleet):
 
 def test_a_plain_inventory_keeps_the_ranks_that_the_cluster_was_deployed_with(fleet, tmp_path):
     data = {"ssh_config_file": str(fleet.lab.folder / "ssh_config")}
-    (tmp_path / "hosts.py").write_text(f"first = {list(HOSTS)}\nsparks = (first[::-1], {data})\n")
-    planned = fleet.lab.run("pyinfra", tmp_path / "hosts.py", "deploys/stop.py", "--dry").stdout
-    assert f"keeps the ranks that it was deployed with: {', '.join(HOSTS)}" in planned
+    (tmp_path / "hosts.py").write_text(f"first = {list(PAIR)}\nsparks = (first[::-1], {data})\n")
+    planned = fleet.lab.pyinfra(tmp_path / "hosts.py", "deploys/stop.py", "--dry").stdout
+    assert f"keeps the ranks that it was deployed with: {', '.join(PAIR)}" in planned
 
 
 def test_status_and_stop_need_neither_the_key_nor_the_vault(fleet, vault, tmp_path):
@@ -153,8 +154,8 @@ def test_status_and_stop_need_neither_the_key_nor_the_vault(fleet, vault, tmp_pa
     assert (without_vault["ok"], without_vault["clusters"][0]["drift_checked"]) == (True, False)
 
     fleet.deploy("stop", "--limit", "lab2", stack="gone", engine_args="--api-key x", model="hf://x")
-    assert fleet.pids(SECOND) == [0] * 4
-    assert 0 not in fleet.pids()
+    assert fleet.pids(SECOND) == [0, 0]
+    assert 0 not in fleet.pids(PAIR)
 
 
 def test_a_stop_that_cannot_reach_one_cluster_stops_the_other_and_fails(fleet):
@@ -162,4 +163,4 @@ def test_a_stop_that_cannot_reach_one_cluster_stops_the_other_and_fails(fleet):
         fleet.lab.on(host, "systemctl stop ssh")
     failed = fleet.deploy("stop", check=False)
     assert (failed.returncode, "No host that lab2 serves on answers" in failed.stdout) == (1, True)
-    assert fleet.pids() == [0] * 4
+    assert fleet.pids(PAIR) == [0, 0]

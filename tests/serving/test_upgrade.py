@@ -7,7 +7,7 @@ import pytest
 
 from sparkfleet.packages.index import UV
 from tests.sandbox.lab import wait_until
-from tests.serving.fleet import HOSTS, served_fleet
+from tests.serving.fleet import PAIR, served_fleet
 
 
 @pytest.fixture(scope="module")
@@ -30,12 +30,7 @@ def test_part_of_a_cluster_is_staged_but_not_switched(fleet):
     pids = fleet.pids()
     refused = fleet.deploy("upgrade", "--limit", "spark-2", stack=fleet.stack("2.0"), check=False)
     assert (refused.returncode, "without --limit" in refused.stdout) == (1, True)
-    assert [len(fleet.lab.on(host, "ls /opt/sparkfleet/releases").stdout.split()) for host in HOSTS] == [
-        1,
-        2,
-        1,
-        1,
-    ]
+    assert [len(fleet.lab.on(host, "ls /opt/sparkfleet/releases").stdout.split()) for host in PAIR] == [1, 2]
     assert fleet.pids() == pids
     assert fleet.deploy("upgrade", "--limit", "spark-9", check=False).returncode != 0
 
@@ -56,7 +51,7 @@ def test_an_upgrade_lets_a_running_request_finish(fleet):
 @pytest.mark.parametrize(
     ("fault", "settings", "messages"),
     [
-        ("crash", {}, ["rank 2 exited with status 1", "spark-3's log:", "the stand-in was told to crash"]),
+        ("crash", {}, ["rank 1 exited with status 1", "spark-2's log:", "the stand-in was told to crash"]),
         ("hang", {"start_timeout": 4}, ["no completion within sparkfleet_start_timeout"]),
         ("wrong", {}, ["a logprob moved by 2.8"]),
     ],
@@ -68,7 +63,7 @@ def test_a_bad_release_is_undone(fleet, fault, settings, messages):
     for message in [*messages, "which serves again"]:
         assert message in failed.stdout
     aside = {"serial": 0, "sha256": "", "history": []}
-    assert [fleet.state(host) | aside for host in HOSTS] == [before | aside] * 4
+    assert [fleet.state(host) | aside for host in PAIR] == [before | aside] * 2
     assert fleet.version() == "1.0"
 
 
@@ -87,7 +82,7 @@ def test_rollback_needs_no_source_and_nothing_returns_to_what_it_left_without_be
     fleet.deploy("upgrade")
     state = fleet.state()
     kept = sorted(state[which]["release"] for which in ("current", "previous"))
-    assert fleet.lab.on("spark-4", "ls /opt/sparkfleet/releases").stdout.split() == kept
+    assert fleet.lab.on("spark-2", "ls /opt/sparkfleet/releases").stdout.split() == kept
     engine = f"/opt/sparkfleet/releases/{state['previous']['release']}/venv/lib/*/*/vllm/__init__.py"
     fleet.lab.on("spark-1", f"echo 'raise SystemExit(3)' | tee -a {engine}")
     said = fleet.deploy("rollback", model="/no/such/model", wheelhouse="/no/such/wheels").stdout
@@ -125,11 +120,11 @@ def test_a_release_that_serves_is_built_again_beside_itself(fleet):
 
 
 @pytest.mark.parametrize(
-    ("signal", "reason"), [("KILL", "rank 2 was ended by signal 9"), ("STOP", "hung, and rank 2 is frozen")]
+    ("signal", "reason"), [("KILL", "rank 1 was ended by signal 9"), ("STOP", "hung, and rank 1 is frozen")]
 )
-def test_a_dead_or_hung_rank_restarts_all_four(fleet, signal, reason):
+def test_a_dead_or_hung_rank_restarts_both(fleet, signal, reason):
     pids = fleet.pids()
-    fleet.lab.on("spark-3", f"systemctl kill --signal={signal} sparkfleet-serve")
+    fleet.lab.on("spark-2", f"systemctl kill --signal={signal} sparkfleet-serve")
     fleet.await_restart(pids)
     assert reason in fleet.watch()["reason"]
     assert fleet.version() == "1.0"
@@ -138,15 +133,15 @@ def test_a_dead_or_hung_rank_restarts_all_four(fleet, signal, reason):
 def test_a_long_request_and_a_compiler_are_no_hang(fleet):
     pids = fleet.pids()
     assert fleet.request({"max_tokens": 1100}, timeout=120)  # longer than the hang_timeout of 10 s
-    fleet.lab.on("spark-4", "cp /bin/sleep /run/ptxas && systemctl kill --signal=STOP sparkfleet-serve")
-    fleet.lab.on("spark-4", "runuser -u sparkfleet -- /run/ptxas 12")
-    fleet.lab.on("spark-4", "systemctl kill --signal=CONT sparkfleet-serve")
+    fleet.lab.on("spark-2", "cp /bin/sleep /run/ptxas && systemctl kill --signal=STOP sparkfleet-serve")
+    fleet.lab.on("spark-2", "runuser -u sparkfleet -- /run/ptxas 12")
+    fleet.lab.on("spark-2", "systemctl kill --signal=CONT sparkfleet-serve")
     assert (fleet.version(), fleet.pids()) == ("1.0", pids)
 
 
 def test_it_serves_again_after_a_reboot(fleet):
     tickets = set(fleet.watch()["tickets"])
-    fleet.lab.reboot(*HOSTS)
+    fleet.lab.reboot(*PAIR)
     wait_until(
         lambda: (seen := fleet.watch()).get("phase") == "serving" and not tickets & set(seen["tickets"]), 90
     )
@@ -158,7 +153,7 @@ def test_after_repeated_failures_it_stays_down_and_says_why(fleet):
     module = f"/opt/sparkfleet/releases/{fleet.state()['current']['release']}/venv/bin/vllm"
     fleet.lab.on("spark-2", f"mv {module} {module}.away && systemctl kill --signal=KILL sparkfleet-serve")
     wait_until(lambda: fleet.watch()["phase"] == "down")
-    wait_until(lambda: fleet.pids() == [0] * 4)
+    wait_until(lambda: fleet.pids() == [0, 0])
     fleet.lab.on("spark-2", f"mv {module}.away {module}")
     time.sleep(2)
     status = fleet.deploy("status", max_restarts=1, check=False)

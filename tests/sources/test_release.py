@@ -16,9 +16,9 @@ from tests.sources import kernels
 from tests.sources.repositories import PROJECT, commit, git
 from tests.sources.tiny import diff_patch, pin_of, write_stack, write_wheel
 
-HOSTS = ("spark-1", "spark-2", "spark-3", "spark-4")
-PAIR = ("spark-1", "spark-5")
-SECOND = {f"spark-{number}": {"sparkfleet_cluster": "second"} for number in range(5, 9)}
+HOSTS = ("spark-1", "spark-2", "spark-3")
+PAIR = ("spark-1", "spark-4")
+SECOND = {"spark-4": {"sparkfleet_cluster": "second"}}
 COMPILER = ["gcc", "libc6-dev", "libpython3.11-dev"]
 SETUPTOOLS = Pin("setuptools", "80.10.2")
 ENGINE = {"engine/__init__.py": "SPEED = 1\n", "engine/old.py": "OLD = 1\n", "engine/same.py": "SAME = 1\n"}
@@ -32,7 +32,7 @@ releases.prune(layout.Layout(pathlib.Path.cwd()), sys.argv[1:])
 
 @pytest.fixture(scope="module")
 def bare(new_module_lab):
-    return Snapshot(new_module_lab(hosts=8, packages=COMPILER))
+    return Snapshot(new_module_lab(hosts=4, packages=COMPILER))
 
 
 @pytest.fixture
@@ -224,7 +224,7 @@ def test_a_fork_compiles_once_for_the_fleet_and_again_only_when_it_changes(fleet
 
 
 def test_a_release_does_without_exllamav3s_extension_only_where_our_kernel_can_serve(fleet):
-    pair, three = HOSTS[:2], HOSTS[:3]
+    pair, three = HOSTS[:2], HOSTS
     wheels = [write_wheel(fleet.folder, name, "1.0", files) for name, files in kernels.PACKAGES.items()]
     stack = write_stack(fleet.folder, wheels, fleet.lab.wheelhouse, device="cuda")
     for host in three:
@@ -310,7 +310,7 @@ def test_hosts_with_no_index_get_their_release_and_python_from_a_carried_folder(
         return fleet.deploy(stack, hosts=hosts, settings=settings, env=env, **options).stdout
 
     said = deploy(stack, PAIR)
-    assert re.search(r"spark-1, spark-5: send 5 files .* with Python 3.12.1, from", said)
+    assert re.search(r"spark-1, spark-4: send 5 files .* with Python 3.12.1, from", said)
     assert "uploading slowly" not in said
     code = "import sys, built, engine, forked.inner, tarred\n"
     code += "print(sys.version_info[1], engine.PATCHED, forked.inner.NAME)"

@@ -187,6 +187,8 @@ def test_a_switch_port_that_drops_jumbo_frames_and_a_slow_link_are_both_named(sp
 def test_a_pulled_cable_is_named_and_the_other_socket_needs_no_edit(sparks, provisioned):
     sparks.at(provisioned)
     sparks.lab.cut("spark-4", *P1)
+    # Ports that are off would be given half a minute to train their links.
+    sparks.on("spark-4", f"ip link set {P0[0]} up && ip link set {P0[1]} up")
     assert "spark-4: no ConnectX socket has a link. Check the cable" in sparks.deploy(ok=False)
     sparks.lab.restore("spark-4", *P0)
     sparks.deploy()
