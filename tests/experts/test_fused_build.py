@@ -3,6 +3,7 @@
 import ctypes
 import re
 import subprocess
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from sparkfleet_runtime.errors import SparkfleetError
 from sparkfleet_runtime.experts.backends import choose
 from sparkfleet_runtime.experts.fused import build, library
 from sparkfleet_runtime.experts.fused.plan import SHAPES
+from tests.experts import compiled
 
 needs_nvcc = pytest.mark.skipif(build.find_nvcc() is None, reason="needs nvcc")
 CUDA = torch.device("cuda")
@@ -19,7 +21,8 @@ CUDA = torch.device("cuda")
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     target = tmp_path_factory.mktemp("fused") / "kernels.so"
-    return target, build.build(target, build.architectures("9.0;12.1a"), jobs=2)
+    with patch.object(build, "_nvcc", compiled.nvcc):
+        return target, build.build(target, build.architectures("9.0;12.1a"), jobs=2)
 
 
 @pytest.fixture
