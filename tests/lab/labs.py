@@ -4,6 +4,7 @@ import json
 import subprocess
 
 from sparkfleet.site.project import template_dir
+from tests.forks import Forks
 from tests.site.project import BIN, SECRET, Project
 from tests.sources.tiny import pin_of, write_wheel
 
@@ -21,6 +22,15 @@ version = "0.21.0"
 """
 TUNING = "BLOCK = 64\n"
 PRETEND = "from tests.site import pretend_nodes\n\npretend_nodes.install()\n"
+# In the order of the commands themselves, since pyinfra's import patches the standard library for gevent.
+_CHECK_AND_CONFIG = Forks(
+    "sparkfleet.__main__",
+    "sparkfleet.commands.check",
+    "sparkfleet.commands.config",
+    "pyinfra_cli",
+    "sparkfleet.commands.lab.checking",
+    "sparkfleet.commands.lab.configuration",
+)
 
 
 def diff(before):
@@ -58,8 +68,12 @@ class Lab(Project):
 
     def sparkfleet(self, *args, status=0, folder=".", **env):
         """In a session of its own, so that a prompt would find no terminal."""
-        options = {"cwd": self.root / folder, "env": self.env | env, "capture_output": True, "text": True}
-        done = subprocess.run([BIN / "sparkfleet", *args], start_new_session=True, input="", **options)
+        argv = [BIN / "sparkfleet", *args]
+        options = {"cwd": self.root / folder, "env": self.env | env, "input": ""}
+        if args[0] in ("check", "config"):
+            done = _CHECK_AND_CONFIG.run(argv, **options)
+        else:
+            done = subprocess.run(argv, start_new_session=True, capture_output=True, text=True, **options)
         assert done.returncode == status, done.stdout + done.stderr
         assert "Traceback" not in done.stderr and SECRET not in done.stdout + done.stderr
         return done

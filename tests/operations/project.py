@@ -5,8 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.forks import Forks
 from tests.patches.support import CORE, RAISE, RAISED, diff, make_tree
 
+BIN = Path(sys.executable).parent
+# pyinfra's comes first, as in its command, since it patches the standard library for gevent.
+_FORKS = Forks("pyinfra_cli.main", "pyinfra.operations.server", "sparkfleet.operations.source")
 HEADER = "from pyinfra.operations import files, server\nfrom sparkfleet.operations import source\n"
 PACKAGE = {"pkg/__init__.py": "", "pkg/core.py": CORE}
 PATCHES = {
@@ -34,11 +38,10 @@ class Project:
         make_tree(self.folder, {"deploy.py": HEADER + "".join(lines)})
 
     def start(self, *flags):
-        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         return subprocess.Popen(
             ["pyinfra", "@local", "deploy.py", *flags],
             cwd=self.folder,
-            env=os.environ | {"PATH": path, "PYINFRA_PROGRESS": "off"},
+            env=_environment(),
             text=True,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -47,9 +50,12 @@ class Project:
 
     def run(self, *flags, status=0):
         """Answers pyinfra's question with Enter, and returns all that it printed."""
-        with self.start(*flags) as process:
-            said, _ = process.communicate("\n")
-        return checked(said, process.returncode, status)
+        done = _FORKS.run([BIN / "pyinfra", "@local", "deploy.py", *flags], self.folder, _environment(), "\n")
+        return checked(done.stdout + done.stderr, done.returncode, status)
+
+
+def _environment():
+    return os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "PYINFRA_PROGRESS": "off"}
 
 
 def checked(said, returncode, status):

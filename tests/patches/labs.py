@@ -7,6 +7,7 @@ from sparkfleet.patches.stacks import bumps
 from sparkfleet.patches.stacks.series import changes_by_source, plan_stack
 from sparkfleet.site.lock import load_lock
 from sparkfleet.site.stack import load_stack
+from tests.forked_pip import fork_pip
 from tests.patches.support import make_tree, make_wheel, sparkfleet
 
 API = {"vllm/api.py": "class Layer: ...\n"}
@@ -63,6 +64,7 @@ def use_index(wheels, monkeypatch):
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(bumps, "_PLUGIN", top / "plugin")
+    fork_pip(monkeypatch)
 
 
 def entry(path, more=""):

@@ -3,8 +3,8 @@
     names = official.run("import vllm.envs; result = [n for n in given if n in dir(vllm.envs)]", names)
 
 The environment has the Python files of the locked aarch64 wheel and none of its binaries, on the sandbox's
-CPU torch. It is built once and cached. A call spends some 15 s on imports, so mark the test `slow` and ask
-many things at once. tests/plugin/inside.py has helpers for the snippet's side.
+CPU torch. It is built once and cached. The first call spends seconds on imports, so mark the test `slow`.
+Each call is a fork of the process that did them. tests/plugin/inside.py has helpers for the snippet's side.
 """
 
 import fcntl
@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from functools import cache
 from pathlib import Path
 
 from uv import find_uv_bin
@@ -26,6 +27,7 @@ from sparkfleet.packages.cache import cache_dir
 from sparkfleet.packages.index import Platform, cached_wheel, download
 from sparkfleet.site.lock import load_lock
 from sparkfleet.site.stack import load_stack
+from tests.forks import Forks
 
 PROJECT = Path(__file__).parents[2]
 STACKS = PROJECT / "inventories/stacks"
@@ -56,21 +58,29 @@ gc.freeze()
 
 def run(snippet, given=None):
     """Run `snippet` with the variable `given` set, and return its variable `result`. Both go through JSON."""
-    prefix = environment()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "snippet.py").write_text(snippet)
         (folder / "given").write_text(json.dumps(given, default=str))
-        done = subprocess.run(
-            [prefix / "bin/python", "-c", _WRAPPER, folder],
-            env=os.environ | _VARIABLES | {"VLLM_CACHE_ROOT": str(prefix / "cache")},
-            cwd=folder,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        assert done.returncode == 0, done.stdout[-6000:]
+        (folder / "wrapper.py").write_text(_WRAPPER)
+        done = _forks().run([folder / "wrapper.py", folder], folder, _variables())
+        assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
         return json.loads((folder / "result").read_text())
+
+
+def stop():
+    """Frees the memory of the imports. A later call does them again."""
+    if _forks.cache_info().currsize:
+        _forks().stop()
+
+
+@cache
+def _forks():
+    return Forks("tests.plugin.inside", python=environment() / "bin/python", env=_variables())
+
+
+def _variables():
+    return os.environ | _VARIABLES | {"VLLM_CACHE_ROOT": str(environment() / "cache")}
 
 
 def sources():

@@ -73,6 +73,9 @@ def _rank(rank, rendezvous, configs, states, run_whole):
                 initialize_model_parallel(*sizes)
             groups = sizes
         reports[name] = _report(config, torch.tensor(states), name in run_whole)
+        # What is left now is the reports and more imports, which later loads need not walk either.
+        gc.collect()
+        gc.freeze()
     return reports
 
 

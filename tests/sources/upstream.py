@@ -3,8 +3,6 @@
 import json
 import os
 import platform
-import subprocess
-import sys
 import tarfile
 import threading
 from functools import partial
@@ -14,6 +12,7 @@ from pathlib import Path
 from sparkfleet.packages import index
 from sparkfleet.site.lock import format_lock
 from sparkfleet_runtime.node.files import sha256
+from tests.forks import Forks
 from tests.sources.repositories import commit, git
 from tests.sources.tiny import pin_of, write_wheel
 
@@ -21,6 +20,7 @@ MACHINE = platform.machine()
 RELEASES = "https://releases.astral.sh/github/python-build-standalone/releases/download"
 PYTHON = f"20260101/cpython-3.12.1-{MACHINE}-unknown-linux-gnu-install_only.tar.gz"
 _UNNEEDED = {"__pycache__", "site-packages", "test", "idlelib", "tkinter", "lib2to3", "ensurepip"}
+_FORKS = Forks("sparkfleet.commands.stack")
 
 
 class Upstream:
@@ -85,8 +85,7 @@ class Upstream:
     def sparkfleet(self, *args, status=0, cache="cache", **variables):
         """Returns what the command printed. `requests` are then those that it made."""
         self.requests.clear()
-        argv = [sys.executable, "-m", "sparkfleet", *map(str, args)]
-        done = subprocess.run(argv, env=self.environment(cache) | variables, capture_output=True, text=True)
+        done = _FORKS.run(["-m", "sparkfleet", *args], env=self.environment(cache) | variables)
         assert done.returncode == status and "Traceback" not in done.stderr, done.stdout + done.stderr
         return done.stdout + done.stderr
 

@@ -177,7 +177,7 @@ def adopt(pin: Pin, file: Path) -> None:
 
 def pip_settings() -> dict[str, str]:
     """As pip reports them, by names such as `global.index-url` and `:env:.find-links`."""
-    listed = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True)
+    listed = _run_pip(["config", "list"], os.environ)
     settings = {}
     for line in listed.stdout.splitlines():
         if found := re.fullmatch(r"""(\S+?)=(['"].*['"])""", line):
@@ -232,12 +232,12 @@ def _environment(origin: Origin) -> dict[str, str]:
 
 def _pip_download(folder: Path, platform: Platform, environment: Mapping[str, str]) -> str:
     """What pip said if it failed, else nothing."""
-    argv = [sys.executable, "-m", "pip", "download", "--no-input", "--disable-pip-version-check"]
+    argv = ["download", "--no-input", "--disable-pip-version-check"]
     argv += ["--no-deps", "--only-binary=:all:", "--implementation=cp", f"--python-version={platform.python}"]
     argv += [f"--platform={tag}" for tag in platform.tags]
     argv += ["--no-cache-dir", f"--dest={folder}", f"--requirement={folder / 'wanted.txt'}"]
     environment = {**os.environ, **environment}
-    done = subprocess.run(argv, env=environment, capture_output=True, text=True, errors="replace")
+    done = _run_pip(argv, environment)
     if not done.returncode:
         return ""
     said = [line for line in done.stderr.splitlines() if line.strip() and not line.startswith("WARNING")]
@@ -245,3 +245,8 @@ def _pip_download(folder: Path, platform: Platform, environment: Mapping[str, st
     # Masked before it is cut: half a secret would not be recognised.
     lines = without_credentials("\n".join(said[-8:]), environment).splitlines()
     return "\n".join(line[:300] for line in lines) or "nothing"
+
+
+def _run_pip(arguments: list[str], environment: Mapping[str, str]) -> "subprocess.CompletedProcess[str]":
+    argv = [sys.executable, "-m", "pip", *arguments]
+    return subprocess.run(argv, env=environment, capture_output=True, text=True, errors="replace")
