@@ -9,6 +9,7 @@ from sparkfleet_runtime.node import wire
 from sparkfleet_runtime.node.layout import Layout
 from sparkfleet_runtime.node.system import gpu
 from tests.models.planning import SPARK, Sized
+from tests.sync.compiled_client import use_compiled_client
 
 ROLES = (artifacts.model, artifacts.sync, preflight.capacity)
 
@@ -22,6 +23,7 @@ def layout(tmp_path):
 def plan(layout, tmp_path, monkeypatch):
     monkeypatch.setattr("sparkfleet.artifacts.origin.cache_dir", lambda name: tmp_path)
     monkeypatch.setattr("sparkfleet.remote.upload.ssh_command", lambda node: [])
+    use_compiled_client(monkeypatch)
 
     def make(model, roles=ROLES, hosts=4, ring=False, memory=SPARK, **settings):
         def answer(node, function, *args):

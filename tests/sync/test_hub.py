@@ -29,6 +29,7 @@ from tests.artifact.support import BITMAP, MANIFEST, SMALL, editing, part
 from tests.models.planning import SPARK, notes
 from tests.spark.planning import Plan
 from tests.sync import mock_hub
+from tests.sync.compiled_client import use_compiled_client, use_published_client
 from tests.sync.support import MIB, flip_last_byte, hashes
 
 pytestmark = pytest.mark.slow
@@ -109,7 +110,7 @@ def sent(requests):
 @pytest.fixture
 def nodes(tmp_path, monkeypatch):
     monkeypatch.setattr("sparkfleet.artifacts.origin.cache_dir", lambda name: tmp_path)
-    monkeypatch.setattr(hub_process, "_in_memory", {})
+    use_compiled_client(monkeypatch)
     node_hub._xet_failed.clear()
     return Nodes(tmp_path / "nodes")
 
@@ -136,7 +137,8 @@ def said(monkeypatch):
     return lines
 
 
-def test_the_real_hub_gives_a_model_that_is_named_without_a_commit(nodes):
+def test_the_real_hub_gives_a_model_that_is_named_without_a_commit(nodes, monkeypatch):
+    use_published_client(monkeypatch)
     planned = nodes.sync("a", model="hf://HuggingFaceTB/SmolLM2-135M-Instruct")
     origin = origin_of(planned)
     assert f"stays at commit {origin.name.partition('@')[2]}." in notes(planned)
@@ -159,6 +161,7 @@ def test_the_wheelhouse_of_a_bundled_stack_holds_the_client(stack):
 def test_the_client_comes_from_the_nodes_wheelhouse_and_only_with_its_locked_hash(
     nodes, hub, repository, tmp_path, monkeypatch
 ):
+    use_published_client(monkeypatch)
     write_plain(repository)
     house = tmp_path / "house"
     house.mkdir()
