@@ -33,7 +33,7 @@ OLD_COPY = load_stack(STORED / "lab/inventories/stacks/gb10.toml")
 def models(tmp_path_factory):
     return {
         "glm": synthesize(tmp_path_factory.mktemp("glm"), experts=8),
-        "plain": write_sized(tmp_path_factory.mktemp("plain"), 1),
+        "plain": write_sized(tmp_path_factory.mktemp("plain"), 0.001),
     }
 
 
