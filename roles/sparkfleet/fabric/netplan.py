@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from ipaddress import IPv4Interface
 from typing import Any
 
@@ -117,6 +118,8 @@ def _applies(name: str, stanza: dict[str, Any], port: Port) -> bool:
     return fnmatchcase(port["name"], str(stanza.get("set-name") or match.get("name") or name))
 
 
+# A plan asks about each file many times, and PyYAML is slow. No caller changes the result.
+@lru_cache(maxsize=64)
 def _network(text: str) -> dict[str, Any]:
     """Empty if it cannot be read, which `netplan generate` then reports. All values stay text, as there."""
     try:
