@@ -12,7 +12,13 @@ from sparkfleet_runtime.errors import InputError, SparkfleetError
 BRANCH = "patches"
 UPSTREAM = "upstream"
 
-_SETTINGS = {"core.autocrlf": "false", "merge.conflictStyle": "diff3", "merge.directoryRenames": "false"}
+_SETTINGS = {
+    "core.autocrlf": "false",
+    "merge.conflictStyle": "diff3",
+    "merge.directoryRenames": "false",
+    # At git's usual level, compressing is most of the time that importing a vLLM takes.
+    "pack.compression": "1",
+}
 # The source's own .gitattributes must not convert files, or a saved diff would not fit the archive.
 _ATTRIBUTES = "* -text -ident -filter -working-tree-encoding\n"
 # A hidden file, such as .env, may hold a secret that the operator's own git settings would ignore.
@@ -57,7 +63,9 @@ class Repository:
     def import_commit(self, message: str, files: Mapping[str, File | None], parent: str = "") -> str:
         """Makes a commit without touching the working tree."""
         stream = b"".join(_commit_stream(message, files, parent))
-        git(self.folder, "fast-import", "--quiet", "--force", "--date-format=now", stdin=stream)
+        # git would try each file as a delta of the one before it, which is another file.
+        options = ("--quiet", "--force", "--date-format=now", "--depth=0")
+        git(self.folder, "fast-import", *options, stdin=stream)
         id = self._git("rev-parse", _SCRATCH)
         self._git("update-ref", "-d", _SCRATCH)
         return id
