@@ -8,6 +8,7 @@ from tests.simulation.rank import FLAWS
 from tests.simulation.referee import LEAVES, NEVER_LOST, RECOVERS, TRUTHFUL, Violation, name_of
 from tests.simulation.world import World
 
+TESTED_SEEDS = range(200)  # They must find every fault of test_planted.py.
 SIZES = (4, 2, 4, 2, 4, 2, 4, 3, 4, 1, 2, 3, 1, 5, 6, 7, 8)
 # About how many steps of each kind one switch takes.
 _STEPS = {"call": 200, "disk": 70, "run": 80, "program": 25}

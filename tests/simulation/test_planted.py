@@ -10,7 +10,7 @@ from sparkfleet_runtime.node.serving.head import Head
 from sparkfleet_runtime.node.serving.keeper import Keeper
 from tests.simulation import referee
 from tests.simulation.disk import Disk
-from tests.simulation.schedule import simulate
+from tests.simulation.schedule import TESTED_SEEDS, simulate
 
 chosen, doing, follow = launch.chosen, health.doing, Keeper.follow
 
@@ -45,13 +45,25 @@ PLANTS = {
     "rank 0 goes on without its peers": (Keeper, "follow", never_stops, referee.LEAVES),
     "checks do not wait for room": (waiting, "for_room", nothing, referee.ROOM),
 }
+# The search starts at the seed that last found the fault. One that is out of date only costs time.
+LAST_FOUND_BY = {
+    "nothing is flushed": 26,
+    "compiling is a hang": 114,
+    "no hang is noticed": 18,
+    "there is no spare": 37,
+    "going back is not awaited": 23,
+    "answers are not compared": 33,
+    "rank 0 goes on without its peers": 124,
+}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("owner", "name", "planted", "invariant"), PLANTS.values(), ids=PLANTS)
-def test_a_planted_fault_is_found_and_replays(monkeypatch, owner, name, planted, invariant):
+@pytest.mark.parametrize("fault", PLANTS)
+def test_a_planted_fault_is_found_and_replays(monkeypatch, fault):
+    owner, name, planted, invariant = PLANTS[fault]
     monkeypatch.setattr(owner, name, planted)
-    outcomes = (simulate(seed) for seed in range(300))
+    start = LAST_FOUND_BY.get(fault, 0)
+    outcomes = map(simulate, [*TESTED_SEEDS[start:], *TESTED_SEEDS[:start]])
     found = next((o for o in outcomes if o.violation and o.violation.invariant == invariant), None)
     assert found, f"no seed breaks: {invariant}"
     assert simulate(found.seed).describe() == found.describe()

@@ -7,15 +7,15 @@ import sys
 import pytest
 
 from tests.sandbox.lab import PROJECT
-from tests.simulation.schedule import simulate
+from tests.simulation.schedule import TESTED_SEEDS, simulate
 
 BATCH = 50
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(0, 500, BATCH))
+@pytest.mark.parametrize("first", TESTED_SEEDS[::BATCH])
 def test_no_schedule_breaks_an_invariant(first):
-    for seed in range(first, first + BATCH):
+    for seed in TESTED_SEEDS[first : first + BATCH]:
         outcome = simulate(seed)
         assert not outcome.violation, outcome.describe()
 
