@@ -1,5 +1,7 @@
 """The package as users install it, on each Python that its classifiers name."""
 
+import fcntl
+import hashlib
 import json
 import os
 import shutil
@@ -11,6 +13,7 @@ import pytest
 
 from sparkfleet import __version__
 from sparkfleet.builds.recipe import Recipe
+from sparkfleet.packages.cache import cache_dir
 from sparkfleet.remote.bundle import bundle_digest
 from sparkfleet.site.project import template_dir
 from sparkfleet.site.stack import load_stack
@@ -22,6 +25,7 @@ from tests.sources.tiny import diff_patch, write_stack, write_wheel
 pytestmark = pytest.mark.slow
 
 OLDEST, NEWEST = VERSIONS[0], VERSIONS[-1]
+NOT_A_USERS = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
 STACK = template_dir() / "inventories/stacks/gb10.toml"
 NAMES = f"""
 from pathlib import Path
@@ -38,15 +42,24 @@ pathlib.Path(sys.argv[1], "pkg/core.py").write_text(f"SIZE = {hashlib.sha256().d
 
 
 def run(*argv, cwd=None):
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    env = {name: value for name, value in os.environ.items() if name not in NOT_A_USERS}
     done = subprocess.run(argv, cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
 @pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    """`installed(version)` is a new environment. The newest gets a git URL by pip, and the others a wheel."""
+def environments():
+    """They are kept between runs for the libraries' bytecode, which takes longer than the tests."""
+    folder = cache_dir("test-installs")
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory, environments):
+    """`installed(version)` is an environment. The newest gets a git URL by pip, and the others a wheel."""
     folder = tmp_path_factory.mktemp("pythons")
     source = folder / "source"
     left_out = shutil.ignore_patterns(".venv", ".git", "tests", "__pycache__", ".*_cache")
@@ -60,14 +73,22 @@ def installed(tmp_path_factory):
 
     @cache
     def install(version):
-        venv = folder / version
-        run(interpreter(version), "-m", "venv", "--without-pip", venv)
+        python = interpreter(version)
+        build = run(python, "-c", "import sys; print(sys.version, sys.base_prefix)")
+        venv = environments / f"{version}-{hashlib.sha256(build.encode()).hexdigest()[:12]}"
+        whole = venv / "whole"
+        if not whole.exists():
+            run(python, "-m", "venv", "--clear", "--without-pip", venv)
+        whole.unlink(missing_ok=True)
+        # With these, it ends with the same packages as an empty environment would.
+        as_new = ("--exact", "--upgrade", "--reinstall-package=sparkfleet")
         # uv links the libraries from its cache, where pip would unpack them for each Python.
-        run(UV, "pip", "install", "--python", venv, wheel)
+        run(UV, "pip", "install", "--python", venv, *as_new, wheel)
         if version == NEWEST:
             pip = (venv / "bin/python", "-m", "pip")
             run(*pip, "uninstall", "--yes", "sparkfleet")
             run(*pip, "install", f"git+{source.as_uri()}")
+        whole.touch()
         return venv
 
     return install
@@ -76,7 +97,7 @@ def installed(tmp_path_factory):
 @pytest.fixture
 def newcomer(version, installed, tmp_path):
     project = Project(tmp_path, programs=installed(version) / "bin")
-    for name in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE"):
+    for name in NOT_A_USERS:
         project.env.pop(name, None)
     # As on macOS, the way to temporary files leads through a link, and is too long for a socket.
     (tmp_path / "private" / ("x" * 110)).mkdir(parents=True)
