@@ -13,6 +13,9 @@ BIN = Path(sys.executable).parent
 SECRET = "hunter2-0451"
 VAULT = {"ANSIBLE_VAULT_PASSWORD_FILE": "password"}
 
+# Many tests encrypt the same text, and ansible-vault is slow to start.
+_encrypted = {}
+
 
 def contents(root):
     """The files that `sparkfleet init` copies, as they are in a folder."""
@@ -61,9 +64,11 @@ class Project:
     def encrypted(self, text):
         """As a whole file in the vault holds it. VAULT opens it."""
         self.write({"password": "sesame\n"})
-        done = self.run("ansible-vault", "encrypt", input=text, **VAULT)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
+        if (self._programs, text) not in _encrypted:
+            done = self.run("ansible-vault", "encrypt", input=text, **VAULT)
+            assert done.returncode == 0, done.stderr
+            _encrypted[self._programs, text] = done.stdout
+        return _encrypted[self._programs, text]
 
     def inline(self, text):
         """As a value in YAML."""

@@ -35,8 +35,10 @@ def run_git(folder, *args, stdin=None, check=True):
     """Returns git's output as bytes, or None if it failed. The developer's own git settings play no part."""
     env = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
+    # Each commit would else start a second git, to see whether there is anything to tidy.
+    untidy = ["-c", "maintenance.auto=false"]
     done = subprocess.run(
-        ["git", *identity, *args], cwd=folder, env=env, input=stdin, capture_output=True, umask=0o22
+        ["git", *identity, *untidy, *args], cwd=folder, env=env, input=stdin, capture_output=True, umask=0o22
     )
     assert not (check and done.returncode), done.stderr
     return None if done.returncode else done.stdout
