@@ -8,6 +8,7 @@ import pytest
 from sparkfleet.models import glm
 from sparkfleet.site.project import template_dir
 from sparkfleet.site.stack import load_stack
+from tests.forked_pip import fork_pip
 from tests.patches import releases
 from tests.patches.labs import Lab, edit
 
@@ -21,6 +22,7 @@ PATCH = "patches/vllm-name-no-script.diff"
 
 @pytest.mark.slow
 def test_a_patch_is_written_refreshed_and_found_merged(tmp_path, monkeypatch):
+    fork_pip(monkeypatch)
     lab = Lab(tmp_path / "lab")
     for name in ("gb10.toml", "gb10.lock"):
         shutil.copy(template_dir() / "inventories/stacks" / name, lab.stacks)

@@ -17,6 +17,7 @@ from sparkfleet.packages import archives, hashes, index, locking, wheelhouse
 from sparkfleet.site.lock import format_lock, parse_lock
 from sparkfleet.site.stack import load_stack
 from sparkfleet_runtime.errors import SparkfleetError
+from tests.forked_pip import fork_pip
 from tests.patches.support import make_tree, snapshot, sparkfleet
 from tests.sources.repositories import PROJECT, commit, git
 from tests.sources.tiny import pin_of, write_wheel
@@ -35,6 +36,7 @@ def offered(tmp_path, monkeypatch):
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path / "offered"))
     monkeypatch.setenv("UV_NO_CONFIG", "1")
     monkeypatch.setenv("UV_NO_CACHE", "1")
+    fork_pip(monkeypatch)
     return tmp_path / "offered"
 
 
