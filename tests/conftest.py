@@ -1,5 +1,6 @@
 """Sandbox fixtures for every test folder. tests/sandbox/lab.py says what a lab can do."""
 
+import gc
 from contextlib import ExitStack
 from functools import cache
 
@@ -9,6 +10,17 @@ from sparkfleet.sandbox import machine
 from tests.sandbox.lab import await_removals, started
 
 _obstacle = cache(machine.obstacle)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the imports make stays, so the collector need never walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)

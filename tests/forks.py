@@ -8,6 +8,7 @@ import gc
 import json
 import os
 import runpy
+import signal
 import subprocess
 import sys
 import tempfile
@@ -16,17 +17,23 @@ from pathlib import Path
 
 
 class Forks:
-    """The process starts at the first run, and imports `modules` in their order."""
+    """The process starts at the first run, and imports `modules` in their order. Runs take turns.
 
-    def __init__(self, *modules, python=sys.executable, env=None):
-        self._command = [python, "-P", __file__, *modules]
+    `wrap` makes another command line of that process's, as for a namespace.
+    """
+
+    def __init__(self, *modules, python=sys.executable, env=None, wrap=list):
+        self._command = wrap([python, "-P", __file__, *modules])
         # Taken now, so that it does not matter which test comes first.
         self._env = dict(env or os.environ)
         self._process = None
         atexit.register(self.stop)
 
-    def run(self, argv, cwd=None, env=None, input=""):
-        """As `subprocess.run` of `python ARGV`, with both streams as text. ARGV names a script or has -m."""
+    def run(self, argv, cwd=None, env=None, input="", stderr=subprocess.PIPE, timeout=0):
+        """As `subprocess.run` of `python ARGV`, with the streams as text. ARGV names a script or has -m.
+
+        At the timeout, SIGALRM ends the run.
+        """
         if not self._process:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             self._process = subprocess.Popen(self._command, cwd="/", env=self._env, text=True, **pipes)
@@ -34,7 +41,8 @@ class Forks:
             streams = [Path(scratch, name) for name in ("stdin", "stdout", "stderr")]
             for path, text in zip(streams, (input, "", ""), strict=True):
                 path.write_text(text)
-            request = [list(map(str, argv)), cwd or os.getcwd(), dict(env or os.environ), streams]
+            targets = [*streams[:2], streams[1 if stderr == subprocess.STDOUT else 2]]
+            request = [list(map(str, argv)), cwd or os.getcwd(), dict(env or os.environ), targets, timeout]
             try:
                 print(json.dumps(request, default=str), file=self._process.stdin, flush=True)
                 status = int(self._process.stdout.readline())
@@ -42,14 +50,14 @@ class Forks:
                 # After a timeout, the next test would read this one's status.
                 self.stop()
                 raise
-            stdout, stderr = (path.read_text(errors="replace") for path in streams[1:])
-        return subprocess.CompletedProcess(argv, status, stdout, stderr)
+            printed = [path.read_text(errors="replace") for path in streams[1:]]
+        return subprocess.CompletedProcess(argv, status, *printed)
 
     def stop(self):
         if process := self._process:
             self._process = None
             with process:
-                process.kill()
+                process.terminate()  # sudo passes this one on.
 
 
 def _fork_for_each_request(modules):
@@ -61,8 +69,12 @@ def _fork_for_each_request(modules):
     os.dup2(2, 1)
     # What the imports make stays. A child's collector would touch, and so copy, every page of it.
     gc.disable()
+    # Some of the modules are the tests' own.
+    project = str(Path(__file__).parents[1])
+    sys.path.insert(0, project)
     for name in modules:
         import_module(name)
+    sys.path.remove(project)
     gc.freeze()
     gc.enable()
     sys.stdout.flush()
@@ -75,8 +87,9 @@ def _fork_for_each_request(modules):
     sys.exit()
 
 
-def _become(argv, cwd, env, streams):
+def _become(argv, cwd, env, streams, timeout):
     os.setsid()
+    signal.alarm(timeout)
     for descriptor, path in enumerate(streams):
         with open(path, "a" if descriptor else "r") as file:
             os.dup2(file.fileno(), descriptor)

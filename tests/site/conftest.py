@@ -1,14 +1,12 @@
 import pytest
 
-from tests.site.fork_server import ForkServer
+from tests.forks import Forks
 from tests.site.project import Project
 
 
 @pytest.fixture(scope="session")
 def fork_server():
-    server = ForkServer()
-    yield server
-    server.stop()
+    return Forks("tests.site.pyinfra_imports")
 
 
 @pytest.fixture

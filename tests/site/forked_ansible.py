@@ -72,7 +72,7 @@ class _Fork:
 
 
 def _fork_for_each_request(server):
-    # The fork server's own streams must close when it ends.
+    # The parent's streams must close when it ends.
     for descriptor in (0, 1, 2):
         os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
     os.environ["LC_ALL"] = "C.UTF-8"
