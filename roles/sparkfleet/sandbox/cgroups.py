@@ -129,7 +129,7 @@ def inside(group: str, *argv: Word) -> list[Word]:
     """
     join = """
         while [ "$1" != -- ]; do
-            mkdir --mode=755 "$1" 2>/dev/null || true
+            [ -d "$1" ] || mkdir --mode=755 "$1" 2>/dev/null || true
             echo $$ > "$1/cgroup.procs"
             shift
         done
