@@ -26,9 +26,11 @@ from pathlib import Path
 from sparkfleet.sandbox import access, capacity, machine
 from sparkfleet.sandbox.image import Image
 from sparkfleet.sandbox.instance import Sandbox
-from tests.site.fork_server import ForkServer
+from tests.forks import Forks
+from tests.sandbox import agent_bytecode
 
 PROJECT = Path(__file__).parents[2]
+_PYINFRA = Path(sys.executable).with_name("pyinfra")
 _DOWN = "import sys; from sparkfleet.sandbox.instance import Sandbox; Sandbox(sys.argv[1]).down()"
 _numbers = itertools.count(1)
 _removals = []
@@ -39,7 +41,7 @@ class Lab(Sandbox):
         super().__init__(name or f"test-{os.getpid()}-{next(_numbers)}", memory)
         self.variables = {}  # In every inventory that `deploy` writes.
         self.unused_snapshot = None  # See snapshot.py.
-        self._pyinfra = ForkServer(lambda argv: self.command(argv, os.environ))
+        self._pyinfra = Forks("tests.site.pyinfra_imports", wrap=lambda argv: self.command(argv, os.environ))
 
     def discard(self):
         """Stops the hosts now, and deletes their disks in the background: that can be a minute of waiting."""
@@ -114,7 +116,7 @@ class Lab(Sandbox):
             return self.run(
                 "pyinfra", *args, check=check, input=input, timeout=timeout, env=env, cwd=cwd, stderr=stderr
             )
-        done = self._pyinfra.run(["pyinfra", *args], cwd, self.environment() | env, input, stderr, timeout)
+        done = self._pyinfra.run([_PYINFRA, *args], cwd, self.environment() | env, input, stderr, timeout)
         return _checked(done, check)
 
     def _new_inventory(self, hosts, variables, host_variables):
@@ -174,7 +176,9 @@ class Lab(Sandbox):
 
 
 @contextmanager
-def started(hosts=4, *, wheels=False, model=False, packages=(), variables=None, memory=None, **options):
+def started(
+    hosts=4, *, wheels=False, model=False, packages=(), variables=None, memory=None, prepare=None, **options
+):
     """A fresh lab, taken down afterwards. `wheels` fetches what the sandbox stack's release is built from."""
     remove_abandoned_labs()
     if not (memory or wheels):
@@ -189,8 +193,15 @@ def started(hosts=4, *, wheels=False, model=False, packages=(), variables=None, 
         packages = [*packages, *supplies.fetch_release_inputs(lab.wheelhouse, PROJECT).packages]
     if model:
         lab.variables.setdefault("sparkfleet_model", str(supplies.model()))
+
+    def dress(host):
+        if not wheels:
+            agent_bytecode.add_to(host)
+        if prepare:
+            prepare(host)
+
     try:
-        lab.up(hosts, packages=packages, variables=lab.variables, **options)
+        lab.up(hosts, packages=packages, variables=lab.variables, prepare=dress, **options)
         yield lab
     finally:
         lab.discard()

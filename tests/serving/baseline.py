@@ -91,4 +91,4 @@ class Baseline:
 
 
 def restamp(lab, host, root):
-    lab.on(host, "python3", "-IS", "-c", RESTAMP, root)
+    lab.on(host, "python3", "-I", "-c", RESTAMP, root)

@@ -21,8 +21,8 @@ from tests.serving.served import Served
 PROMPT = list(range(40, 60))
 PROMPTS = ["The capital of France is", "Alan Turing theorized that computers would one day", "1, 2, 3, 4,"]
 TOKENS = 16
-# The first deploy runs these, and no patch here touches the kernels or the transport.
-UNCHANGED = ["backend", "all-reduce"]
+# The first deploy runs these, and no patch here touches the flags, the kernels or the transport.
+UNCHANGED = ["flags", "backend", "all-reduce"]
 UNCHECKED = [*UNCHANGED, "engine"]
 # Compiles, and passes every check on the controller. With FATAL set, rank 1 alone dies of it.
 FATAL = """\

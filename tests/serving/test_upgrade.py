@@ -119,14 +119,12 @@ def test_a_release_that_serves_is_built_again_beside_itself(fleet):
     assert not set(fleet.pids()) & set(pids)
 
 
-@pytest.mark.parametrize(
-    ("signal", "reason"), [("KILL", "rank 1 was ended by signal 9"), ("STOP", "hung, and rank 1 is frozen")]
-)
-def test_a_dead_or_hung_rank_restarts_both(fleet, signal, reason):
+def test_a_hung_rank_restarts_both(fleet):
+    """test_members.py kills one."""
     pids = fleet.pids()
-    fleet.lab.on("spark-2", f"systemctl kill --signal={signal} sparkfleet-serve")
+    fleet.lab.on("spark-2", "systemctl kill --signal=STOP sparkfleet-serve")
     fleet.await_restart(pids)
-    assert reason in fleet.watch()["reason"]
+    assert "hung, and rank 1 is frozen" in fleet.watch()["reason"]
     assert fleet.version() == "1.0"
 
 
