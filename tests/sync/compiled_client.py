@@ -11,18 +11,16 @@ from sparkfleet.packages.cache import cache_dir
 from sparkfleet_runtime.node.artifacts import hub_process
 
 _obtain = hub_client.obtain
-_in_memory = {}
 
 
 def use_compiled_client(monkeypatch):
-    """The controller sends these to the first node that asks. They stay in memory for later tests."""
-    monkeypatch.setattr(hub_process, "_in_memory", _in_memory)
+    """For a node that has none yet: an earlier test's may be for another machine."""
+    monkeypatch.setattr(hub_process, "_in_memory", {})
     monkeypatch.setattr(hub_client, "obtain", lambda *args: list(map(_with_bytecode, _obtain(*args))))
 
 
 def use_published_client(monkeypatch):
-    """The wheels as they are locked, for a node that has none yet."""
-    monkeypatch.setattr(hub_process, "_in_memory", {})
+    """The wheels as they are locked, in place of the compiled ones."""
     monkeypatch.setattr(hub_client, "obtain", _obtain)
 
 
