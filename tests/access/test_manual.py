@@ -76,6 +76,7 @@ def test_an_owner_opens_the_api_withdraws_a_key_renews_and_goes_back(owner):
     assert set(modes.splitlines()) == {"640 root sparkfleet"}
     [closed] = json.loads(owner.type(DEPLOY.format("status") + " --json 2>/dev/null"))["clusters"]
     assert (closed["drift_checked"], closed["endpoint"]["healthy"]) == (True, True)
+    assert "sparkfleet_api_keys" in closed["unchecked"]
 
     owner.save("deploys/ask.py", OUTCOME)
     assert f"[https://{NAME}:8000/v1 small-model True]" in owner.with_vault(DEPLOY.format("ask") + " -y")

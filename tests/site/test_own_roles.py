@@ -168,12 +168,12 @@ def test_a_file_is_no_secret_for_a_line_that_frames_one(lab):
 
 
 def test_a_secret_in_a_closed_vault_stops_a_deploy_and_is_no_problem_for_a_report(lab):
-    last = "@role('Last')\ndef last(run):\n    print('found', run.items)\n    return ()\n"
+    last = "@role('Last')\ndef last(run):\n    print('found', run.items, run.unchecked)\n    return ()\n"
     imports = "from sparkfleet import own\nfrom sparkfleet.release.plan import role\n"
     report = f"{imports}{last}{APPLY}(own.roles, last, read_only=True)\n"
     lab.write({"lab/group_vars/all.yml": f"token: {lab.inline(SECRET)}\n"})
     deploy(lab, "yield Note(host_named(node.name).data.token.get_secret_value())", "--dry", status=1)
     lab.write({"own.py": report})
     output = deploy(lab, None)
-    assert "found []" in output
+    assert "found [] ['Your roles']" in output
     assert "Your roles: not checked" in output

@@ -1,8 +1,6 @@
 """From pyinfra's inventory and connections to clusters of nodes."""
 
-import getpass
 import os
-import socket
 from collections.abc import Iterable, Sequence
 from copy import copy
 from functools import partial
@@ -12,7 +10,7 @@ from pyinfra.api.state import State
 from sparkfleet import console
 from sparkfleet.cluster.cluster import Cluster
 from sparkfleet.release import brevity, command_line, past, remembered
-from sparkfleet.release.plan import Role
+from sparkfleet.release.plan import Role, Run
 from sparkfleet.remote import login
 from sparkfleet.remote.channel import Unreachable
 from sparkfleet.remote.node import Node, Session
@@ -137,7 +135,7 @@ class Fleet:
 def lock(clusters: Sequence[Cluster]) -> None:
     """Heads first and in order, so that of two deploys started together one goes on."""
     scripts = " ".join(command_line.deploy_files())
-    holder = f"{getpass.getuser()}@{socket.gethostname()} (pid {os.getpid()}, pyinfra {scripts})"
+    holder = f"{Run.operator()} (pid {os.getpid()}, pyinfra {scripts})"
     for node in (cluster.nodes[0] for cluster in clusters if cluster.nodes):
         node.lock(holder)
     each([node for cluster in clusters for node in cluster.nodes[1:]], lambda node: node.lock(holder))

@@ -73,6 +73,7 @@ class Run:
     clusters: list[Cluster]
     dry: bool
     items: list[Item] = field(default_factory=list)  # of the roles planned so far
+    unchecked: list[str] = field(default_factory=list)  # the titles of roles that a closed vault has stopped
     exit_status: int | None = None  # set by a role that reports
 
     say = staticmethod(console.say)
@@ -83,7 +84,8 @@ class Run:
     wall_clock = staticmethod(time.time)
     sleep = staticmethod(gevent.sleep)
 
-    def operator(self) -> str:
+    @staticmethod
+    def operator() -> str:
         """Who runs the deploy."""
         return f"{getpass.getuser()}@{socket.gethostname()}"
 

@@ -67,6 +67,7 @@ def plan(run: Run, roles: Sequence[Role], lenient: bool) -> list[Step]:
             if CLOSED_VAULT in str(error):
                 # A run that only reports needs no vault, although an owner's role may.
                 run.warn(f"{role.title}: not checked for drift. {error}")
+                run.unchecked.append(role.title)
             else:
                 run.items.append(Problem(None, None, f"{role.title}: {error}"))
         steps.append(Step(role.title, run.items[start:]))

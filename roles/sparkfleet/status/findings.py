@@ -18,6 +18,8 @@ from sparkfleet.release.steps import names, problem_lines
 from sparkfleet.remote.node import Node
 from sparkfleet.remote.parallel import each
 from sparkfleet.site import secrets
+from sparkfleet.site.access import OPTIONAL_SECRETS
+from sparkfleet.site.wording import PREFIX
 from sparkfleet.status.history import Entry, entries
 from sparkfleet.status.lost import drop_lost
 from sparkfleet_runtime.errors import SparkfleetError
@@ -90,6 +92,7 @@ class ClusterStatus:
     problems: list[str]
     drift: list[str]  # what serve.py would do
     drift_checked: bool  # which it is not without the vault, or without the profile's file
+    unchecked: list[str]  # the secret settings and the roles that were left out all the same
     last_switch: str | None  # what the nodes have made of one that a deploy left behind
     launch: Launched | None
     history: list[Entry]
@@ -140,6 +143,7 @@ def _examine(run: Run, cluster: Cluster) -> ClusterStatus:
         ],
         drift=list(_drift(run, cluster)),
         drift_checked=all(other.is_whole for other in run.clusters),
+        unchecked=[*(PREFIX + name for name in sorted(cluster.unknown & OPTIONAL_SECRETS)), *run.unchecked],
         last_switch=seen.story(),
         launch=_launched(seen.described(current)) if current else None,
         history=entries(seen),
