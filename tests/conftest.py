@@ -30,6 +30,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.sandbox)
         if item.get_closest_marker("sandbox"):
             item.add_marker(pytest.mark.slow)
+    # Real vLLM keeps every core busy. The stream beside this one makes better use of the other tests' waits.
+    items.sort(key=lambda item: item.path.name == "test_real_engine.py")
 
 
 @pytest.hookimpl(tryfirst=True)
