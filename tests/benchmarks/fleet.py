@@ -58,6 +58,9 @@ def main():
                 return stack.enter_context(started(*args, **options))
 
             fleet = standin_fleet(partial(new_lab, prepare=log_commands), folder, hosts=hosts)
+            # Each further four are a cluster of their own.
+            for number, host in enumerate(fleet.lab.hosts[4:], start=4):
+                fleet.clusters[host.name] = {"sparkfleet_cluster": f"lab{number // 4 + 1}"}
             fleet.use(hang_timeout=60)
             fleet.deploy("serve")
             print(measure(fleet), flush=True)
