@@ -12,8 +12,8 @@ FOLDERS = "etc opt srv usr/local var/tmp"
 COPY = "rsync -aHR --delete --modify-window=-1 --exclude='systemd-private-*'"
 UNITS = "sparkfleet-watch sparkfleet-serve sparkfleet-check sparkfleet-fusions"
 RUNNING = "systemctl show --property=Id,MainPID sparkfleet-watch sparkfleet-serve"
+STAMPED = re.compile("/(artifacts|builds|fusions|releases)/")  # Only files in these have stamps.
 # A file that was put back has a new ctime, which the next deploy would take for an edit.
-STAMPED = re.compile("/(artifacts|builds|fusions|releases)/")
 RESTAMP = """
 import pathlib, sys
 if not pathlib.Path(sys.argv[1], "agent.pyz").exists():

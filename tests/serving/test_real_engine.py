@@ -249,10 +249,9 @@ def test_right_answers_prove_smollm2_and_a_patch_that_spoils_it_is_refused(first
     fleet.members = HOSTS[:1]
     fleet.lab.variables = {}
     model = pretrained.smol_with_tools(tmp_path / "smol")
-    fleet.use(model=str(model), engine_args=SMOL_WITH_TOOLS, skip_checks=UNCHECKED)
     # The one rank may have more than one core.
     cores = {"OMP_NUM_THREADS": "2"}
-    fleet.use(engine_env=cores)
+    fleet.use(model=str(model), engine_args=SMOL_WITH_TOOLS, skip_checks=UNCHECKED, engine_env=cores)
 
     # This model has no logprobs on record, so only its answers can tell.
     first = fleet.deploy("serve", **patched, engine_env=cores | {"BLIND_FROM": "3"}, check=False)
