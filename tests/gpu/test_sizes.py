@@ -40,6 +40,7 @@ CASES = {
     "three": Case(1, 3, layers=12),
     "five": Case(1, 5, layers=20),
     "six": Case(2, 3, layers=12),
+    "seven": Case(1, 7, layers=28),
     "eight": Case(8, 1),
 }
 
@@ -65,11 +66,12 @@ def test_it_answers_as_one_rank_does(tmp_path, model_of, yardsticks, case):
     model = model_of(case.layout, case.mtp, case.layers)
     default = [*launches.arguments(), *LIMITS]
     plain = [*launches.arguments(eight_bits=False, drafting=False), *LIMITS]
+    # The clusters take turns, since 80 GB do not hold a deep model twice.
+    if model not in yardsticks:
+        with Cluster(tmp_path / "lone", model, plain, tensor=1) as lone:
+            lone.wait_until_serving()
+            yardsticks[model] = answers_of(lone)
     with Cluster(tmp_path / "default", model, default, case.tensor, case.pipeline) as cluster:
-        if model not in yardsticks:
-            with Cluster(tmp_path / "lone", model, plain, tensor=1) as lone:
-                lone.wait_until_serving()
-                yardsticks[model] = answers_of(lone)
         cluster.wait_until_serving()
         answers = answers_of(cluster)
         accepted = accepted_drafts(cluster)
