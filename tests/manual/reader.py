@@ -3,7 +3,9 @@
 import re
 import textwrap
 
+from sparkfleet.packages.archives import fetch
 from sparkfleet.sandbox import access
+from sparkfleet.site.stack import load_stack
 from tests.sandbox.lab import PROJECT
 
 
@@ -25,6 +27,10 @@ class Reader:
         self.folder = folder / "my-lab"
         lab = fleet.lab
         lab.run("sparkfleet", "init", self.folder)
+        # `sparkfleet check` reads these sources, and the sandbox's controller has no route to an index.
+        stack = load_stack(self.folder / "inventories/stacks/gb10.toml")
+        for name in stack.sources:
+            fetch(stack, name)
         inventory = self.folder / "inventories/lab"
         access.write_inventory(inventory / "hosts.yml", lab.folder, lab.hosts, {}, {})
         self.variables = inventory / "group_vars/sparks.yml"
