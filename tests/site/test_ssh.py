@@ -18,6 +18,7 @@ import yaml
 
 from sparkfleet.sandbox import machine
 from sparkfleet.sandbox.host import generate_key
+from sparkfleet.site.stack import load_stack
 from tests.sandbox.lab import PROJECT, wait_until
 from tests.sandbox.snapshot import Snapshot
 from tests.sync.support import Site, write_model
@@ -79,7 +80,8 @@ def lend_the_controller(host):
 @pytest.fixture(scope="module")
 def bare(new_module_lab):
     """Each host also has the user ops, who has a password for SSH and for sudo."""
-    lab = new_module_lab(prepare=lend_the_controller)
+    stack = load_stack(PROJECT / "inventories/stacks/sandbox.toml")
+    lab = new_module_lab(prepare=lend_the_controller, packages=stack.packages)
     for host in lab.hosts:
         lab.on(host.name, "useradd -m -s /bin/sh ops && echo 'ops ALL=(ALL) ALL' > /etc/sudoers.d/ops")
         lab.on(host.name, "chpasswd", input=f"ops:{PASSWORD}\n")
