@@ -8,6 +8,7 @@ from sparkfleet_runtime.node.serving import drain
 from sparkfleet_runtime.node.state import Launch, Policy
 
 LOOKS = 10  # within one hang_timeout
+_KNOCK_SECONDS = 0.25  # between tries at an engine that is still starting
 
 
 class Pulse:
@@ -28,7 +29,7 @@ class Pulse:
         return self._machine.clock.monotonic() - self._last_sign
 
     def _run(self) -> None:
-        while not self.is_warm and self._wait(0.5):
+        while not self.is_warm and self._wait(_KNOCK_SECONDS):
             self._warm_up()
         marks = None
         while self._wait(self.policy["hang_timeout"] / LOOKS):
