@@ -21,6 +21,7 @@ FAULT = os.environ.get("STANDIN_FAULT")
 FLAWS = os.environ.get("STANDIN_FLAWS", "").split()
 NOISE = float(os.environ.get("STANDIN_NOISE", 0))
 STEP_SECONDS = 0.01
+INSTANT_TOKENS = 64  # Up to here a request takes no time, so that no start waits for its proof.
 FLAGS = []  # fleet.py puts the real vLLM's here
 
 
@@ -78,9 +79,9 @@ class Engine:
             if not os.environ.get("WATCHFILES_FORCE_POLLING"):
                 return
 
-    async def step(self):
+    async def step(self, seconds):
         async with self.stepping:
-            await asyncio.sleep(STEP_SECONDS)
+            await asyncio.sleep(seconds)
             for reader, writer in self.workers:
                 writer.write(b"step\n")
                 if FAULT == "hang" or not await reader.readline():
@@ -147,7 +148,7 @@ class Engine:
         async with BATCH:
             done = 0
             while done < count:
-                await self.step()
+                await self.step(STEP_SECONDS if count > INSTANT_TOKENS else 0)
                 done = min(count, done + 1 + self.drafts) if done else 1
                 reply["usage"] = {"completion_tokens": done * batch}
                 if request.get("stream"):
