@@ -224,6 +224,21 @@ def test_an_overloaded_cluster_is_busy_and_needs_no_change(world):
     assert deploy(world, "serve").plan == []
 
 
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_a_deploy_waits_for_a_compile_since_it_may_hide_a_broken_link(world, is_broken):
+    meeting, rank = world.serving, world.lab.hosts[1].rank
+    meeting.is_broken = is_broken
+    meeting.compiles_until = world.loop.now + 50
+    rank.runs_compiler = True
+    world.loop.later(50, lambda: setattr(rank, "runs_compiler", False))
+    if not is_broken:
+        status = world.run("status")
+        assert (status.exit_status, status.status.endpoint.message[:21]) == (0, "busy: rank 1 compiles")
+    assert deploy(world, "serve").exit_status == 0
+    assert world.serving.is_stepping
+    assert (world.serving is not meeting) == is_broken
+
+
 def test_changing_the_hang_timeout_restarts_nothing_as_the_plan_says(world):
     meeting = world.serving
     for seconds in (6000, 10):

@@ -18,6 +18,7 @@ class Health(Value):
     works: bool
     message: str
     answers: bool = False  # at once
+    makes_progress: bool = False  # A compile does not count, since it may hide a broken link.
     frozen: list[int] = field(default_factory=list)
 
 
@@ -30,9 +31,10 @@ def examine(
 ) -> Health:
     sign = head.call(health.probe, launch)
     if sign["kind"] == "answers":
-        return Health(cluster, True, "healthy", answers=True)
+        return Health(cluster, True, "healthy", answers=True, makes_progress=True)
     if sign["kind"] == "busy":
-        return Health(cluster, True, "busy: it makes progress, and a new request has to queue")
+        message = "busy: it makes progress, and a new request has to queue"
+        return Health(cluster, True, message, makes_progress=True)
     if sign["kind"] == "draining":
         return Health(cluster, False, "draining: a deploy turns new requests away")
     if sign["kind"] == "refuses":

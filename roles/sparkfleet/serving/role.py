@@ -174,7 +174,8 @@ def _unchanged(
     if seen.is_serving and seen.head and seen.active:
         found = health.examine(cluster, seen.head, seen.reports, launch, run.sleep)
         yield found
-        if found.works:
+        # A run that only looks cannot wait for a compile to end.
+        if found.makes_progress or (found.works and run.dry):
             doing = "answered a completion" if found.answers else f"is {found.message}"
             yield Note(f"{cluster.name} {doing}; serving does not restart")
             yield Conclusion(wording.conclusion(seen, seen.active))

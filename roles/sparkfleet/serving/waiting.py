@@ -67,15 +67,16 @@ def for_service(run: Run, cluster: Cluster, deployment: Deployment, policy: Poli
     # The watchdog may first have to notice a hang, and then to start the ranks again.
     limit = policy["hang_timeout"] + GATHER_SECONDS + policy["start_timeout"]
     while pace.seconds < limit:
-        found = each(cluster.nodes, lambda node: node.call(control.watch_report))
-        reports = dict(zip(cluster.nodes, found, strict=True))
+        answers = each(cluster.nodes, lambda node: node.call(control.watch_report))
+        reports = dict(zip(cluster.nodes, answers, strict=True))
         head = _head_of(reports, deployment)
         seen = reports[head] if head else None
         if seen and seen["phase"] == "down":
             raise SparkfleetError(f"{seen['reason']}.{logs(reports, seen['culprits'], deployment['token'])}")
-        is_serving = seen and seen["phase"] == "serving"
-        if head and is_serving and health.examine(cluster, head, reports, deployment, run.sleep).works:
-            return
+        if head and seen and seen["phase"] == "serving":
+            found = health.examine(cluster, head, reports, deployment, run.sleep)
+            if found.makes_progress:
+                return
         if seen and seen["phase"] != "waiting":
             gathered_at = pace.seconds
         elif pace.seconds - gathered_at > GATHER_SECONDS:
