@@ -140,7 +140,7 @@ def compile_kernels(world, host):
     """A request of a new shape makes one rank compile, and the others wait."""
     meeting, rank = world.serving, host.rank
     if (
-        not (meeting and meeting.tokens and rank and meeting.is_stepping)
+        not (meeting and meeting.tokens and rank in meeting.ranks.values() and meeting.is_stepping)
         or world.compiled_until > world.loop.now
     ):
         return
